@@ -1,0 +1,47 @@
+"""Offline reinforcement learning data: episodes in, learner-ready batches out."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rwrl_data.core.episode import Episode
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.errors import DataError
+from rwrl_data.core.samples import Transition, Window
+from rwrl_data.formats.opening import load
+from rwrl_data.formats.saving import save
+from rwrl_data.loading.batches import batches
+from rwrl_data.views.transitions import transitions
+from rwrl_data.views.windows import windows
+
+if TYPE_CHECKING:
+    from rwrl_data.pipelines.transitions import tf_dataset
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DataError",
+    "Episode",
+    "Episodes",
+    "Transition",
+    "Window",
+    "batches",
+    "load",
+    "save",
+    "tf_dataset",
+    "transitions",
+    "windows",
+]
+
+# These bring in a heavy package, so they load on first use.
+_LAZY = {"tf_dataset": "pipelines.transitions"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""The model of experience, and what every other layer shares."""

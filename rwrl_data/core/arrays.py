@@ -1,0 +1,82 @@
+"""What counts as a leaf's array."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+TEXT = np.dtype(object)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """Returns booleans, numbers or text as an array. Text is an object array of str."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name!r} is not a rectangular array: {error}") from None
+    if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind in "OSUT":
+        items = array.ravel().tolist()
+        if all(isinstance(item, str | bytes) for item in items):
+            return text_array(items).reshape(array.shape)
+    raise TypeError(f"{name!r} must hold booleans, real numbers or text, not {array.dtype} values.")
+
+
+def text_array(items: list[Any]) -> Array:
+    """Strings or their UTF-8 as a vector of str. Other bytes survive as surrogates."""
+    return np.array(
+        [i.decode("utf-8", "surrogateescape") if isinstance(i, bytes) else str(i) for i in items],
+        dtype=TEXT,
+    )
+
+
+def text_bytes(array: Array) -> list[bytes]:
+    """The inverse of `text_array`."""
+    return [item.encode("utf-8", "surrogateescape") for item in array.ravel()]
+
+
+def blank(dtype: np.dtype[Any]) -> str | int:
+    """What fills a place that holds no data."""
+    return "" if dtype == TEXT else 0
+
+
+def read_only(array: Array) -> Array:
+    """A view of `array` that can't be written through."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def checked_indices(key: Any, size: int, noun: str) -> Array:
+    """Integers (negative ones too), a slice or a mask, as indices within [0, size)."""
+    if isinstance(key, slice):
+        return np.arange(*key.indices(size))
+    indices = np.asarray(key)
+    if indices.dtype == bool:
+        if indices.shape != (size,):
+            raise IndexError(f"A mask of {size:,} {noun} can't have the shape {indices.shape}.")
+        return np.flatnonzero(indices)
+    if indices.size == 0:
+        return indices.astype(np.intp)
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"Pick {noun} with integers, a slice or a mask, not {key!r}.")
+    low, high = int(indices.min()), int(indices.max())
+    if low < -size or high >= size:
+        raise IndexError(f"Index {high if high >= size else low} is outside {size:,} {noun}.")
+    indices = indices.astype(np.intp, copy=False)
+    return indices % size if low < 0 else indices
+
+
+def offsets(counts: Array) -> Array:
+    """Where each of consecutive runs starts, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
+
+
+def ranges(starts: Array, counts: Array) -> Array:
+    """`arange(start, start + count)` for each pair, joined."""
+    bounds = offsets(counts)
+    joined: Array = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts)
+    return joined

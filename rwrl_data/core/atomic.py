@@ -1,0 +1,65 @@
+"""Writes that a reader sees whole or not at all, whenever the writer is killed."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+
+
+def partial_name(name: str) -> str:
+    """A hidden, unique name for what will be called `name` once it is whole."""
+    return f".{name[:100]}.{secrets.token_hex(4)}.partial"
+
+
+@contextlib.contextmanager
+def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields a path to write a file at, which replaces `path` if the block succeeds."""
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder. Name a file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(partial_name(target.name))
+    try:
+        yield partial
+        flush_to_disk(partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """`atomic_path`, opened for writing."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        yield file
+
+
+def flush_to_disk(path: str | os.PathLike[str]) -> None:
+    """Without this, a power cut may keep a rename and lose the content."""
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
+def exchange(first: str, second: str) -> None:
+    """Swaps two folders: in one step on Linux's file systems that can, elsewhere by three renames."""
+    if sys.platform == "linux" and (swap := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
+        paths = _AT_CURRENT_FOLDER, os.fsencode(first), _AT_CURRENT_FOLDER, os.fsencode(second)
+        if swap(*paths, _RENAME_EXCHANGE) == 0:
+            return
+        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+            raise OSError(code, os.strerror(code), second)
+    aside = f"{second}.replaced-{secrets.token_hex(4)}"
+    os.rename(second, aside)
+    try:
+        os.rename(first, second)
+    except BaseException:
+        os.rename(aside, second)
+        raise
+    os.rename(aside, first)

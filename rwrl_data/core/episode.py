@@ -1,0 +1,137 @@
+"""One episode, and the time alignment that everything else refers to."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.arrays import TEXT, Array, as_array
+from rwrl_data.core.errors import counted, unknown_name
+from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
+from rwrl_data.core.nests import Nest, Path
+
+
+class Ending(str, enum.Enum):
+    """How an episode ends. Each member equals its name in lower case."""
+
+    TERMINATED = "terminated"  # The last discount is 0.
+    TRUNCATED = "truncated"  # A time limit: the learner still bootstraps.
+    UNFINISHED = "unfinished"  # Collection stopped.
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """T steps: `action[t]` is taken at `observation[t]`, earns `reward[t]` and leads to
+    `observation[t + 1]`.
+
+    Attributes:
+        observation: a nest of [T + 1, ...], or of [T, ...] without `has_final_observation`.
+        action: a nest of [T, ...].
+        reward: [T], kept as float32. [T, 1] is accepted.
+        discount: like `reward`.
+        extras: a dict of further fields, each of T rows, or of T + 1 if aligned with observations.
+        info: facts about the whole episode: JSON's types and arrays.
+        ending: by default terminated if the last discount is 0, and otherwise truncated.
+        first_step: the number of the first step, above 0 if the beginning is missing.
+        has_final_observation: False for a source that lacks the observation after the last step.
+    """
+
+    observation: Nest
+    action: Nest
+    reward: Array
+    discount: Array
+    _: dataclasses.KW_ONLY
+    extras: Mapping[str, Nest] = dataclasses.field(default_factory=dict)
+    info: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ending: Ending | str | None = None
+    first_step: int = 0
+    has_final_observation: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("extras", "info"):
+            if not isinstance(getattr(self, name), Mapping):
+                raise TypeError(f"{name} must be a dict, not {type(getattr(self, name)).__name__}.")
+        leaves = {path: as_array(v, nests.path_name(path)) for path, v in self.leaves().items()}
+        for path in (REWARD, DISCOUNT):
+            leaves[path] = _scalar_per_step(leaves.get(path), path[0])
+        fields = {"extras": {}, **nests.unflatten(leaves.items())}
+        for name in FIELDS:
+            if name not in fields:
+                raise ValueError(f"{name!r} is an empty dict; it needs at least one array.")
+        fields.update(
+            info=dict(self.info),
+            ending=_ending(self.ending, float(leaves[DISCOUNT][-1])),
+            first_step=whole_number("first_step", self.first_step, minimum=0),
+            has_final_observation=bool(self.has_final_observation),
+        )
+        for name, value in fields.items():
+            object.__setattr__(self, name, value)
+        for path, array in leaves.items():
+            self._check_rows(path, array)
+
+    def __len__(self) -> int:
+        """T, the number of steps."""
+        return len(self.reward)
+
+    def __repr__(self) -> str:
+        return f"Episode({counted(len(self), 'step')}, {self.ending}, return {self.reward.sum():g})"
+
+    @property
+    def complete(self) -> bool:
+        """Whether it has both its beginning and its end."""
+        return self.first_step == 0 and self.ending != Ending.UNFINISHED
+
+    def leaves(self) -> dict[Path, Array]:
+        """Every per-step array, by its path."""
+        return nests.flatten({name: getattr(self, name) for name in FIELDS})
+
+    def layout(self) -> Layout:
+        return Layout(
+            Leaf(path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
+            for path, x in self.leaves().items()
+        )
+
+    def _check_rows(self, path: Path, array: Array) -> None:
+        steps, observations = len(self), len(self) + self.has_final_observation
+        by_field = {"observation": [observations], "extras": sorted({steps, observations})}
+        allowed = by_field.get(path[0], [steps])
+        if array.ndim and len(array) in allowed:
+            return
+        found = f"has {counted(len(array), 'row')}" if array.ndim else "is a single value"
+        hint = ""
+        if path[0] == "observation" and array.shape[:1] == (steps,):
+            hint = " If the final observation is unknown, pass has_final_observation=False."
+        raise ValueError(
+            f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
+            f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
+        )
+
+
+def _scalar_per_step(array: Array | None, name: str) -> Array:
+    if array is None or array.dtype == TEXT:
+        raise TypeError(f"{name!r} must be an array of numbers.")
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name!r} must have the shape [T] or [T, 1], not {list(array.shape)}.")
+    if len(array) == 0:
+        raise ValueError(f"{name!r} is empty; an episode has at least one step.")
+    return array.reshape(-1).astype(np.float32, copy=False)
+
+
+def _ending(stated: str | None, last_discount: float) -> Ending:
+    if stated is None:
+        return Ending.TERMINATED if last_discount == 0 else Ending.TRUNCATED
+    if stated not in list(Ending):
+        raise unknown_name("ending", stated, Ending)
+    if (stated == Ending.TERMINATED) != (last_discount == 0):
+        raise ValueError(
+            f"The episode is said to be {stated}, but its last discount is {last_discount:g}. "
+            "An episode is terminated exactly if that is 0."
+        )
+    return Ending(stated)

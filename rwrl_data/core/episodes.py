@@ -1,0 +1,287 @@
+"""Episodes in memory."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arguments import fraction
+from rwrl_data.core.arrays import Array, as_array, checked_indices, offsets, ranges, read_only
+from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog, Entry
+from rwrl_data.core.episode import Episode
+from rwrl_data.core.errors import counted
+from rwrl_data.core.fingerprint import fingerprint
+from rwrl_data.core.layout import REWARD, Layout, Leaf, Spec
+from rwrl_data.core.nests import Nest, Path
+from rwrl_data.core.packing import Packer
+from rwrl_data.core.returns import discounted_sums
+from rwrl_data.core.source import Places, Source
+
+
+class Episodes(Source):
+    """A read-only sequence of episodes with one spec. Make it with `from_episodes` or `rd.load`.
+
+    An integer picks an `Episode`; a slice, a mask or an array of integers picks `Episodes`.
+    `metadata` holds facts about the whole set, and is saved with it.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        blocks: Sequence[Array],
+        catalog: Catalog,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.layout = layout
+        self.blocks = tuple(read_only(block) for block in blocks)
+        self.catalog = catalog
+        self.metadata = dict(metadata or {})
+        self._returns_by_row: tuple[float, Array] | None = None
+
+    @classmethod
+    def from_episodes(
+        cls, episodes: Iterable[Episode], *, metadata: Mapping[str, Any] | None = None
+    ) -> "Episodes":
+        """Copies episodes, which must agree in their leaves' names, shapes and dtypes."""
+        packer = None
+        for episode in alike(episodes):
+            packer = packer or Packer(episode.layout())
+            packer.append(episode.leaves(), Entry.of(episode))
+        if packer is None:
+            raise ValueError("At least one episode is needed, to give the spec.")
+        return cls(*packer.finish(), metadata)
+
+    def __len__(self) -> int:
+        return len(self.catalog)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(self._episode, range(len(self)))
+
+    def __repr__(self) -> str:
+        sizes = f"{counted(len(self), 'episode')}, {counted(self.num_transitions, 'transition')}"
+        leaves = "".join(f"\n  {leaf.name}: {leaf.describe()}" for leaf in self.layout.leaves)
+        return f"Episodes({sizes}){leaves}"
+
+    @overload
+    def __getitem__(self, key: int | np.integer[Any]) -> Episode: ...
+    @overload
+    def __getitem__(self, key: slice | Sequence[int] | Array) -> "Episodes": ...
+    def __getitem__(self, key: Any) -> "Episode | Episodes":
+        indices = checked_indices(key, len(self), "episodes")
+        if indices.ndim == 0:
+            return self._episode(int(indices))
+        if indices.ndim > 1:
+            raise IndexError(f"Episodes have one axis; the indices have the shape {indices.shape}.")
+        bounds = self.catalog.row_offsets
+        rows: slice | Array
+        if isinstance(key, slice) and key.step in (None, 1) and len(indices):
+            rows = slice(bounds[indices[0]], bounds[indices[-1] + 1])
+        else:
+            rows = ranges(bounds[indices], self.lengths[indices] + 1)
+        blocks = [block[rows] for block in self.blocks]
+        return Episodes(self.layout, blocks, self.catalog.take(indices), self.metadata)
+
+    def __add__(self, other: "Episodes") -> "Episodes":
+        """Both sets in a row, with the metadata on which they don't disagree."""
+        if not isinstance(other, Episodes):
+            return NotImplemented
+        if difference := self.layout.difference(other.layout):
+            raise ValueError(f"Can't join episodes: in the second set, {difference}.")
+        metadata = {
+            key: value
+            for key, value in {**other.metadata, **self.metadata}.items()
+            if _same(value, other.metadata.get(key, value))
+        }
+        blocks = [np.concatenate(pair) for pair in zip(self.blocks, other.blocks, strict=True)]
+        catalog = Catalog.of(self.catalog.entries() + other.catalog.entries())
+        return Episodes(self.layout, blocks, catalog, metadata)
+
+    @property
+    def spec(self) -> Spec:
+        """The shapes and dtypes of one step."""
+        return self.layout.spec()
+
+    @property
+    def lengths(self) -> Array:
+        """Each episode's number of steps."""
+        return self.catalog.lengths
+
+    @property
+    def endings(self) -> Array:
+        """Each episode's ending: 'terminated', 'truncated' or 'unfinished'."""
+        names: Array = np.array([ending.value for ending in ENDINGS])[self.catalog.endings]
+        return names
+
+    @property
+    def complete(self) -> Array:
+        """A mask of the episodes that have both their beginning and their end."""
+        mask: Array = (self.catalog.first_steps == 0) & (self.catalog.endings != UNFINISHED)
+        return mask
+
+    @property
+    def info(self) -> tuple[Mapping[str, Any], ...]:
+        """Each episode's info."""
+        return self.catalog.info
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)
+
+    def returns(self, *, gamma: float = 1.0) -> Array:
+        """Each episode's r[0] + γ·r[1] + γ²·r[2] + …, as float64."""
+        starts = self.catalog.row_offsets[:-1]
+        if fraction("gamma", gamma) == 1 and len(self):
+            totals: Array = np.add.reduceat(self._rewards, starts, dtype=np.float64)
+        else:
+            totals = self._discounted_sums(gamma)[starts]
+        return totals
+
+    def replace(
+        self,
+        *,
+        observation: Callable[[Nest], Nest] | None = None,
+        action: Callable[[Nest], Nest] | None = None,
+        reward: Callable[[Array], Array] | None = None,
+    ) -> "Episodes":
+        """A transformed copy.
+
+        Each function is called once, with that field's rows of all episodes joined, and returns as
+        many rows. It may change the nesting, the shapes and the dtypes.
+        """
+        functions = {"observation": observation, "action": action, "reward": reward}
+        replaced = {name: self._mapped(name, fn) for name, fn in functions.items() if fn}
+        if not len(self):
+            raise ValueError("There are no episodes to transform.")
+
+        def rebuilt(index: int) -> Episode:
+            return self._episode(index, **{name: rows(index) for name, rows in replaced.items()})
+
+        return Episodes.from_episodes(map(rebuilt, range(len(self))), metadata=self.metadata)
+
+    def leaves_of(self, index: int) -> dict[Path, Array]:
+        """What `self[index].leaves()` gives, without making the episode."""
+        entry, start = self.catalog.entry(index), self.catalog.row_offsets[index]
+        return {
+            leaf.path: rows[
+                start : start + entry.length + (leaf.per_observation & entry.has_final_observation)
+            ]
+            for leaf, rows in self._leaf_rows.items()
+        }
+
+    @property
+    def num_transitions(self) -> int:
+        return int(self.catalog.transition_offsets[-1])
+
+    @property
+    def transition_counts(self) -> Array:
+        return self.catalog.transition_counts
+
+    def rows_of(self, transitions: Array) -> Array:
+        if self._common_length:
+            # A division costs less than a look-up that misses the cache.
+            rows: Array = transitions + transitions // self._common_length
+        else:
+            rows = transitions + self._row_shifts.take(self._episodes_of(transitions))
+        return rows
+
+    def places_of(self, transitions: Array) -> Places:
+        catalog, episodes = self.catalog, self._episodes_of(transitions).astype(np.int64)
+        before = transitions - catalog.transition_offsets[episodes]
+        return Places(
+            episode_index=episodes,
+            timestep=catalog.first_steps[episodes] + before,
+            transitions_before=before,
+            transitions_left=catalog.transition_counts[episodes] - before,
+            episode_ended=catalog.endings[episodes] != UNFINISHED,
+        )
+
+    def returns_to_go(self, transitions: Array, gamma: float) -> Array:
+        cached = self._returns_by_row
+        if cached is None or cached[0] != gamma:
+            cached = self._returns_by_row = gamma, self._discounted_sums(gamma).astype(np.float32)
+        return cached[1].take(self.rows_of(transitions))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        catalog = self.catalog
+        columns = (catalog.lengths, catalog.endings, catalog.first_steps, self.transition_counts)
+        leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
+        return fingerprint(leaves, [*columns, *self.blocks])
+
+    @functools.cached_property
+    def _leaf_rows(self) -> dict[Leaf, Array]:
+        return {leaf: self.layout.view(self.blocks, leaf) for leaf in self.layout.leaves}
+
+    @functools.cached_property
+    def _rewards(self) -> Array:
+        return np.ascontiguousarray(self._leaf_rows[self.layout.under(*REWARD)[0]])
+
+    @functools.cached_property
+    def _common_length(self) -> int:
+        """T if every episode has T steps and T transitions, and otherwise 0."""
+        length = int(self.lengths.max(initial=0))
+        return length if (self.transition_counts == length).all() else 0
+
+    @functools.cached_property
+    def _row_shifts(self) -> Array:
+        shifts: Array = self.catalog.row_offsets - self.catalog.transition_offsets
+        return shifts
+
+    @functools.cached_property
+    def _episode_by_transition(self) -> Array:
+        numbers = np.arange(len(self), dtype=np.min_scalar_type(len(self)))
+        return np.repeat(numbers, self.transition_counts)
+
+    def _episodes_of(self, transitions: Array) -> Array:
+        return self._episode_by_transition.take(transitions)
+
+    def _discounted_sums(self, gamma: float) -> Array:
+        is_last = np.zeros(len(self._rewards), bool)
+        is_last[self.catalog.row_offsets[1:] - 1] = True
+        return discounted_sums(self._rewards, is_last, gamma)
+
+    def _episode(self, index: int, **replaced: Nest) -> Episode:
+        entry = self.catalog.entry(index)
+        return Episode(
+            **{**nests.unflatten(self.leaves_of(index).items()), **replaced},
+            info=entry.info,
+            ending=entry.ending,
+            first_step=entry.first_step,
+            has_final_observation=entry.has_final_observation,
+        )
+
+    def _mapped(self, field: str, function: Callable[[Nest], Nest]) -> Callable[[int], Nest]:
+        """Applies `function` to a whole field, and returns a look-up of one episode's rows."""
+        counts = self.lengths + (self.catalog.has_final_observation & (field == "observation"))
+        rows, bounds = ranges(self.catalog.row_offsets[:-1], counts), offsets(counts)
+        given = ((leaf.path[1:], self._leaf_rows[leaf][rows]) for leaf in self.layout.under(field))
+        result = {}
+        for path, value in nests.flatten(function(nests.unflatten(given))).items():
+            name = nests.path_name((field, *path))
+            result[path] = as_array(value, name)
+            if result[path].shape[:1] != rows.shape:
+                raise ValueError(
+                    f"The function for {field} was given {counted(len(rows), 'row')}, but returned "
+                    f"{name!r} with the shape {list(result[path].shape)}."
+                )
+        return lambda i: nests.unflatten((p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items())
+
+
+def alike(episodes: Iterable[Episode]) -> Iterator[Episode]:
+    """Passes episodes on, after checking that each has the first one's spec."""
+    layout = None
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
+        layout = layout or episode.layout()
+        if difference := layout.difference(episode.layout()):
+            raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
+        yield episode
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
+    return bool(np.array_equal(first, second))

@@ -1,0 +1,26 @@
+"""The library's own error, and the words that place it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DataError(ValueError):
+    """Something is wrong with a file's content."""
+
+
+def record_place(path: str, number: int) -> str:
+    """Names a record of a file. Records count from 0."""
+    return f"{path}, record {number}"
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:
+    """The error for a name that is none of `valid`."""
+    names = [str(choice) for choice in valid]
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}.")
+
+
+def counted(number: int, noun: str) -> str:
+    """'1 row', '1,001 rows'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

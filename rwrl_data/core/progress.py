@@ -1,0 +1,21 @@
+"""Progress bars, shown on a terminal only, once work has taken a second."""
+
+from typing import Any
+
+
+def progress(description: str, total: int | None, unit: str = "B") -> Any:
+    """A tqdm bar: use it as a context manager, and call `update(amount)`."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # The monitor is a thread that would outlive the work.
+
+    return Bar(
+        desc=description,
+        total=total,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=1,
+        leave=False,
+        disable=None,
+    )

@@ -1,0 +1,54 @@
+"""What every format offers once it is opened."""
+
+import abc
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.core.catalog import Entry
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.layout import Layout
+from rwrl_data.core.nests import Path
+from rwrl_data.core.packing import Packer
+from rwrl_data.formats.files import Location
+
+RawEpisode: TypeAlias = tuple[Mapping[Path, Array], Entry]
+
+PIECE_BYTES = 32 * 2**20
+
+
+class Dataset(abc.ABC):
+    """Episodes in files."""
+
+    format: str
+    files: Sequence[Location]
+    layout: Layout
+    metadata: Mapping[str, Any]
+
+    @abc.abstractmethod
+    def raw_episodes(self) -> Iterator[RawEpisode]:
+        """Each episode in turn, checked against `layout`."""
+
+    def expected_rows(self) -> int:
+        """A guess at the number of rows in memory. One too high costs nothing."""
+        return 0
+
+    def read(self) -> Episodes:
+        return self.pack(self.raw_episodes(), self.expected_rows())
+
+    def pieces(self) -> Iterator[Episodes]:
+        """All episodes in order, a few tens of megabytes at a time."""
+        rows = max(1, PIECE_BYTES // self.layout.row_bytes)
+        packer = Packer(self.layout, rows)
+        for leaves, entry in self.raw_episodes():
+            if packer.rows and packer.rows + entry.length >= rows:
+                yield Episodes(*packer.finish(), self.metadata)
+                packer = Packer(self.layout, rows)
+            packer.append(leaves, entry)
+        yield Episodes(*packer.finish(), self.metadata)
+
+    def pack(self, episodes: Iterable[RawEpisode], expected_rows: int) -> Episodes:
+        packer = Packer(self.layout, expected_rows)
+        for leaves, entry in episodes:
+            packer.append(leaves, entry)
+        return Episodes(*packer.finish(), self.metadata)

@@ -1,0 +1,101 @@
+"""`tf.train.Example` without TensorFlow.
+
+A packed float list has the wire form of `bytes`. Declared so, protobuf hands over all of a
+feature's floats in one piece, which NumPy reads in place.
+"""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.core.errors import DataError
+
+# A float32 vector, an int64 vector or a list of byte strings.
+Feature: TypeAlias = Array | list[bytes]
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_FLOAT = np.dtype("<f4")
+
+
+def _example_class(package: str, float_type: Any) -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name=package, package=package, syntax="proto3")
+
+    def message(name: str, *fields: tuple[str, Any], repeated: bool = False) -> Any:
+        declared = file.message_type.add(name=name)
+        for number, (field_name, kind) in enumerate(fields, start=1):
+            label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
+            field = declared.field.add(name=field_name, number=number, label=label)
+            if isinstance(kind, str):
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{package}.{kind}"
+            else:
+                field.type = kind
+        return declared
+
+    message("Bytes", ("value", _Field.TYPE_BYTES), repeated=True)
+    message("Floats", ("value", float_type), repeated=True)
+    message("Integers", ("value", _Field.TYPE_INT64), repeated=True)
+    feature = message("Feature", ("strings", "Bytes"), ("floats", "Floats"), ("integers", "Integers"))
+    feature.oneof_decl.add(name="kind")
+    for field in feature.field:
+        field.oneof_index = 0
+    # A list of entries has a map's wire form, and keeps its order, so output is reproducible.
+    message("Entry", ("key", _Field.TYPE_BYTES), ("value", "Feature"))
+    message("Features", ("feature", "Entry"), repeated=True)
+    message("Example", ("features", "Features"))
+    return message_factory.GetMessages([file])[f"{package}.Example"]
+
+
+_Standard = _example_class("rwrl_data_standard", _Field.TYPE_FLOAT)
+_Packed = _example_class("rwrl_data_packed", _Field.TYPE_BYTES)
+
+
+def decode_example(record: bytes) -> dict[str, Feature]:
+    """The features of a serialized example. The arrays are read-only."""
+    try:
+        example = _Packed.FromString(record)
+        example.DiscardUnknownFields()
+        if example.ByteSize() != len(record):
+            # Unpacked floats were discarded as unknown. Protobuf packs them when it writes.
+            example = _Packed.FromString(_Standard.FromString(record).SerializeToString())
+        return {entry.key.decode(): _values(entry.value) for entry in example.features.feature}
+    except (DecodeError, ValueError) as error:
+        raise DataError(f"this is not a tf.train.Example ({error}).") from None
+
+
+def _values(feature: Any) -> Feature:
+    kind = feature.WhichOneof("kind")
+    if kind == "strings":
+        return list(feature.strings.value)
+    if kind == "integers":
+        return np.array(feature.integers.value[:], np.int64)
+    pieces = feature.floats.value[:]
+    if len(pieces) > 1 and any(len(piece) % _FLOAT.itemsize for piece in pieces):
+        raise ValueError("a float is split")
+    return np.frombuffer(b"".join(pieces), _FLOAT)
+
+
+def encode_example(features: Mapping[str, Feature]) -> bytes:
+    example = _Packed()
+    for key, values in features.items():
+        feature = example.features.feature.add(key=key.encode()).value
+        if isinstance(values, list):
+            feature.strings.value.extend(values)
+            feature.strings.SetInParent()
+        elif values.dtype == np.int64:
+            feature.integers.value.extend(values.ravel().tolist())
+            feature.integers.SetInParent()
+        else:
+            feature.floats.value.append(values.astype(_FLOAT, copy=False).tobytes())
+    record: bytes = example.SerializeToString()
+    return record
+
+
+def kind_of(values: Feature) -> str:
+    """TensorFlow's name for this kind of feature."""
+    if isinstance(values, list):
+        return "bytes list"
+    return "int64 list" if values.dtype == np.int64 else "float list"

@@ -1,0 +1,109 @@
+"""Finding the files that a path, a glob or a URL stands for."""
+
+import dataclasses
+import glob
+import os
+import posixpath
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO, TypeAlias
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+PUBLIC_BUCKET = "gs://rl_unplugged"
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A file or folder of some file system. It prints as a user would write it."""
+
+    filesystem: fsspec.AbstractFileSystem
+    path: str
+
+    @classmethod
+    def of(
+        cls, path: "PathLike | Location", storage_options: Mapping[str, Any] | None = None
+    ) -> "Location":
+        if isinstance(path, Location):
+            return path
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"Expected a path or a URL, not a {type(path).__name__}.")
+        text = os.fspath(path)
+        if "://" not in text:
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        # Otherwise the client looks for cloud credentials, which the bucket doesn't need.
+        anonymous = {"token": "anon"} if f"{text}/".startswith(f"{PUBLIC_BUCKET}/") else {}
+        filesystem, inner = fsspec.core.url_to_fs(text, **{**anonymous, **(storage_options or {})})
+        return cls(filesystem, inner.rstrip("/") or inner)
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.filesystem.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.filesystem, posixpath.join(self.path, name))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.filesystem, posixpath.dirname(self.path))
+
+    def exists(self) -> bool:
+        return bool(self.filesystem.exists(self.path))
+
+    def is_folder(self) -> bool:
+        # To find out over HTTP would download the file, so there the name decides.
+        if "http" in self.filesystem.protocol and any(m in self.name for m in ("-of-", ".")):
+            return self.name.replace(".", "").isdigit()
+        return bool(self.filesystem.isdir(self.path))
+
+    def size(self) -> int:
+        return int(self.filesystem.size(self.path))
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        file: BinaryIO = self.filesystem.open(self.path, mode)
+        return file
+
+    def move_to(self, target: "Location") -> None:
+        if self.is_local:
+            os.replace(self.path, target.path)
+        else:  # fsspec's own mv takes brackets in a name for a pattern.
+            self.filesystem.cp_file(self.path, target.path)
+            self.filesystem.rm_file(self.path)
+
+    def children(self) -> list["Location"]:
+        """What this folder holds, by name, less hidden files."""
+        self.filesystem.invalidate_cache(self.path)
+        paths = {path.rstrip("/") for path in self.filesystem.ls(self.path, detail=False)}
+        found = (Location(self.filesystem, path) for path in sorted(paths - {self.path}))
+        return [child for child in found if not child.name.startswith(".")]
+
+    def matches(self) -> list["Location"]:
+        """This file, this folder's content, or what this pattern matches."""
+        if self.exists():
+            return self.children() if self.is_folder() else [self]
+        # What exists as it is spelt, such as a folder 'run[1]', is no pattern.
+        known = self.parent
+        while known != known.parent and not known.exists():
+            known = known.parent
+        rest = self.path[len(known.path) :]
+        if glob.has_magic(rest) and (paths := self.filesystem.glob(glob.escape(known.path) + rest)):
+            found = [Location(self.filesystem, path) for path in sorted(paths)]
+            return [x for match in found if not match.name.startswith(".") for x in match.matches()]
+        there = f" {known} holds: {listing(known.children())}." if known.is_folder() else ""
+        raise FileNotFoundError(f"{self}: nothing is there.{there}")
+
+
+def listing(locations: Iterable[Location], most: int = 12) -> str:
+    """Some names, for an error."""
+    names = [location.name for location in locations]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more or "nothing"

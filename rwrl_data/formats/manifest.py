@@ -1,0 +1,136 @@
+"""rwrl_data.json: what the shards beside it can't say themselves."""
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.catalog import Entry
+from rwrl_data.core.episode import Ending
+from rwrl_data.core.errors import DataError
+from rwrl_data.core.json_values import from_json, parse_dtype, to_json
+from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
+from rwrl_data.formats.files import Location
+
+MANIFEST = "rwrl_data.json"
+_FORMAT, _VERSION = "rwrl_data.shards", 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """`entries` is None where the records tell it all: complete episodes without info."""
+
+    layout: Layout
+    episodes_per_shard: Sequence[int]
+    entries: Sequence[Entry] | None
+    metadata: Mapping[str, Any]
+
+    def entries_by_shard(self) -> list[Sequence[Entry] | None]:
+        bounds = itertools.pairwise(itertools.accumulate(self.episodes_per_shard, initial=0))
+        return [None if self.entries is None else self.entries[a:b] for a, b in bounds]
+
+    def encode(self) -> bytes:
+        document = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "metadata": to_json(self.metadata, "metadata"),
+            "leaves": layout_to_json(self.layout),
+            "episodes_per_shard": list(self.episodes_per_shard),
+            "episodes": None if self.entries is None else entries_to_json(self.entries),
+        }
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+    @classmethod
+    def decode(cls, content: bytes, name: str) -> "Manifest":
+        remedy = "Restore it from where the dataset came."
+        try:
+            document = json.loads(content)
+            check_version(document, _FORMAT, _VERSION, name)
+            counts = [whole_number("a count", n, 0) for n in document["episodes_per_shard"]]
+            listed = document["episodes"]
+            entries = None if listed is None else entries_from_json(listed)
+            if entries is not None and len(entries) != sum(counts):
+                raise ValueError(f"it lists {len(entries):,} episodes of {sum(counts):,}")
+            layout = layout_from_json(document["leaves"])
+            return cls(layout, counts, entries, dict(from_json(document["metadata"])))
+        except DataError:
+            raise
+        except KeyError as error:
+            raise DataError(f"{name} is damaged: {error} is missing. {remedy}") from None
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            cause = str(error).rstrip(".")
+            raise DataError(f"{name} is damaged: {cause}. {remedy}") from None
+
+    @classmethod
+    def of_folder(cls, folder: Location) -> "Manifest | None":
+        location = folder / MANIFEST
+        if not location.exists():
+            return None
+        with location.open() as file:
+            return cls.decode(file.read(), str(location))
+
+
+def check_version(document: Any, format_name: str, newest: int, name: str) -> None:
+    """Refuses another kind of document, and one that a later release wrote."""
+    found = document.get("format") if isinstance(document, dict) else None
+    if found != format_name:
+        raise DataError(f"{name} is not of the format {format_name!r}: it names {found!r}.")
+    if whole_number("version", document["version"]) > newest:
+        raise DataError(
+            f"{name} has version {document['version']} of the format {format_name!r}, and this "
+            f"release reads up to version {newest}. Upgrade rwrl_data."
+        )
+
+
+def layout_to_json(layout: Layout) -> list[dict[str, Any]]:
+    return [{**dataclasses.asdict(leaf), "dtype": leaf.dtype.name} for leaf in layout.leaves]
+
+
+def layout_from_json(listed: Any) -> Layout:
+    leaves = [
+        Leaf(
+            tuple(leaf["path"]),
+            tuple(whole_number("a dimension", size, 0) for size in leaf["shape"]),
+            parse_dtype(leaf["dtype"]),
+            bool(leaf["per_observation"]),
+        )
+        for leaf in listed
+    ]
+    for leaf in leaves:
+        field = leaf.path[0] if leaf.path and all(isinstance(p, str) for p in leaf.path) else None
+        aligned = {"observation": True, "extras": leaf.per_observation}.get(field or "", False)
+        if field not in FIELDS or leaf.per_observation != aligned or leaf.path == ("extras",):
+            raise ValueError(f"no step has a leaf like {leaf.path}")
+    fields = nests.unflatten((leaf.path, leaf) for leaf in leaves)
+    for path in (REWARD, DISCOUNT):
+        if fields[path[0]] != Leaf(path, (), np.dtype(np.float32), per_observation=False):
+            raise ValueError(f"{path[0]!r} is not a float32 scalar")
+    if not {"observation", "action"} <= fields.keys():
+        raise ValueError("the observation or the action is missing")
+    return Layout(leaves)
+
+
+def entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+    columns = {name: [getattr(entry, name) for entry in entries] for name in Entry._fields}
+    columns["info"] = [to_json(x, f"Episode {n}'s info") for n, x in enumerate(columns["info"])]
+    return columns
+
+
+def entries_from_json(columns: Any) -> list[Entry]:
+    rows = zip(*(columns[name] for name in Entry._fields), strict=True)
+    return [
+        Entry(
+            int(np.int64(whole_number("a length", length))),
+            Ending(ending),
+            int(np.int64(whole_number("a first step", first_step, 0))),
+            bool(has_final_observation),
+            dict(from_json(info)),
+        )
+        for length, ending, first_step, has_final_observation, info in rows
+    ]

@@ -1,0 +1,41 @@
+"""The published folders: ROOT/combined_challenge_NAME/DOMAIN/TASK/SIZE."""
+
+import difflib
+
+from rwrl_data.core.names import TASK_PREFIX, challenge_name, task_name
+from rwrl_data.formats.files import Location
+
+CHALLENGE_PREFIX = "combined_challenge_"
+_SIZE_PREFIX = "offline_rl_challenge_"
+
+
+def size_folder(difficulty: str) -> str:
+    """'easy' is the folder offline_rl_challenge_easy, and '1_percent' is the folder 1_percent."""
+    return _SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
+
+
+def find_folder(
+    root: Location, combined_challenge: str | None, domain: str, task: str, difficulty: str
+) -> Location:
+    """The folder of one published set. A wrong name lists what is there."""
+    levels = {
+        "combined_challenge": (challenge_name(combined_challenge), CHALLENGE_PREFIX),
+        "domain": (domain, ""),
+        "task": (task_name(task), TASK_PREFIX),
+        "difficulty": (difficulty, _SIZE_PREFIX),
+    }
+    folder = root
+    for argument, (name, prefix) in levels.items():
+        # Names are matched against the listing, and never joined into a path.
+        children = {child.name: child for child in folder.matches()}
+        found = children.get(prefix + str(name)) or children.get(name)
+        if found is None:
+            there = [child.removeprefix(prefix) for child in children]
+            close = difflib.get_close_matches(str(name), there, n=1)
+            raise FileNotFoundError(
+                f"{folder} has no folder for {argument}={name!r}. "
+                f"{f'Did you mean {close[0]!r}? ' if close else ''}"
+                f"It holds: {', '.join(there[:20]) or 'nothing'}."
+            )
+        folder = found
+    return folder

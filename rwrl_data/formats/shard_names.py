@@ -1,0 +1,98 @@
+"""Sets of files named STEM-00003-of-00015."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rwrl_data.core.errors import DataError, counted, unknown_name
+from rwrl_data.formats.files import Location
+
+STEM = "episodes.tfrecord"
+
+_NUMBERED = re.compile(r"([^.].*)-(\d{5,9})-of-(\d{5,9})(?:\.gz)?", re.ASCII)
+_UNNUMBERED = re.compile(r"[^.].*\.tfrecords?(?:\.gz)?")
+
+
+class ShardName(NamedTuple):
+    stem: str
+    number: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.stem}-{self.number:05}-of-{self.total:05}"
+
+    @classmethod
+    def parse(cls, name: str) -> "ShardName | None":
+        match = _NUMBERED.fullmatch(name)
+        return cls(match[1], int(match[2]), int(match[3])) if match else None
+
+    @property
+    def split(self) -> str:
+        """'train' in 'train-…' and in TensorFlow Datasets' 'NAME-train.tfrecord-…'."""
+        return self.stem.split(".")[0].rpartition("-")[2]
+
+
+def is_shard(name: str) -> bool:
+    """Whether a file of this name is part of a dataset, and not litter or half a download."""
+    return bool(_NUMBERED.fullmatch(name) or _UNNUMBERED.fullmatch(name))
+
+
+def choose_shards(
+    given: Location,
+    files: Sequence[Location],
+    *,
+    split: str | None = None,
+    num_shards: int | None = None,
+    allow_missing: bool = False,
+) -> list[Location]:
+    """The shards among `files`, which `given` stands for: one whole set from each folder."""
+    named = [(file, name) for file in files if (name := ShardName.parse(file.name))]
+    if split is not None:
+        if split not in (splits := sorted({name.split for _, name in named})):
+            raise unknown_name(f"split of {given}:", split, splits)
+        named = [(file, name) for file, name in named if name.split == split]
+    if not named:
+        return [file for file in files if file == given or is_shard(file.name)]
+    if num_shards is not None:
+        if num_shards not in (totals := sorted({name.total for _, name in named})):
+            raise FileNotFoundError(
+                f"{given} has no shards ending in -of-{num_shards:05}. Pass num_shards="
+                f"{' or '.join(map(str, totals))}, or leave it out."
+            )
+        named = [(file, name) for file, name in named if name.total == num_shards]
+    for folder, group in itertools.groupby(named, lambda pair: pair[0].parent):
+        names = [name for _, name in group]
+        _check_one_set(folder, names)
+        if not allow_missing and list(files) != [given]:
+            _check_none_missing(folder, names[0])
+    return [file for file, _ in named]
+
+
+def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
+    sets = sorted({f"{name.stem}-*-of-{name.total:05}" for name in names})
+    if len(sets) > 1:
+        raise DataError(
+            f"{folder} holds several sets of shards: {', '.join(sets)}. "
+            "Pick one with split=, with such a pattern as the path, or in rwrl.dataset with num_shards=."
+        )
+    for name, following in itertools.pairwise([*sorted(names), None]):
+        if name == following:
+            raise DataError(f"{folder} holds {name} twice, plain and gzipped. Remove one.")
+        if name and name.number >= name.total:
+            raise DataError(f"{folder / str(name)}: shards count from 0, so this one can't be.")
+
+
+def _check_none_missing(folder: Location, example: ShardName) -> None:
+    # A pattern may leave shards out on purpose, so it is the folder that must be whole.
+    present = {ShardName.parse(file.name) for file in folder.children()}
+    count = sum(1 for name in present if name and name._replace(number=example.number) == example)
+    if count < example.total:
+        names = (example._replace(number=number) for number in range(example.total))
+        missing = list(itertools.islice((str(name) for name in names if name not in present), 3))
+        more = ", …" if example.total - count > len(missing) else ""
+        raise DataError(
+            f"{folder} lacks {example.total - count:,} of its {counted(example.total, 'shard')}: "
+            f"{', '.join(missing)}{more}. Fetch what is missing, or read what is there with "
+            "allow_missing=True (--allow-missing on the command line)."
+        )

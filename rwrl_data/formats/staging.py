@@ -1,0 +1,87 @@
+"""Putting a finished dataset in its place, so that nobody sees half of one."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from rwrl_data.core import atomic
+from rwrl_data.formats.files import Location, listing
+from rwrl_data.formats.manifest import MANIFEST
+from rwrl_data.formats.shard_names import is_shard
+
+
+@contextlib.contextmanager
+def staged(target: Location, overwrite: bool) -> Iterator[Location]:
+    """Yields an empty folder, whose files become the dataset at `target` if the block succeeds."""
+    if target.is_local:
+        target = Location(target.filesystem, os.path.realpath(target.path))
+    old = _dataset_files(target, overwrite)
+    # A folder that is in use, or remote, can't be renamed; it is filled from within.
+    by_rename = target.is_local and (bool(old) or not target.exists()) and not _is_pinned(target)
+    stage = (target.parent if by_rename else target) / atomic.partial_name(target.name)
+    stage.filesystem.makedirs(stage.path)
+    try:
+        yield stage
+        old = _dataset_files(target, overwrite)  # Another writer may have been quicker.
+        if target.is_local:
+            for file in stage.children():
+                atomic.flush_to_disk(file.path)
+        if not by_rename:
+            _move_file_by_file(stage, target, old)
+        elif target.exists():
+            _link_bystanders(target, stage, old)
+            atomic.exchange(stage.path, target.path)
+        else:
+            os.rename(stage.path, target.path)
+    finally:
+        if stage.is_local:
+            shutil.rmtree(stage.path, ignore_errors=True)
+        elif stage.exists():
+            stage.filesystem.rm(stage.path, recursive=True)
+
+
+def _is_pinned(folder: Location) -> bool:
+    return os.path.ismount(folder.path) or f"{os.getcwd()}/".startswith(f"{folder.path}/")
+
+
+def _dataset_files(folder: Location, overwrite: bool) -> list[Location]:
+    if not folder.exists():
+        return []
+    if not folder.is_folder():
+        raise FileExistsError(f"{folder} is a file. A dataset is a folder: name another path.")
+    files = [file for file in folder.children() if file.name == MANIFEST or is_shard(file.name)]
+    if files and not overwrite:
+        raise FileExistsError(
+            f"{folder} already holds a dataset ({listing(files, 3)}). Name another folder, or "
+            "replace it with overwrite=True (--overwrite on the command line)."
+        )
+    return files
+
+
+def _move_file_by_file(stage: Location, target: Location, old: list[Location]) -> None:
+    """At every moment between the two datasets a shard is missing, so readers refuse."""
+    for file in sorted(old, key=lambda file: file.name == MANIFEST):
+        file.filesystem.rm_file(file.path)
+    for file in sorted(stage.children(), key=lambda file: file.name != MANIFEST):
+        file.move_to(target / file.name)
+
+
+def _link_bystanders(target: Location, stage: Location, old: list[Location]) -> None:
+    """The user's other files in the folder outlive the dataset that is replaced."""
+    replaced = {file.name for file in old}
+    shutil.copytree(
+        target.path,
+        stage.path,
+        symlinks=True,
+        ignore=lambda folder, _: replaced if folder == target.path else (),
+        copy_function=_link_or_copy,
+        dirs_exist_ok=True,
+    )
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # Not every file system has hard links.
+        shutil.copy2(source, destination)

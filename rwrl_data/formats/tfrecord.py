@@ -1,0 +1,130 @@
+"""TFRecord framing: a length, its checksum, the record, its checksum."""
+
+import contextlib
+import gzip
+import struct
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, cast
+
+import google_crc32c
+
+from rwrl_data.core.errors import DataError, record_place
+from rwrl_data.formats.files import Location
+
+_HEADER = struct.Struct("<QI")
+_FOOTER = struct.Struct("<I")
+FRAME_BYTES = _HEADER.size + _FOOTER.size
+
+_MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
+_REFETCH = "Fetch or copy the file again."
+
+
+def write_record(file: BinaryIO, record: bytes) -> None:
+    length = len(record).to_bytes(8, "little")
+    file.write(_HEADER.pack(len(record), _checksum(length)))
+    file.write(record)
+    file.write(_FOOTER.pack(_checksum(record)))
+
+
+class RecordFile(contextlib.ExitStack):
+    """An open shard, plain or gzipped. Iterating gives its records, both checksums verified."""
+
+    def __init__(self, location: Location) -> None:
+        super().__init__()
+        self.name, self.size = str(location), location.size()
+        self.number = 0  # Of the next record.
+        self._raw = self._stream = self.enter_context(location.open())
+        try:
+            self._opening = self._raw.read(64)
+            self._raw.seek(0)
+        except BaseException:
+            self.close()
+            raise
+        # A plain record's length may begin with gzip's two magic bytes.
+        self.gzipped = self._opening.startswith(b"\x1f\x8b") and not _is_header(self._opening)
+        if self.gzipped:
+            self._stream = cast(BinaryIO, self.enter_context(gzip.GzipFile(fileobj=self._raw)))
+
+    def __iter__(self) -> Iterator[bytes]:
+        while (length := self._read_length()) is not None:
+            record = self._read(length, "record")
+            if _FOOTER.unpack(self._read(_FOOTER.size, "checksum"))[0] != _checksum(record):
+                raise self._error(f"the record's checksum is wrong, so it is damaged. {_REFETCH}")
+            self.number += 1
+            yield record
+
+    @property
+    def bytes_read(self) -> int:
+        """How far into the file, as stored, reading has come."""
+        return self._raw.tell()
+
+    def skip(self) -> int | None:
+        """Passes over a record, unverified, and returns its length; None at the end."""
+        length = self._read_length()
+        if length is not None:
+            with self._decompressing():
+                self._stream.seek(length, 1)
+            self._read(_FOOTER.size, "checksum")
+            self.number += 1
+        return length
+
+    def skip_to_end(self) -> int:
+        """The number of records in the file, by their headers."""
+        while self.skip() is not None:
+            pass
+        return self.number
+
+    def _read_length(self) -> int | None:
+        with self._decompressing():
+            header = self._stream.read(_HEADER.size)
+        if not header:
+            return None
+        if not _is_header(header):
+            raise self._error(self._why_no_header(header))
+        length: int = _HEADER.unpack(header)[0]
+        left = self.size - self._raw.tell()
+        if not self.gzipped and length + _FOOTER.size > left:
+            raise self._error(
+                f"the record's length is given as {length:,} bytes, but only {left:,} follow, "
+                f"so the file is cut short or damaged. {_REFETCH}"
+            )
+        if length > _MAX_RECORD_BYTES:
+            raise self._error(f"the record's length of {length:,} bytes is impossible. {_REFETCH}")
+        return length
+
+    def _read(self, count: int, part: str) -> bytes:
+        with self._decompressing():
+            content = self._stream.read(count)
+        if len(content) < count:
+            raise self._error(f"the file is cut short within the {part}. {_REFETCH}")
+        return content
+
+    @contextlib.contextmanager
+    def _decompressing(self) -> Iterator[None]:
+        try:
+            yield
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise self._error(f"the gzip data is cut short or damaged ({error}). {_REFETCH}") from None
+
+    def _why_no_header(self, header: bytes) -> str:
+        if self.number == 0 and self._opening.startswith(b"version https://git-lfs"):
+            return "this is a Git LFS pointer, not a shard. Run `git lfs pull`."
+        if self.number == 0 and self._opening.lstrip().lower().startswith((b"<!", b"<h", b"<?xml")):
+            return "this is an HTML or XML page, not a shard. Download the shard itself."
+        if len(header) < _HEADER.size:
+            return f"the file is cut short within the record's header. {_REFETCH}"
+        other = "is no TFRecord file or " if self.number == 0 else ""
+        return f"the checksum of the record's length is wrong, so this {other}is damaged. {_REFETCH}"
+
+    def _error(self, cause: str) -> DataError:
+        return DataError(f"{record_place(self.name, self.number)}: {cause}")
+
+
+def _is_header(content: bytes) -> bool:
+    return len(content) >= _HEADER.size and _HEADER.unpack_from(content)[1] == _checksum(content[:8])
+
+
+def _checksum(content: bytes) -> int:
+    crc: int = google_crc32c.value(content)
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF

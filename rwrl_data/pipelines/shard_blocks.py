@@ -1,0 +1,149 @@
+"""Which records make up which block.
+
+Each epoch deals the shards into groups. A group's shards are read side by side, and its records
+are cut into blocks of equal size. A group is the unit that the tf.data service hands to a worker.
+"""
+
+import concurrent.futures
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rwrl_data.core.arrays import offsets
+from rwrl_data.core.catalog import UNFINISHED, Catalog, Entry
+from rwrl_data.core.episode import Ending
+from rwrl_data.formats.rwrl_shards import RwrlShards, Shard
+from rwrl_data.formats.tfrecord import RecordFile
+from rwrl_data.loading.order import Order
+from rwrl_data.pipelines.block import Sampler, Tensor
+from rwrl_data.pipelines.parsing import Records, parse_block
+from rwrl_data.pipelines.randomness import derive, permutation, root_seed, units
+
+# A shuffled block mixes as well as a sliding buffer of 1/2.5 its size.
+_BLOCK_PER_BUFFER = 2.5
+_SHARDS_PER_GROUP = 32
+_MOST_OPEN_SHARDS = 2 * _SHARDS_PER_GROUP
+_SAMPLED_BYTES = 2**22  # Over all shards, to estimate the episodes' length.
+_UNLISTED = Entry(0, Ending.TRUNCATED)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Survey:
+    """A shard as its first records show it. Without a manifest the counts are estimates."""
+
+    shard: Shard
+    gzipped: bool
+    episodes: float
+    transitions: float
+
+
+def shard_blocks(
+    dataset: RwrlShards, sampler: Sampler, order: Order, shuffle_buffer_size: int
+) -> tf.data.Dataset:
+    """Pairs of a block and the seed for its order, for all epochs."""
+    surveys, fields = _survey_all(dataset), sampler.fields
+    reader, readers = order.shard
+    # Dealing out whole files saves reading, but is fair only if there are enough of them.
+    by_file = len(surveys) % readers == 0 or len(surveys) >= 8 * readers
+    exact = not by_file or "episode_index" in fields.computed_extras
+    counts = [s.shard.count_episodes() if exact else s.shard.num_episodes or 0 for s in surveys]
+    first_indices = offsets(np.array(counts, np.int64))
+    mine = range(reader, len(surveys), readers) if by_file else range(len(surveys))
+    stride, phase = (1, 0) if by_file else (readers, reader)
+
+    catalog = Catalog.of(
+        entry
+        for survey, count in zip(surveys, counts, strict=True)
+        for entry in survey.shard.entries or [_UNLISTED] * count
+    )
+    transitions = sum(surveys[number].transitions for number in mine) / stride
+    in_share = np.concatenate([[], *(np.arange(*first_indices[n : n + 2]) for n in mine)])
+    in_share = in_share[phase::stride].astype(np.int64)
+    if all(surveys[number].shard.entries is not None for number in mine):
+        samples = int(tf.reduce_sum(sampler.counts(catalog.transition_counts[in_share])))
+    else:  # Every episode that no manifest lists has a transition.
+        samples = len(mine) if by_file else len(in_share)
+    order.refuse_empty_share(samples, sampler.noun)
+
+    block_size = _BLOCK_PER_BUFFER * shuffle_buffer_size
+    groups = max(1, min(len(mine) // _SHARDS_PER_GROUP, int(transitions // block_size)))
+    shards = {
+        "path": tf.constant([str(surveys[n].shard.location) for n in mine], tf.string),
+        "compression": tf.constant(["GZIP" * surveys[n].gzipped for n in mine], tf.string),
+        "first_index": tf.constant([first_indices[n] for n in mine], tf.int64),
+        "listed": tf.constant([surveys[n].shard.num_episodes or 0 for n in mine], tf.int64),
+        "episodes": tf.constant([surveys[n].episodes / stride for n in mine], tf.float64),
+        "transitions": tf.constant([surveys[n].transitions / stride for n in mine], tf.float64),
+    }
+    columns = (
+        catalog.lengths,
+        catalog.transition_counts,
+        catalog.first_steps,
+        catalog.endings != UNFINISHED,
+    )
+    # One more line, of zeros, serves the records that no manifest lists.
+    listing = [tf.constant(np.append(column, np.zeros(1, column.dtype))) for column in columns]
+
+    def read_shard(shard: dict[str, Tensor]) -> tf.data.Dataset:
+        def describe(number: Tensor, content: Tensor) -> Records:
+            index = shard["first_index"] + number
+            line = tf.where(number < shard["listed"], index, tf.constant(len(catalog), tf.int64))
+            return Records(content, shard["path"], number, index, *(x[line] for x in listing))
+
+        contents = tf.data.TFRecordDataset(shard["path"], shard["compression"], buffer_size=2**18)
+        records = contents.enumerate().map(describe)
+        return records if by_file else records.filter(lambda r: r.index % stride == phase)
+
+    def read_group(unit: Tensor) -> tf.data.Dataset:
+        epoch, group = unit // groups, unit % groups
+        seed = derive(root_seed(order), epoch)
+        dealt = permutation(len(mine), seed) if order.shuffle else tf.range(len(mine))
+        members = dealt[group * len(mine) // groups : (group + 1) * len(mine) // groups]
+        chosen = {name: tf.gather(column, members) for name, column in shards.items()}
+        blocks = tf.maximum(tf.reduce_sum(chosen["transitions"]) // block_size, 1)
+        per_block = tf.cast(tf.math.ceil(tf.reduce_sum(chosen["episodes"]) / blocks), tf.int64)
+        records = tf.data.Dataset.from_tensor_slices(chosen).interleave(
+            read_shard, cycle_length=_MOST_OPEN_SHARDS if order.shuffle else 1
+        )
+        numbered = records.batch(tf.maximum(per_block, 1)).enumerate()
+        return numbered.map(lambda number, batch: (batch, derive(derive(seed, group), number)))
+
+    return (
+        units(order, groups)
+        .flat_map(read_group)
+        .map(lambda records, seed: (parse_block(records, dataset.codec, fields), seed))
+        .prefetch(1)
+    )
+
+
+def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:
+    """The shards that hold episodes. The first records of each are checked on the way."""
+    budget = _SAMPLED_BYTES // len(dataset.shards)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:  # For remote files' latency.
+        surveys = pool.map(lambda shard: _survey(dataset, shard, budget), dataset.shards)
+        return [survey for survey in surveys if survey.episodes]
+
+
+def _survey(dataset: RwrlShards, shard: Shard, budget: int) -> _Survey:
+    with RecordFile(shard.location) as file:
+        transitions = 0
+        for number, record in enumerate(itertools.islice(file, 64)):
+            transitions += dataset.decode(shard, number, record)[1].num_transitions
+            if file.bytes_read > budget:
+                break
+        scale = shard.size / file.bytes_read if file.number else 0
+        episodes = file.number * scale
+        # TensorFlow can't tell a file that ends between two records from a whole one.
+        if shard.num_episodes is not None and (not file.number or _is_cheap_to_count(shard, file)):
+            shard.check_count(file.skip_to_end())
+    if shard.entries is not None:
+        listed = sum(entry.num_transitions for entry in shard.entries)
+        return _Survey(shard, file.gzipped, len(shard.entries), listed)
+    return _Survey(shard, file.gzipped, episodes, transitions * scale)
+
+
+def _is_cheap_to_count(shard: Shard, file: RecordFile) -> bool:
+    return shard.location.is_local and not file.gzipped

@@ -1,0 +1,125 @@
+"""Transitions of one step or of n."""
+
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.core.layout import DISCOUNT, REWARD
+from rwrl_data.core.samples import Transition
+from rwrl_data.core.selection import Names
+from rwrl_data.core.source import Source
+from rwrl_data.views.fields import Fields
+from rwrl_data.views.gather import Rows, flat_reader, leaf_reader, nest_reader
+from rwrl_data.views.view import View
+
+
+def transitions(
+    source: Source,
+    *,
+    n_step: int = 1,
+    gamma: float = 0.99,
+    flat: bool = False,
+    keys: Names | None = None,
+    extras: Names = (),
+) -> "Transitions":
+    """A view with one `Transition` for each transition of `source`.
+
+    With m = min(n_step, transitions left in the episode), as in Acme:
+
+        reward           = r[t] + γ·d[t]·r[t+1] + γ²·d[t]·d[t+1]·r[t+2] + …    (m terms)
+        discount         = γ^(m-1)·d[t]·…·d[t+m-1]
+        next_observation = observation[t+m]
+
+    Args:
+        source: episodes.
+        n_step: n.
+        gamma: γ, also for the extra `return_to_go`.
+        flat: join the observation's leaves into one float32 vector, in sorted order.
+        keys: the observation's leaves to keep; ':' separates levels.
+        extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
+            `return_to_go`, a stored field, and `next_NAME` for one that is aligned with observations.
+    """
+    options = Fields(
+        checked_source(source).layout, n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras
+    )
+    return Transitions(source, options)
+
+
+def checked_source(source: object) -> Source:
+    if not isinstance(source, Source):
+        raise TypeError(
+            f"Expected Episodes, not a {type(source).__name__}. "
+            "Make them with rd.load(path) or rd.Episodes.from_episodes(...)."
+        )
+    return source
+
+
+class Transitions(View[Transition]):
+    """See `transitions`."""
+
+    def __init__(self, source: Source, fields: Fields) -> None:
+        self.source, self.fields = source, fields
+        layout = source.layout
+        self._observation = (flat_reader if fields.flat else nest_reader)(layout, fields.observation)
+        self._action = nest_reader(layout, fields.action)
+        self._reward = leaf_reader(layout, *layout.under(*REWARD))
+        self._discount = leaf_reader(layout, *layout.under(*DISCOUNT))
+        self._extras = [
+            (name, nest_reader(layout, stored), stored.at_next)
+            for name, stored in fields.stored_extras.items()
+        ]
+
+    def __len__(self) -> int:
+        return self.source.num_transitions
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The readers are closures, so a worker process builds its own.
+        return Transitions, (self.source, self.fields)
+
+    def identity(self) -> dict[str, Any]:
+        return {"view": "transitions", "data": self.source.fingerprint, **self.fields.identity()}
+
+    def read(self, indices: Array) -> Transition:
+        source = self.source
+        rows = source.rows_of(indices)
+        here = Rows(source.blocks, rows)
+        observation, action = self._observation(here), self._action(here)
+        if self.fields.n_step == 1:
+            reward, discount = self._reward(here), self._discount(here)
+            there = Rows(source.blocks, rows + 1)
+        else:
+            steps = np.minimum(source.places_of(indices).transitions_left, self.fields.n_step)
+            reward, discount = self._join_steps(rows, steps)
+            there = Rows(source.blocks, rows + steps)
+        extras = {name: read(there if at_next else here) for name, read, at_next in self._extras}
+        if self.fields.computed_extras:
+            extras.update(self._computed_extras(indices))
+        return Transition(
+            observation, action, reward, discount, self._observation(there), extras or ()
+        )
+
+    def _join_steps(self, rows: Array, steps: Array) -> tuple[Array, Array]:
+        block, column, _ = self.source.layout.columns[REWARD]
+        table = self.source.blocks[block]
+        rewards, discounts = table[:, column], table[:, column + 1]
+        reward, discount = rewards[rows].astype(np.float64), discounts[rows].astype(np.float64)
+        for ahead in range(1, int(steps.max(initial=0))):
+            going = slice(None) if steps.min() > ahead else np.flatnonzero(steps > ahead)
+            row = (rows[going] + ahead) % len(table)
+            weight = discount[going] * self.fields.gamma
+            reward[going] += weight * rewards[row]
+            discount[going] = weight * discounts[row]
+        return reward.astype(np.float32), discount.astype(np.float32)
+
+    def _computed_extras(self, indices: Array) -> dict[str, Array]:
+        places = self.source.places_of(indices)
+        extras = {
+            "is_first": places.timestep == 0,
+            "is_last": (places.transitions_left == 1) & places.episode_ended,
+            "timestep": places.timestep,
+            "episode_index": places.episode_index,
+        }
+        if "return_to_go" in self.fields.computed_extras:
+            extras["return_to_go"] = self.source.returns_to_go(indices, self.fields.gamma)
+        return {name: extras[name] for name in self.fields.computed_extras}
