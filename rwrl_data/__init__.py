@@ -7,6 +7,7 @@ from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.samples import Transition, Window
+from rwrl_data.core.version import VERSION
 from rwrl_data.formats.opening import load
 from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
@@ -16,7 +17,7 @@ from rwrl_data.views.windows import windows
 if TYPE_CHECKING:
     from rwrl_data.pipelines.transitions import tf_dataset
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "DataError",

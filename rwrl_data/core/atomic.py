@@ -48,8 +48,10 @@ def flush_to_disk(path: str | os.PathLike[str]) -> None:
 
 
 def exchange(first: str, second: str) -> None:
-    """Swaps two folders: in one step on Linux's file systems that can, elsewhere by three renames."""
-    if sys.platform == "linux" and (swap := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)):
+    """Swaps two folders: in one step where Linux can, elsewhere by three renames."""
+    if sys.platform == "linux" and (
+        swap := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    ):
         paths = _AT_CURRENT_FOLDER, os.fsencode(first), _AT_CURRENT_FOLDER, os.fsencode(second)
         if swap(*paths, _RENAME_EXCHANGE) == 0:
             return

@@ -266,7 +266,9 @@ class Episodes(Source):
                     f"The function for {field} was given {counted(len(rows), 'row')}, but returned "
                     f"{name!r} with the shape {list(result[path].shape)}."
                 )
-        return lambda i: nests.unflatten((p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items())
+        return lambda i: nests.unflatten(
+            (p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items()
+        )
 
 
 def alike(episodes: Iterable[Episode]) -> Iterator[Episode]:

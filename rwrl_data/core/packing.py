@@ -1,6 +1,7 @@
 """Writing episodes into packed rows."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,20 +22,19 @@ class Packer:
         self.rows = 0
         self._blocks = layout.allocate(expected_rows)
         self._entries: list[Entry] = []
-        self._plan = [(leaf, *layout.columns[leaf.path]) for leaf in layout.leaves]
+        self._plans = [_Plan.of(layout, block) for block in range(len(self._blocks))]
 
     def append(self, leaves: Mapping[Path, Array], entry: Entry) -> None:
         """Adds an episode whose leaves fit the layout, and have the rows that `Episode` asks."""
-        first, last = self.rows, self.rows + entry.length
+        steps = entry.length
+        first, last = self.rows, self.rows + steps
         if last >= len(self._blocks[0]):
             self._resize(max(last + 1, int(len(self._blocks[0]) * _GROWTH)))
-        for leaf, block, start, stop in self._plan:
-            values, rows = leaves[leaf.path], self._blocks[block]
-            count = len(values)
-            _copy_rows(values.reshape(count, leaf.width), rows[first : first + count, start:stop])
-            if count == entry.length:
-                repeats = leaf.per_observation or leaf.path[0] == "action"
-                rows[last, start:stop] = rows[last - 1, start:stop] if repeats else blank(leaf.dtype)
+        for block, plan in zip(self._blocks, self._plans, strict=True):
+            parts = [_as_matrix(leaves[path]) for path in plan.paths]
+            np.concatenate([part[:steps] for part in parts], axis=1, out=block[first:last])
+            np.concatenate([part[-1] for part in parts], out=block[last])
+            block[last, plan.blank_columns] = blank(block.dtype)
         self._entries.append(entry)
         self.rows = last + 1
 
@@ -48,9 +48,19 @@ class Packer:
             block.resize((rows, block.shape[1]), refcheck=False)
 
 
-def _copy_rows(values: Array, target: Array) -> None:
-    if values.shape[1] > 1 and values.flags.c_contiguous and not values.dtype.hasobject:
-        # As one opaque item a row, NumPy runs one loop instead of one for each row.
-        item = np.dtype((np.void, values.shape[1] * values.itemsize))
-        values, target = values.view(item), target.view(item)
-    target[...] = values
+class _Plan(NamedTuple):
+    """A block's leaves, and the columns that an episode's closing row leaves blank."""
+
+    paths: list[Path]
+    blank_columns: Array
+
+    @classmethod
+    def of(cls, layout: Layout, block: int) -> "_Plan":
+        leaves = [leaf for leaf in layout.leaves if layout.columns[leaf.path].block == block]
+        kept = [leaf.per_observation or leaf.path[0] == "action" for leaf in leaves]
+        blanks = np.flatnonzero(~np.repeat(kept, [leaf.width for leaf in leaves]))
+        return cls([leaf.path for leaf in leaves], blanks)
+
+
+def _as_matrix(rows: Array) -> Array:
+    return rows if rows.ndim == 2 else rows.reshape(len(rows), rows[0:1].size)

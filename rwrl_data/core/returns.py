@@ -15,7 +15,9 @@ def discounted_sums(rewards: Array, is_last: Array, gamma: float) -> Array:
 def _solve_backwards(terms: Array, factors: Array) -> Array:
     """x[t] = terms[t] + factors[t]·x[t + 1] in linear time, for many short runs at once."""
     size = len(terms)
-    sums, reach = (np.pad(x, (0, -size % _RUN)).reshape(-1, _RUN).T.copy() for x in (terms, factors))
+    sums, reach = (
+        np.pad(x, (0, -size % _RUN)).reshape(-1, _RUN).T.copy() for x in (terms, factors)
+    )
     for t in reversed(range(_RUN - 1)):
         sums[t] += _scaled(reach[t], sums[t + 1])
         reach[t] *= reach[t + 1]

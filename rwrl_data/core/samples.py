@@ -8,7 +8,7 @@ from rwrl_data.core.nests import Nest
 class Transition(NamedTuple):
     """A step, or n steps joined, with the fields of Acme's `Transition`.
 
-    In a batch, reward and discount are float32 [B]. `extras` is a dict, or () if none was asked for.
+    In a batch, reward and discount are float32 [B]. `extras` is a dict, or () if none is wanted.
     """
 
     observation: Nest

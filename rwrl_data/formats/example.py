@@ -4,6 +4,7 @@ A packed float list has the wire form of `bytes`. Declared so, protobuf hands ov
 feature's floats in one piece, which NumPy reads in place.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -38,7 +39,9 @@ def _example_class(package: str, float_type: Any) -> Any:
     message("Bytes", ("value", _Field.TYPE_BYTES), repeated=True)
     message("Floats", ("value", float_type), repeated=True)
     message("Integers", ("value", _Field.TYPE_INT64), repeated=True)
-    feature = message("Feature", ("strings", "Bytes"), ("floats", "Floats"), ("integers", "Integers"))
+    feature = message(
+        "Feature", ("strings", "Bytes"), ("floats", "Floats"), ("integers", "Integers")
+    )
     feature.oneof_decl.add(name="kind")
     for field in feature.field:
         field.oneof_index = 0
@@ -57,23 +60,41 @@ def decode_example(record: bytes) -> dict[str, Feature]:
     """The features of a serialized example. The arrays are read-only."""
     try:
         example = _Packed.FromString(record)
-        example.DiscardUnknownFields()
-        if example.ByteSize() != len(record):
-            # Unpacked floats were discarded as unknown. Protobuf packs them when it writes.
-            example = _Packed.FromString(_Standard.FromString(record).SerializeToString())
-        return {entry.key.decode(): _values(entry.value) for entry in example.features.feature}
+        features = _features(example)
+        if _known_bytes(example, features) == len(record):
+            return features
+        # Unpacked floats were passed over as unknown fields. Protobuf packs them when it writes.
+        return _features(_Packed.FromString(_Standard.FromString(record).SerializeToString()))
     except (DecodeError, ValueError) as error:
         raise DataError(f"this is not a tf.train.Example ({error}).") from None
 
 
+def _features(example: Any) -> dict[str, Feature]:
+    return {entry.key.decode(): _values(entry.value) for entry in example.features.feature}
+
+
+def _known_bytes(example: Any, features: Mapping[str, Feature]) -> int:
+    """How much of the record these features account for."""
+    if all(getattr(values, "dtype", None) is _FLOAT for values in features.values()):
+        return _bytes_of_floats(tuple(features), tuple(map(len, features.values())))
+    example.DiscardUnknownFields()
+    return int(example.ByteSize())
+
+
+@functools.lru_cache(maxsize=1024)  # Measuring a message costs more than parsing it.
+def _bytes_of_floats(keys: tuple[str, ...], sizes: tuple[int, ...]) -> int:
+    return len(encode_example({k: np.zeros(n, _FLOAT) for k, n in zip(keys, sizes, strict=True)}))
+
+
 def _values(feature: Any) -> Feature:
-    kind = feature.WhichOneof("kind")
-    if kind == "strings":
+    pieces = feature.floats.value
+    if len(pieces) == 1:
+        return np.frombuffer(pieces[0], _FLOAT)
+    if feature.HasField("strings"):
         return list(feature.strings.value)
-    if kind == "integers":
+    if feature.HasField("integers"):
         return np.array(feature.integers.value[:], np.int64)
-    pieces = feature.floats.value[:]
-    if len(pieces) > 1 and any(len(piece) % _FLOAT.itemsize for piece in pieces):
+    if any(len(piece) % _FLOAT.itemsize for piece in pieces):
         raise ValueError("a float is split")
     return np.frombuffer(b"".join(pieces), _FLOAT)
 
@@ -88,7 +109,7 @@ def encode_example(features: Mapping[str, Feature]) -> bytes:
         elif values.dtype == np.int64:
             feature.integers.value.extend(values.ravel().tolist())
             feature.integers.SetInParent()
-        else:
+        elif values.size:
             feature.floats.value.append(values.astype(_FLOAT, copy=False).tobytes())
     record: bytes = example.SerializeToString()
     return record

@@ -60,9 +60,9 @@ class Location:
         return bool(self.filesystem.exists(self.path))
 
     def is_folder(self) -> bool:
-        # To find out over HTTP would download the file, so there the name decides.
-        if "http" in self.filesystem.protocol and any(m in self.name for m in ("-of-", ".")):
-            return self.name.replace(".", "").isdigit()
+        if "http" in self.filesystem.protocol:  # There, isdir would download the file.
+            is_page = self.filesystem.info(self.path).get("mimetype") == "text/html"
+            return bool(is_page) and "-of-" not in self.name
         return bool(self.filesystem.isdir(self.path))
 
     def size(self) -> int:

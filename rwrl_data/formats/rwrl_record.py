@@ -119,7 +119,7 @@ class RecordCodec:
             stored[leaf.path] = values
         if (stored[DISCOUNT][-1] == 0) != (entry.ending == Ending.TERMINATED):
             raise DataError(
-                f"the last 'discount' is {stored[DISCOUNT][-1]:g}, but the manifest calls the episode "
+                f"the last 'discount' is {stored[DISCOUNT][-1]:g}, but the manifest says "
                 f"{entry.ending}. The shards and the manifest don't belong together."
             )
         return stored, entry
@@ -179,7 +179,7 @@ def _from_feature(key: str, values: Feature, dtype: np.dtype[np.generic]) -> Arr
     content = b"".join(values)
     if len(content) % dtype.itemsize:
         raise DataError(f"{key!r} has {len(content):,} bytes, no whole number of {dtype} values.")
-    if dtype == bool:
+    if dtype == np.bool_:
         nonzero: Array = np.frombuffer(content, np.uint8) != 0
         return nonzero
     return np.frombuffer(content, dtype.newbyteorder("<"))

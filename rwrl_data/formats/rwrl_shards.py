@@ -1,7 +1,6 @@
 """Reading RWRL shards."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 
 from rwrl_data.core.catalog import Entry
@@ -60,14 +59,14 @@ class RwrlShards(Dataset):
     def __init__(self, files: Sequence[Location]) -> None:
         self.files = files
         manifests = {folder: Manifest.of_folder(folder) for folder in {f.parent for f in files}}
-        entries = functools.cache(lambda folder: manifests[folder].entries_by_shard())
+        entries = {folder: x.entries_by_shard() for folder, x in manifests.items() if x}
         self.shards: list[Shard] = []
         described: list[tuple[Location, Manifest]] = []
         for file in files:
             shard, manifest = Shard(file, file.size()), manifests[file.parent]
             if manifest and (number := _number_in(manifest, file)) is not None:
                 count = manifest.episodes_per_shard[number]
-                shard = Shard(file, shard.size, count, entries(file.parent)[number])
+                shard = Shard(file, shard.size, count, entries[file.parent][number])
                 described.append((file.parent, manifest))
             self.shards.append(shard)
         self.metadata = described[0][1].metadata if described else {}

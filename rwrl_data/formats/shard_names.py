@@ -74,7 +74,7 @@ def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
     if len(sets) > 1:
         raise DataError(
             f"{folder} holds several sets of shards: {', '.join(sets)}. "
-            "Pick one with split=, with such a pattern as the path, or in rwrl.dataset with num_shards=."
+            "Pick one by split=, by such a pattern as the path, or in rwrl.dataset by num_shards=."
         )
     for name, following in itertools.pairwise([*sorted(names), None]):
         if name == following:

@@ -35,10 +35,17 @@ def staged(target: Location, overwrite: bool) -> Iterator[Location]:
         else:
             os.rename(stage.path, target.path)
     finally:
-        if stage.is_local:
-            shutil.rmtree(stage.path, ignore_errors=True)
-        elif stage.exists():
-            stage.filesystem.rm(stage.path, recursive=True)
+        _remove(stage)
+
+
+def _remove(stage: Location) -> None:
+    if stage.is_local:
+        shutil.rmtree(stage.path, ignore_errors=True)
+        return
+    with contextlib.suppress(OSError):  # An object store has no folders to remove.
+        for file in stage.children():
+            file.filesystem.rm_file(file.path)
+        stage.filesystem.rmdir(stage.path)
 
 
 def _is_pinned(folder: Location) -> bool:

@@ -105,7 +105,9 @@ class RecordFile(contextlib.ExitStack):
         try:
             yield
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise self._error(f"the gzip data is cut short or damaged ({error}). {_REFETCH}") from None
+            raise self._error(
+                f"the gzip data is cut short or damaged ({error}). {_REFETCH}"
+            ) from None
 
     def _why_no_header(self, header: bytes) -> str:
         if self.number == 0 and self._opening.startswith(b"version https://git-lfs"):
@@ -115,14 +117,18 @@ class RecordFile(contextlib.ExitStack):
         if len(header) < _HEADER.size:
             return f"the file is cut short within the record's header. {_REFETCH}"
         other = "is no TFRecord file or " if self.number == 0 else ""
-        return f"the checksum of the record's length is wrong, so this {other}is damaged. {_REFETCH}"
+        return (
+            f"the checksum of the record's length is wrong, so this {other}is damaged. {_REFETCH}"
+        )
 
     def _error(self, cause: str) -> DataError:
         return DataError(f"{record_place(self.name, self.number)}: {cause}")
 
 
 def _is_header(content: bytes) -> bool:
-    return len(content) >= _HEADER.size and _HEADER.unpack_from(content)[1] == _checksum(content[:8])
+    return len(content) >= _HEADER.size and _HEADER.unpack_from(content)[1] == _checksum(
+        content[:8]
+    )
 
 
 def _checksum(content: bytes) -> int:

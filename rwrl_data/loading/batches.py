@@ -51,6 +51,8 @@ def batches(
 class Batches(Iterator[Sample]):
     """See `batches`."""
 
+    _ready: Iterator[Sample]
+
     def __init__(self, view: View[Sample], order: Order, drawn_seed: bool) -> None:
         self._view, self._order, self._drawn_seed = view, order, drawn_seed
         reader, readers = order.shard
@@ -80,13 +82,15 @@ class Batches(Iterator[Sample]):
         order = self._order
         if self._drawn_seed and isinstance(state, Mapping) and type(state.get("seed")) is int:
             order = dataclasses.replace(order, seed=state["seed"])
-        [delivered] = check_state(state, {**order.identity(), **self._view.identity()}, ("batches",))
+        [delivered] = check_state(
+            state, {**order.identity(), **self._view.identity()}, ("batches",)
+        )
         self._order = order
         self._seek(delivered)
 
     def _seek(self, delivered: int) -> None:
         self._delivered = delivered
-        self._ready: Iterator[Sample] = iter(())
+        self._ready = iter(())
         self._epoch: tuple[int, Array] | None = None
 
     def _read_chunk(self) -> Iterator[Sample]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -13,9 +13,8 @@ from rwrl_data.core.catalog import UNFINISHED
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.core.nests import Nest, Path
+from rwrl_data.pipelines.graph import Tensor
 from rwrl_data.views.fields import Fields, Stored
-
-Tensor: TypeAlias = Any
 
 
 class Table(NamedTuple):

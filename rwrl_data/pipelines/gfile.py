@@ -2,29 +2,27 @@
 
 import os
 import posixpath
-from typing import Any
+from typing import Any, TypeAlias
 
 import fsspec
 import tensorflow as tf
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.rwrl_shards import RwrlShards
 
+GraphSource: TypeAlias = PathLike | Episodes | Dataset
 
-def open_source(source: PathLike | Location | Episodes, **options: Any) -> Episodes | RwrlShards:
+
+def open_source(source: GraphSource | Location, **options: Any) -> Episodes | RwrlShards:
     """What a pipeline reads. `options` are those of `open_dataset`."""
-    if isinstance(source, Episodes):
-        return source
-    location = source if isinstance(source, Location) else tensorflow_location(source)
-    dataset = open_dataset(location, **options)
-    if not isinstance(dataset, RwrlShards):
-        raise ValueError(
-            f"{location} is {dataset.format} data, and the graph reads RWRL shards. "
-            "Pass rd.load(path) in the path's place."
-        )
-    return dataset
+    if not isinstance(source, Episodes | Dataset):
+        location = source if isinstance(source, Location) else tensorflow_location(source)
+        source = open_dataset(location, **options)
+    # The graph parses only RWRL shards; any other format goes through memory.
+    return source if isinstance(source, Episodes | RwrlShards) else source.read()
 
 
 def tensorflow_location(path: PathLike) -> Location:

@@ -9,7 +9,8 @@ from rwrl_data.core.arrays import TEXT
 from rwrl_data.core.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.core.nests import Path
 from rwrl_data.formats.rwrl_record import FIRST, LAST, MIDDLE, STEP_TYPE, RecordCodec, stored_kind
-from rwrl_data.pipelines.block import Block, Table, Tensor, make_block
+from rwrl_data.pipelines.block import Block, Table, make_block
+from rwrl_data.pipelines.graph import Tensor
 from rwrl_data.views.fields import Fields
 
 _FEATURE_DTYPES = {"float list": tf.float32, "int64 list": tf.int64, "bytes list": tf.string}
@@ -43,22 +44,25 @@ def parse_block(records: Records, codec: RecordCodec, fields: Fields) -> Block:
     rows = tf.reduce_sum(counts, 0) - tf.reduce_min(counts, 0) - tf.reduce_max(counts, 0)
     listed, typed = records.steps > 0, step_types.row_lengths() > 0
 
+    # TensorFlow would escape quotes in these.
     faults = {
-        f"{codec.keys[leaf.path]!r} is missing, or lacks {leaf.width:,} values for each row": (
+        f"`{codec.keys[leaf.path]}` is missing, or lacks {leaf.width:,} values for each row": (
             _sizes(features[codec.keys[leaf.path]], leaf) != rows * _size_of_row(leaf)
         )
         for leaf in fields.leaves
     }
-    faults[f"{STEP_TYPE!r} lacks one value for each row"] = typed & (counts[0] != rows)
+    faults[f"`{STEP_TYPE}` lacks one value for each row"] = typed & (counts[0] != rows)
     faults["the episode has no step"] = ~listed & (rows < 2)
-    faults["the episode's length is not the manifest's"] = listed & (rows != records.transitions + 1)
+    faults["the length differs from that in the manifest"] = listed & (
+        rows != records.transitions + 1
+    )
     padded = tf.pad(step_types.values, [[1, 1]])
     first = tf.where(typed, tf.gather(padded, step_types.row_starts() + 1), float(FIRST))
     last = tf.where(typed, tf.gather(padded, step_types.row_limits()), float(LAST))
     marks = tf.cumsum(tf.cast(padded != MIDDLE, tf.int32))
     marked = tf.gather(marks, step_types.row_limits()) - tf.gather(marks, step_types.row_starts())
     allowed = tf.cast(first == FIRST, tf.int32) + tf.cast(last == LAST, tf.int32)
-    faults[f"{STEP_TYPE!r} is not that of one episode"] = typed & (marked != allowed)
+    faults[f"`{STEP_TYPE}` is not that of one episode"] = typed & (marked != allowed)
 
     with tf.control_dependencies([_refuse(records, faults)]):
         rows = tf.identity(rows)

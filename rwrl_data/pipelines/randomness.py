@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from rwrl_data.loading.order import Order
-from rwrl_data.pipelines.block import Tensor
+from rwrl_data.pipelines.graph import Tensor
 
 
 def units(order: Order, per_epoch: int) -> tf.data.Dataset:

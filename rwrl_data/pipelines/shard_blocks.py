@@ -7,6 +7,7 @@ are cut into blocks of equal size. A group is the unit that the tf.data service 
 import concurrent.futures
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,12 +19,11 @@ from rwrl_data.core.episode import Ending
 from rwrl_data.formats.rwrl_shards import RwrlShards, Shard
 from rwrl_data.formats.tfrecord import RecordFile
 from rwrl_data.loading.order import Order
-from rwrl_data.pipelines.block import Sampler, Tensor
+from rwrl_data.pipelines.block import Sampler
+from rwrl_data.pipelines.graph import Tensor, traced
 from rwrl_data.pipelines.parsing import Records, parse_block
 from rwrl_data.pipelines.randomness import derive, permutation, root_seed, units
 
-# A shuffled block mixes as well as a sliding buffer of 1/2.5 its size.
-_BLOCK_PER_BUFFER = 2.5
 _SHARDS_PER_GROUP = 32
 _MOST_OPEN_SHARDS = 2 * _SHARDS_PER_GROUP
 _SAMPLED_BYTES = 2**22  # Over all shards, to estimate the episodes' length.
@@ -68,7 +68,8 @@ def shard_blocks(
         samples = len(mine) if by_file else len(in_share)
     order.refuse_empty_share(samples, sampler.noun)
 
-    block_size = _BLOCK_PER_BUFFER * shuffle_buffer_size
+    length = sum(s.transitions for s in surveys) / max(sum(s.episodes for s in surveys), 1)
+    block_size = _block_size(shuffle_buffer_size, order.batch_size, length)
     groups = max(1, min(len(mine) // _SHARDS_PER_GROUP, int(transitions // block_size)))
     shards = {
         "path": tf.constant([str(surveys[n].shard.location) for n in mine], tf.string),
@@ -87,7 +88,9 @@ def shard_blocks(
     # One more line, of zeros, serves the records that no manifest lists.
     listing = [tf.constant(np.append(column, np.zeros(1, column.dtype))) for column in columns]
 
+    @traced
     def read_shard(shard: dict[str, Tensor]) -> tf.data.Dataset:
+        @traced
         def describe(number: Tensor, content: Tensor) -> Records:
             index = shard["first_index"] + number
             line = tf.where(number < shard["listed"], index, tf.constant(len(catalog), tf.int64))
@@ -95,8 +98,9 @@ def shard_blocks(
 
         contents = tf.data.TFRecordDataset(shard["path"], shard["compression"], buffer_size=2**18)
         records = contents.enumerate().map(describe)
-        return records if by_file else records.filter(lambda r: r.index % stride == phase)
+        return records if by_file else records.filter(traced(lambda r: r.index % stride == phase))
 
+    @traced
     def read_group(unit: Tensor) -> tf.data.Dataset:
         epoch, group = unit // groups, unit % groups
         seed = derive(root_seed(order), epoch)
@@ -109,14 +113,23 @@ def shard_blocks(
             read_shard, cycle_length=_MOST_OPEN_SHARDS if order.shuffle else 1
         )
         numbered = records.batch(tf.maximum(per_block, 1)).enumerate()
-        return numbered.map(lambda number, batch: (batch, derive(derive(seed, group), number)))
+        return numbered.map(traced(lambda n, batch: (batch, derive(derive(seed, group), n))))
 
     return (
         units(order, groups)
         .flat_map(read_group)
-        .map(lambda records, seed: (parse_block(records, dataset.codec, fields), seed))
+        .map(traced(lambda records, seed: (parse_block(records, dataset.codec, fields), seed)))
         .prefetch(1)
     )
+
+
+def _block_size(buffer_size: int, batch_size: int, episode_length: float) -> float:
+    """Transitions for a block whose batches hold as many episodes as a sliding buffer's would.
+
+    A sliding buffer keeps a thinning tail of older episodes, and a larger batch sees more of it.
+    """
+    tail = math.log1p(batch_size * episode_length / buffer_size)
+    return max(2.5 * buffer_size, (1.2 + tail) * buffer_size + 4 * episode_length)
 
 
 def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:

@@ -5,20 +5,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.core.selection import Names
-from rwrl_data.formats.files import PathLike
 from rwrl_data.loading.order import Order
-from rwrl_data.pipelines.block import Alignment, Block, Table, Tensor, gather, spread
+from rwrl_data.pipelines.block import Alignment, Block, Table, gather, spread
 from rwrl_data.pipelines.chunks import batched, chunks
-from rwrl_data.pipelines.gfile import open_source
+from rwrl_data.pipelines.gfile import GraphSource, open_source
+from rwrl_data.pipelines.graph import Tensor
 from rwrl_data.pipelines.replay_sample import replay_sample, sample_classes
 from rwrl_data.views.fields import Fields
 
 
 def tf_dataset(
-    source: PathLike | Episodes,
+    source: GraphSource,
     batch_size: int,
     *,
     shuffle_buffer_size: int = 100_000,
@@ -37,7 +36,7 @@ def tf_dataset(
 ) -> tf.data.Dataset:
     """Batches of `ReplaySample(info, Transition)`, made by TensorFlow ops alone.
 
-    Shards are shuffled in blocks of 2.5 to 5 times `shuffle_buffer_size` transitions, which mixes
+    Shards are shuffled in blocks of about 2.5 to 5 times `shuffle_buffer_size` steps, which mixes
     at least as well as `Dataset.shuffle` of that size. `Episodes` are copied once, and shuffled
     whole. Readers of a `shard` get whole episodes. The other options are those of `transitions`,
     `batches` and `load`.
@@ -128,11 +127,15 @@ def computed_extras(
     return compute
 
 
-def _join_steps(block: Block, rows: Tensor, counts: Tensor, fields: Fields) -> tuple[Tensor, Tensor]:
+def _join_steps(
+    block: Block, rows: Tensor, counts: Tensor, fields: Fields
+) -> tuple[Tensor, Tensor]:
     ahead = tf.range(tf.reduce_max(counts))
     inside = ahead < counts[:, None]
     spans = rows[:, None] + tf.minimum(ahead, counts[:, None] - 1)
-    rewards, discounts = (tf.cast(tf.gather(x, spans), tf.float64) for x in (block.reward, block.discount))
+    rewards, discounts = (
+        tf.cast(tf.gather(x, spans), tf.float64) for x in (block.reward, block.discount)
+    )
     weights = tf.math.cumprod(discounts * fields.gamma, axis=1, exclusive=True)
     reward = tf.reduce_sum(tf.where(inside, weights * rewards, tf.zeros_like(rewards)), axis=1)
     discount = tf.gather(weights * discounts, counts - 1, batch_dims=1)

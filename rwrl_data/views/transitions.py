@@ -38,10 +38,15 @@ def transitions(
         flat: join the observation's leaves into one float32 vector, in sorted order.
         keys: the observation's leaves to keep; ':' separates levels.
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
-            `return_to_go`, a stored field, and `next_NAME` for one that is aligned with observations.
+            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
     """
     options = Fields(
-        checked_source(source).layout, n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras
+        checked_source(source).layout,
+        n_step=n_step,
+        gamma=gamma,
+        flat=flat,
+        keys=keys,
+        extras=extras,
     )
     return Transitions(source, options)
 
@@ -61,7 +66,9 @@ class Transitions(View[Transition]):
     def __init__(self, source: Source, fields: Fields) -> None:
         self.source, self.fields = source, fields
         layout = source.layout
-        self._observation = (flat_reader if fields.flat else nest_reader)(layout, fields.observation)
+        self._observation = (flat_reader if fields.flat else nest_reader)(
+            layout, fields.observation
+        )
         self._action = nest_reader(layout, fields.action)
         self._reward = leaf_reader(layout, *layout.under(*REWARD))
         self._discount = leaf_reader(layout, *layout.under(*DISCOUNT))

@@ -67,5 +67,7 @@ class Windows(View[Window]):
                 rows[padding] = blank(rows.dtype)
             return rows
 
-        *fields, extras = nests.map_leaves(shaped, self._steps.read(np.minimum(steps, last).ravel()))
+        *fields, extras = nests.map_leaves(
+            shaped, self._steps.read(np.minimum(steps, last).ravel())
+        )
         return Window(*fields, mask=mask, extras=extras)  # type: ignore[misc]

@@ -1,0 +1,61 @@
+"""Other libraries' replay buffers, filled with the same transitions, each on its fast path."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import rwrl_data as rd
+from benchmarks.measure import BATCH_SIZE
+
+
+def columns(flat: rd.Transition) -> dict[str, np.ndarray]:
+    return dict(zip(("obs", "act", "rew", "done", "next_obs"), flat[:5], strict=True))
+
+
+def cpprb_buffer(flat: rd.Transition, capacity: int) -> Any:
+    import cpprb
+
+    shapes = {key: {"shape": x.shape[1:] or 1} for key, x in columns(flat).items()}
+    return cpprb.ReplayBuffer(capacity, shapes, default_dtype=np.float32)
+
+
+def torchrl_buffer(arrays: dict[str, np.ndarray], **options: Any) -> Any:
+    from tensordict import TensorDict
+    from torchrl.data import LazyTensorStorage, ReplayBuffer
+
+    size = len(arrays["obs"])
+    buffer = ReplayBuffer(storage=LazyTensorStorage(size), **options)
+    buffer.extend(TensorDict(arrays, batch_size=[size]))
+    return buffer
+
+
+def flashbax_sampler(arrays: dict[str, np.ndarray]) -> Callable[[], Any]:
+    import flashbax
+    import jax
+
+    buffer = flashbax.make_item_buffer(len(arrays["obs"]), 1, BATCH_SIZE, add_batches=True)
+    state = buffer.add(buffer.init({key: x[0] for key, x in arrays.items()}), arrays)
+    keys = [jax.random.key(0)]
+
+    @jax.jit
+    def draw(state: Any, key: Any) -> Any:
+        key, used = jax.random.split(key)
+        return buffer.sample(state, used).experience, key
+
+    def sample() -> Any:
+        batch, keys[0] = draw(state, keys[0])
+        return jax.block_until_ready(batch)
+
+    return sample
+
+
+def samplers(flat: rd.Transition) -> dict[str, Callable[[], Any]]:
+    arrays = columns(flat)
+    ring = cpprb_buffer(flat, len(flat.reward))
+    ring.add(**arrays)
+    return {
+        "cpprb": lambda: ring.sample(BATCH_SIZE),
+        "TorchRL": torchrl_buffer(arrays, batch_size=BATCH_SIZE).sample,
+        "flashbax": flashbax_sampler(arrays),
+    }

@@ -1,0 +1,1 @@
+"""The command `rwrl-data`: arguments in, text out."""

@@ -1,0 +1,52 @@
+"""The entry point: it picks the command, and turns an error into one message."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from rwrl_data.cli import bench, inspect
+from rwrl_data.core.version import VERSION
+
+# Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
+_COMMANDS = (inspect, bench)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rwrl-data", description="Work with offline reinforcement learning datasets."
+    )
+    parser.add_argument("--version", action="version", version=f"rwrl-data {VERSION}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name, description = module.__name__.rpartition(".")[2], module.__doc__ or ""
+        command = commands.add_parser(
+            name, help=description.split("\n")[0], description=description
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    # TensorFlow's start-up notes would bury the output. It has no other switch for the second.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    try:
+        status: int = arguments.run(arguments) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print("rwrl-data: interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if os.environ.get("RWRL_DATA_TRACEBACK"):
+            raise
+        print(f"rwrl-data: error: {_message(error)}", file=sys.stderr)
+        return 1
+    return status
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, ValueError | OSError | ImportError) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error} (Set RWRL_DATA_TRACEBACK=1 to see where.)"

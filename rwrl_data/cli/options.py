@@ -1,0 +1,30 @@
+"""Arguments that several commands take."""
+
+import argparse
+import json
+from typing import Any
+
+from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.opening import open_dataset
+
+
+def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
+    parser.add_argument("path", metavar=metavar, help="a folder, a file, a quoted glob or a URL")
+    parser.add_argument("--split", help="which set of shards, where the folder holds several")
+    parser.add_argument(
+        "--allow-missing", action="store_true", help="read what is there if shards are missing"
+    )
+
+
+def dataset(arguments: argparse.Namespace) -> Dataset:
+    return open_dataset(
+        arguments.path, split=arguments.split, allow_missing=arguments.allow_missing
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2))

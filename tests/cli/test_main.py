@@ -1,0 +1,63 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+import rwrl_data as rd
+from rwrl_data.cli.main import main
+from tests.support import counters
+
+
+def test_inspect(real_rwrl, capsys):
+    assert main(["inspect", str(real_rwrl)]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "episodes 1 (1 truncated) transitions 1,000" in text
+    assert "mean 664.7295" in text
+    assert "observation position float32[3] velocity float32[2]" in text
+
+
+def test_inspect_as_json(tmp_path, capsys):
+    rd.save(counters(1, 2), tmp_path, num_shards=2)
+    assert main(["inspect", str(tmp_path), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["shards"], found["episodes"], found["transitions"]) == (2, 2, 3)
+    assert (found["returns"]["min"], found["returns"]["max"]) == (0.25, 20_001.5)
+    assert found["spec"]["observation"] == {"x": {"shape": [1], "dtype": "float32"}}
+
+
+def test_bench_times_every_way(tmp_path, capsys):
+    rd.save(counters(300), tmp_path)
+    assert main(["bench", str(tmp_path), "--seconds", "0", "--json"]) == 0
+    ways = {timing["way"] for timing in json.loads(capsys.readouterr().out)}
+    assert {"rd.load", "rd.batches, flat", "rd.tf_dataset, nested"} <= ways
+
+
+@pytest.mark.parametrize("command", ["inspect", "bench"])
+def test_an_error_is_one_line(tmp_path, capsys, command):
+    (tmp_path / "episodes.tfrecord-00000-of-00001").write_text("<html>Not found</html>")
+    assert main([command, str(tmp_path)]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("rwrl-data: error: ") and "record 0" in line
+
+
+def test_long_work_shows_a_bar_on_a_terminal_alone():
+    code = """
+import time
+from rwrl_data.core.progress import progress
+with progress("Reading", 2) as bar:
+    time.sleep(1.1), bar.update()
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
+    screen, terminal = pty.openpty()
+    subprocess.run(
+        [sys.executable, "-c", code],
+        stderr=terminal,
+        env={**os.environ, "TQDM_NROWS": "24", "TQDM_NCOLS": "80"},
+        check=True,
+    )
+    os.close(terminal)
+    assert b"Reading:  50%" in os.read(screen, 1000)
+    os.close(screen)

@@ -1,0 +1,134 @@
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rwrl_data as rd
+from benchmarks.plain_loader import episode_transitions, feature_widths
+from tests.support import assert_same, assert_same_episodes, counter, counters, random_episodes
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 10**6), st.sampled_from([None, 1, 3, 12]), st.booleans())
+def test_round_trip(seed, num_shards, compress):
+    listed = random_episodes(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        rd.save(listed, folder, num_shards=num_shards, compress=compress)
+        assert_same_episodes(rd.load(folder), listed)
+        for path in Path(folder).glob("episodes*"):
+            for record in tf.data.TFRecordDataset(str(path), "GZIP" * compress):
+                assert "reward" in tf.train.Example.FromString(record.numpy()).features.feature
+
+
+def test_metadata_survives_as_strict_json(tmp_path):
+    metadata = {"a": [np.inf, b"\xff", (1, "é")], "$array": {3: np.float32(2)}, "b": np.eye(2) > 0}
+    rd.save(rd.Episodes.from_episodes([counter(0, 2)], metadata=metadata), tmp_path)
+    json.loads((tmp_path / "rwrl_data.json").read_text(), parse_constant=pytest.fail)
+    assert_same(rd.load(tmp_path).metadata, metadata)
+
+
+def test_the_plain_loader_reads_float32_data_and_sees_no_faked_transition(tmp_path):
+    extras = {"log_prob": np.zeros(4, np.float32)}
+    listed = [counter(0, 4, extras=extras, has_final_observation=False)]
+    rd.save(listed, tmp_path)
+    path = str(tmp_path / "episodes.tfrecord-00000-of-00001")
+    [record] = tf.data.TFRecordDataset(path)
+    features = tf.train.Example.FromString(record.numpy()).features.feature
+    assert {feature.WhichOneof("kind") for feature in features.values()} == {"float_list"}
+    [sarsa] = episode_transitions(record, feature_widths(path, 4), 4).batch(9).as_numpy_iterator()
+    assert sarsa[0]["x"].tolist() == [[0], [1], [2]]
+    assert sarsa[1].tolist() == [[0.5], [1.5], [2.5]]
+    assert sarsa[4]["x"].tolist() == [[1], [2], [3]]
+    assert list(rd.load(tmp_path).returns()) == [7]
+
+
+def test_a_dataset_is_replaced_only_when_asked_and_other_files_stay(tmp_path):
+    folder = tmp_path / "data"
+    rd.save(counters(1, 2, 3), folder, num_shards=3)
+    (folder / "plots").mkdir()
+    (folder / "plots/.notes").write_text("mine")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        rd.save(counters(4), folder)
+    assert len(rd.load(folder)) == 3
+    rd.save(counters(4), folder, overwrite=True)
+    assert names(folder) == ["episodes.tfrecord-00000-of-00001", "plots", "rwrl_data.json"]
+    assert (folder / "plots/.notes").read_text() == "mine"
+    assert names(tmp_path) == ["data"]
+    assert list(rd.load(folder).lengths) == [4]
+
+
+def test_the_working_folder_can_be_overwritten(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rd.save(counters(1, 2), ".", num_shards=2)
+    rd.save(counters(3), ".", overwrite=True)
+    assert list(rd.load(".").lengths) == [3]
+
+
+def test_a_failed_save_leaves_what_was_there(tmp_path):
+    rd.save(counters(2), tmp_path / "data")
+    unsaveable = [counter(0, 3, info={"policy": object()})]
+    for name in ("data", "new"):
+        with pytest.raises(TypeError, match=r"info\['policy'\] is a object"):
+            rd.save(unsaveable, tmp_path / name, overwrite=True)
+    with pytest.raises(ValueError, match="Rename the key"):
+        rd.save(counters(2).replace(observation=lambda o: {"a:b": o["x"]}), tmp_path / "new")
+    assert names(tmp_path) == ["data"]
+    assert_same_episodes(rd.load(tmp_path / "data"), counters(2))
+
+
+def test_a_url(tmp_path):
+    url = f"memory://{tmp_path}/data [1]"
+    rd.save(counters(1, 2, 3), url, num_shards=2)
+    with pytest.raises(FileExistsError):
+        rd.save(counters(4), url)
+    assert_same_episodes(rd.load(url), counters(1, 2, 3))
+    rd.save(counters(4), url, overwrite=True)
+    assert_same_episodes(rd.load(url), counters(4))
+
+
+def test_no_episodes(tmp_path):
+    rd.save(counters(2)[:0], tmp_path)
+    assert (len(rd.load(tmp_path)), rd.load(tmp_path).spec) == (0, counters(2).spec)
+
+
+@pytest.mark.parametrize("read", [rd.load, lambda path: rd.tf_dataset(path, 2)])
+def test_shards_that_disagree_with_their_manifest_are_refused(tmp_path, read):
+    rd.save(counters(3, 3, 4, 4), tmp_path, num_shards=2)
+    first, second = sorted(tmp_path.glob("episodes*"))
+    content = first.read_bytes()
+    for changed, message in [
+        (content[: len(content) // 2], "record 1: the file ends here"),
+        (b"", "record 0: the file ends here"),
+        (content * 2, "record 2: .* only 2 episodes"),
+        (second.read_bytes(), "record 0: .*manifest expects 4"),
+    ]:
+        first.write_bytes(changed)
+        with pytest.raises(rd.DataError, match=message):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "version 2 of the format.*Upgrade"),
+        ('"leaves"', '"leafs"', "'leaves' is missing"),
+        ("float32", "V8", "'V8' is not one of the dtypes"),
+        ("truncated", "ended", "damaged"),
+        ("}\n", "", "damaged"),
+    ],
+)
+def test_a_faulty_manifest_is_refused(tmp_path, old, new, message):
+    rd.save(counters(2), tmp_path)
+    manifest = tmp_path / "rwrl_data.json"
+    manifest.write_text(manifest.read_text().replace(old, new))
+    with pytest.raises(rd.DataError, match=f"rwrl_data.json.*{message}"):
+        rd.load(tmp_path)
