@@ -35,7 +35,8 @@ def run(root: Path) -> None:
 def first_batch(root: Path, folder: Path) -> None:
     plain = "from benchmarks.plain_loader import plain_loader as make\n"
     plain += f"dataset = make(sorted(glob.glob(sys.argv[2] + '/*')), {BATCH_SIZE})"
-    ours = f"from rwrl_data import rwrl\ndataset = rwrl.dataset(sys.argv[1], *{NAMES}).batch({BATCH_SIZE})"
+    ours = "from rwrl_data import rwrl\n"
+    ours += f"dataset = rwrl.dataset(sys.argv[1], *{NAMES}).batch({BATCH_SIZE})"
     waits = [
         [in_fresh_process(FIRST_BATCH.format(code), root, folder)[0] for code in (ours, plain)]
         for _ in range(3)

@@ -1,7 +1,10 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
 import dataclasses
+import functools
 import itertools
+import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,11 +14,15 @@ from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.nests import Nest
 from rwrl_data.loading.order import Order
+from rwrl_data.loading.read_ahead import Job, ReadAhead
 from rwrl_data.loading.state import check_state
 from rwrl_data.views.view import Sample, View
 
 # Several batches are read at once, to spread Python's cost; this much still fits the cache.
 _CHUNK_BYTES = 640_000
+# Past the caches, a gather mostly waits for memory, and two threads wait side by side.
+_LARGE_VIEW_BYTES = 64 * 2**20
+_THREADED_CHUNK_BYTES = 2_600_000
 
 
 def batches(
@@ -62,13 +69,18 @@ class Batches(Iterator[Sample]):
         if order.epochs is not None and order.drop_remainder:
             least = len(view) // readers * order.epochs
             self._end = least - least % order.batch_size
-        self._chunk = batches_per_chunk(view, order.batch_size) * order.batch_size
+        size = sample_bytes(view)
+        threaded = size * len(view) > _LARGE_VIEW_BYTES and (os.cpu_count() or 1) > 1
+        chunk_bytes = _THREADED_CHUNK_BYTES if threaded else _CHUNK_BYTES
+        self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
+        self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 * threaded, depth=3)
         self._seek(0)
 
     def __next__(self) -> Sample:
         batch = next(self._ready, None)
         if batch is None:
-            self._ready = self._read_chunk()
+            number, skipped = divmod(self._delivered, self._batches_per_chunk)
+            self._ready = iter((self._chunks.result(number, self._chunk_job) or [])[skipped:])
             batch = next(self._ready)
         self._delivered += 1
         return batch
@@ -89,19 +101,18 @@ class Batches(Iterator[Sample]):
         self._seek(delivered)
 
     def _seek(self, delivered: int) -> None:
+        self._chunks.close()
         self._delivered = delivered
         self._ready = iter(())
         self._epoch: tuple[int, Array] | None = None
 
-    def _read_chunk(self) -> Iterator[Sample]:
-        size = self._order.batch_size
-        start = self._delivered * size
-        count = self._chunk if self._end is None else min(self._chunk, self._end - start)
+    def _chunk_job(self, number: int) -> Job[list[Sample]] | None:
+        size = self._batches_per_chunk * self._order.batch_size
+        count = size if self._end is None else min(size, self._end - number * size)
         if count <= 0:
-            return iter(())
-        if count > size:
-            count -= count % size
-        return iter(split(self._view.read(self._indices(start, count)), max(count // size, 1)))
+            return None
+        indices = self._indices(number * size, count)
+        return functools.partial(read_batches, self._view, indices, self._order.batch_size)
 
     def _indices(self, start: int, count: int) -> Array:
         parts = []
@@ -120,15 +131,22 @@ class Batches(Iterator[Sample]):
         return self._epoch[1]
 
 
-def batches_per_chunk(view: View[Any], batch_size: int) -> int:
-    """How many batches to read in one go."""
+def sample_bytes(view: View[Any]) -> int:
+    """The size of a sample; a floor stands for what its index costs."""
     sizes: list[int] = []
     no_samples = view.read(np.empty(0, np.intp))
-    nests.map_leaves(lambda x: sizes.append(x.itemsize * int(np.prod(x.shape[1:]))), no_samples)
-    return max(1, _CHUNK_BYTES // (max(sum(sizes), 64) * batch_size))
+    nests.map_leaves(lambda x: sizes.append(x.itemsize * math.prod(x.shape[1:])), no_samples)
+    return max(sum(sizes), 64)
 
 
-def split(chunk: Nest, parts: int) -> Iterable[Nest]:
+def read_batches(view: View[Sample], indices: Array, batch_size: int) -> list[Sample]:
+    """The samples at `indices` as batches, the last one short."""
+    full, short = divmod(len(indices), batch_size)
+    found = list(_split(view.read(indices[: full * batch_size]), full)) if full else []
+    return [*found, view.read(indices[-short:])] if short else found
+
+
+def _split(chunk: Nest, parts: int) -> Iterable[Nest]:
     """A batch as `parts` equal ones, without a copy."""
     if parts == 1:
         return [chunk]
@@ -137,7 +155,7 @@ def split(chunk: Nest, parts: int) -> Iterable[Nest]:
     if not chunk:
         return itertools.repeat(chunk, parts)
     if isinstance(chunk, dict):
-        values = zip(*(split(value, parts) for value in chunk.values()), strict=True)
+        values = zip(*(_split(value, parts) for value in chunk.values()), strict=True)
         return [dict(zip(chunk, row, strict=True)) for row in values]
-    fields = zip(*(split(field, parts) for field in chunk), strict=True)
+    fields = zip(*(_split(field, parts) for field in chunk), strict=True)
     return list(map(getattr(chunk, "_make", tuple), fields))

@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from rwrl_data.core.arrays import TEXT
 from rwrl_data.core.layout import DISCOUNT, REWARD, Leaf
-from rwrl_data.core.nests import Path
 from rwrl_data.formats.rwrl_record import FIRST, LAST, MIDDLE, STEP_TYPE, RecordCodec, stored_kind
 from rwrl_data.pipelines.block import Block, Table, make_block
 from rwrl_data.pipelines.graph import Tensor
 from rwrl_data.views.fields import Fields
 
 _FEATURE_DTYPES = {"float list": tf.float32, "int64 list": tf.int64, "bytes list": tf.string}
+_STEP_TYPES = Leaf((STEP_TYPE,), (), np.dtype(np.float32), per_observation=True)
 
 
 class Records(NamedTuple):
@@ -30,46 +30,40 @@ class Records(NamedTuple):
 
 
 def parse_block(records: Records, codec: RecordCodec, fields: Fields) -> Block:
-    wanted = {
-        codec.keys[leaf.path]: tf.io.RaggedFeature(
-            _FEATURE_DTYPES[stored_kind(leaf.dtype)], row_splits_dtype=tf.int64
-        )
-        for leaf in fields.leaves
-    }
-    wanted[STEP_TYPE] = tf.io.RaggedFeature(tf.float32, row_splits_dtype=tf.int64)
-    features = tf.io.parse_example(records.content, wanted)
-    step_types = features[STEP_TYPE]
-    rewards, discounts = features[codec.keys[REWARD]], features[codec.keys[DISCOUNT]]
-    counts = tf.stack([x.row_lengths() for x in (step_types, rewards, discounts)])
+    parsed = [*fields.leaves, _STEP_TYPES]
+    keys = [*(codec.keys[leaf.path] for leaf in fields.leaves), STEP_TYPE]
+    values, bounds = _parse(records.content, keys, parsed)
+    sizes = bounds[:, 1:] - bounds[:, :-1]
+    paths = [leaf.path for leaf in parsed]
+    counts = tf.gather(sizes, [paths.index(path) for path in (REWARD, DISCOUNT, _STEP_TYPES.path)])
     rows = tf.reduce_sum(counts, 0) - tf.reduce_min(counts, 0) - tf.reduce_max(counts, 0)
-    listed, typed = records.steps > 0, step_types.row_lengths() > 0
+    listed, typed = records.steps > 0, sizes[-1] > 0
+    wrong_sizes = sizes != rows * np.array([[_size_of_row(leaf)] for leaf in parsed], np.int64)
+
+    starts, limits = bounds[-1, :-1], bounds[-1, 1:]
+    step_types = tf.pad(values[-1], [[1, 1]])
+    first = tf.where(typed, tf.gather(step_types, starts + 1), float(FIRST))
+    last = tf.where(typed, tf.gather(step_types, limits), float(LAST))
+    marks = tf.cumsum(tf.cast(step_types != MIDDLE, tf.int32))
+    marked = tf.gather(marks, limits) - tf.gather(marks, starts)
+    allowed = tf.cast(first == FIRST, tf.int32) + tf.cast(last == LAST, tf.int32)
 
     # TensorFlow would escape quotes in these.
-    faults = {
-        f"`{codec.keys[leaf.path]}` is missing, or lacks {leaf.width:,} values for each row": (
-            _sizes(features[codec.keys[leaf.path]], leaf) != rows * _size_of_row(leaf)
-        )
-        for leaf in fields.leaves
+    causes = [
+        f"`{key}` is missing, or lacks {leaf.width:,} values for each row"
+        for key, leaf in zip(keys, fields.leaves, strict=False)
+    ]
+    others = {
+        f"`{STEP_TYPE}` is not that of one episode": typed
+        & (wrong_sizes[-1] | (marked != allowed)),
+        "the episode has no step": ~listed & (rows < 2),
+        "the length differs from that in the manifest": listed & (rows != records.transitions + 1),
     }
-    faults[f"`{STEP_TYPE}` lacks one value for each row"] = typed & (counts[0] != rows)
-    faults["the episode has no step"] = ~listed & (rows < 2)
-    faults["the length differs from that in the manifest"] = listed & (
-        rows != records.transitions + 1
-    )
-    padded = tf.pad(step_types.values, [[1, 1]])
-    first = tf.where(typed, tf.gather(padded, step_types.row_starts() + 1), float(FIRST))
-    last = tf.where(typed, tf.gather(padded, step_types.row_limits()), float(LAST))
-    marks = tf.cumsum(tf.cast(padded != MIDDLE, tf.int32))
-    marked = tf.gather(marks, step_types.row_limits()) - tf.gather(marks, step_types.row_starts())
-    allowed = tf.cast(first == FIRST, tf.int32) + tf.cast(last == LAST, tf.int32)
-    faults[f"`{STEP_TYPE}` is not that of one episode"] = typed & (marked != allowed)
-
-    with tf.control_dependencies([_refuse(records, faults)]):
+    faults = tf.concat([wrong_sizes[:-1], tf.stack(list(others.values()))], axis=0)
+    with tf.control_dependencies([_refuse(records, [*causes, *others], faults)]):
         rows = tf.identity(rows)
-    leaves: dict[Path, Tensor] = {
-        leaf.path: _rows(features[codec.keys[leaf.path]].values, leaf, tf.reduce_sum(rows))
-        for leaf in fields.leaves
-    }
+    total = tf.reduce_sum(rows)
+    leaves = {x.path: _rows(v, x, total) for x, v in zip(fields.leaves, values, strict=False)}
     terminated = tf.gather(leaves[DISCOUNT], tf.cumsum(rows) - 1) == 0
     table = Table(
         start=tf.cumsum(rows, exclusive=True),
@@ -83,18 +77,42 @@ def parse_block(records: Records, codec: RecordCodec, fields: Fields) -> Block:
     return make_block(table, leaves, fields)
 
 
-def _refuse(records: Records, faults: dict[str, Tensor]) -> Tensor:
-    """An op that fails, naming the first faulty record and its first fault."""
-    found = tf.stack(list(faults.values()), axis=1)
-    first = tf.argmax(tf.cast(tf.reshape(found, [-1]), tf.int32))
-    record, fault = first // len(faults), first % len(faults)
+def _parse(content: Tensor, keys: list[str], leaves: list[Leaf]) -> tuple[list[Tensor], Tensor]:
+    """Each key's values, and a matrix of where each record's begin: in bytes for raw numbers."""
+    # The raw op spares a ragged tensor for each key, which would double the time to trace.
+    parsed = tf.raw_ops.ParseExampleV2(
+        serialized=content,
+        names=[],
+        sparse_keys=[],
+        dense_keys=[],
+        ragged_keys=keys,
+        dense_defaults=[],
+        num_sparse=0,
+        sparse_types=[],
+        ragged_value_types=[_FEATURE_DTYPES[stored_kind(leaf.dtype)] for leaf in leaves],
+        ragged_split_types=[tf.int64] * len(keys),
+        dense_shapes=[],
+    )
+    values, bounds = parsed.ragged_values, list(parsed.ragged_row_splits)
+    for number, leaf in enumerate(leaves):
+        if _is_raw(leaf):
+            ends = tf.cumsum(tf.cast(tf.strings.length(values[number]), tf.int64))
+            bounds[number] = tf.gather(tf.pad(ends, [[1, 0]]), bounds[number])
+    return values, tf.stack(bounds)
+
+
+def _refuse(records: Records, causes: list[str], faults: Tensor) -> Tensor:
+    """An op that fails at the first true of `faults` [causes, records], and names it."""
+    found = tf.reshape(tf.transpose(faults), [-1])
+    first = tf.argmax(tf.cast(found, tf.int32))
+    record, cause = first // len(causes), first % len(causes)
     message = tf.strings.join(
         [
             records.path[record],
             ", record ",
             tf.strings.as_string(records.number[record]),
             ": ",
-            tf.gather(list(faults), fault),
+            tf.gather(causes, cause),
             ". Fetch or write the shard again.",
         ]
     )
@@ -107,14 +125,6 @@ def _is_raw(leaf: Leaf) -> bool:
 
 def _size_of_row(leaf: Leaf) -> int:
     return leaf.width * (leaf.dtype.itemsize if _is_raw(leaf) else 1)
-
-
-def _sizes(feature: Tensor, leaf: Leaf) -> Tensor:
-    """Each record's number of values, or of bytes for raw numbers."""
-    if not _is_raw(leaf):
-        return feature.row_lengths()
-    sizes = feature.with_values(tf.cast(tf.strings.length(feature.values), tf.int64))
-    return tf.reduce_sum(sizes, axis=1)
 
 
 def _rows(values: Tensor, leaf: Leaf, count: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
-"""Reading leaves at scattered rows: one gather a block, then cheap cuts within the cache."""
+"""Reading leaves at scattered rows."""
 
+import collections
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,35 +13,49 @@ from rwrl_data.core.nests import Nest
 from rwrl_data.views.fields import Stored
 
 
-class Rows(dict[int, Array]):
-    """Chosen rows of each block, gathered when the block is first asked for."""
+class Rows:
+    """Chosen rows of all blocks. As in NumPy, a row may be counted from the end."""
 
     def __init__(self, blocks: Sequence[Array], rows: Array) -> None:
-        self._blocks = blocks
-        self._rows = rows
+        self._blocks, self._rows = blocks, rows
+        self._gathered: dict[int, Array] = {}
 
-    def __missing__(self, block: int) -> Array:
-        taken = self[block] = self._blocks[block].take(self._rows, axis=0, mode="wrap")
-        return taken
+    def gather(self, block: int) -> None:
+        """Copies a block's rows, so that many narrow cuts find them side by side in the cache."""
+        if block not in self._gathered:
+            self._gathered[block] = self._blocks[block].take(self._rows, axis=0)
+
+    def cut(self, column: Column) -> Array:
+        """A new matrix of these columns."""
+        block, start, stop = column
+        if block in self._gathered:
+            return self._gathered[block][:, start:stop].copy()
+        table, width = self._blocks[block], stop - start
+        if width == table.shape[1]:
+            return table.take(self._rows, axis=0)
+        if width == 0 or table.dtype.hasobject:
+            return table[self._rows, start:stop]
+        # As one opaque item, a row's columns are a single memcpy on NumPy's fastest loop.
+        items = table[:, start:stop].view(_opaque(width * table.itemsize))[:, 0]
+        return items[self._rows].view(table.dtype).reshape(-1, width)
 
 
 Reader = Callable[[Rows], Nest]
 
+_MOST_DIRECT_CUTS = 2
+
 
 def leaf_reader(layout: Layout, leaf: Leaf) -> Reader:
-    block, start, stop = layout.columns[leaf.path]
-    shape = leaf.shape
-
-    def read(rows: Rows) -> Array:
-        taken = rows[block]
-        return np.ascontiguousarray(taken[:, start:stop]).reshape(len(taken), *shape)
-
-    return read
+    column, shape = layout.columns[leaf.path], leaf.shape
+    if len(shape) == 1:
+        return lambda rows: rows.cut(column)
+    return lambda rows: (matrix := rows.cut(column)).reshape(len(matrix), *shape)
 
 
 def nest_reader(layout: Layout, stored: Stored) -> Reader:
     leaves = ((leaf.path[stored.depth :], leaf_reader(layout, leaf)) for leaf in stored.leaves)
-    return _joined(nests.unflatten(leaves))
+    columns = [layout.columns[leaf.path] for leaf in stored.leaves]
+    return _gathering(columns, _joined(nests.unflatten(leaves)))
 
 
 def flat_reader(layout: Layout, stored: Stored) -> Reader:
@@ -52,12 +68,28 @@ def flat_reader(layout: Layout, stored: Stored) -> Reader:
         runs.append(column)
 
     def read(rows: Rows) -> Array:
-        parts = [rows[block][:, start:stop] for block, start, stop in runs]
-        if len(parts) == 1:
-            return np.ascontiguousarray(parts[0], np.float32)
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        if len(runs) == 1:
+            return rows.cut(runs[0]).astype(np.float32, copy=False)
+        return np.concatenate([rows.cut(run) for run in runs], axis=1, dtype=np.float32)
 
-    return read
+    return _gathering(runs, read)
+
+
+def _gathering(columns: Sequence[Column], read: Reader) -> Reader:
+    cuts = collections.Counter(column.block for column in columns)
+    crowded = [block for block, count in cuts.items() if count > _MOST_DIRECT_CUTS]
+
+    def gather_and_read(rows: Rows) -> Nest:
+        for block in crowded:
+            rows.gather(block)
+        return read(rows)
+
+    return gather_and_read if crowded else read
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype[np.generic]:
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 def _joined(readers: Nest) -> Reader:

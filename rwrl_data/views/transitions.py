@@ -90,21 +90,22 @@ class Transitions(View[Transition]):
     def read(self, indices: Array) -> Transition:
         source = self.source
         rows = source.rows_of(indices)
-        here = Rows(source.blocks, rows)
-        observation, action = self._observation(here), self._action(here)
-        if self.fields.n_step == 1:
-            reward, discount = self._reward(here), self._discount(here)
-            there = Rows(source.blocks, rows + 1)
-        else:
+        steps: int | Array = 1
+        if self.fields.n_step > 1:
             steps = np.minimum(source.places_of(indices).transitions_left, self.fields.n_step)
+        # Counted from the end, a row past the last one wraps around to the first.
+        here = Rows(source.blocks, rows)
+        there = Rows(source.blocks, rows + (steps - len(source.blocks[0])))
+        next_observation = self._observation(there)
+        observation, action = self._observation(here), self._action(here)
+        if isinstance(steps, int):
+            reward, discount = self._reward(here), self._discount(here)
+        else:
             reward, discount = self._join_steps(rows, steps)
-            there = Rows(source.blocks, rows + steps)
         extras = {name: read(there if at_next else here) for name, read, at_next in self._extras}
         if self.fields.computed_extras:
             extras.update(self._computed_extras(indices))
-        return Transition(
-            observation, action, reward, discount, self._observation(there), extras or ()
-        )
+        return Transition(observation, action, reward, discount, next_observation, extras or ())
 
     def _join_steps(self, rows: Array, steps: Array) -> tuple[Array, Array]:
         block, column, _ = self.source.layout.columns[REWARD]

@@ -1,5 +1,6 @@
 import itertools
 import json
+import threading
 import tracemalloc
 
 import numpy as np
@@ -132,3 +133,18 @@ def test_memory_levels_off_over_twenty_epochs():
 def test_a_bad_option_is_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         rd.batches(**{"view": VIEW, "batch_size": 2, **options})
+
+
+def test_threads_change_nothing_and_end_with_the_iterator():
+    large = counters(*[1000] * 10).replace(observation=lambda o: {"x": np.tile(o["x"], 1000)})
+    before = set(threading.enumerate())
+    iterator = rd.batches(rd.transitions(large), 64, epochs=2)
+    head = values(itertools.islice(iterator, 7))
+    assert set(threading.enumerate()) > before
+    state = iterator.get_state()
+    tail = values(iterator)
+    assert head + tail == values(rd.batches(rd.transitions(counters(*[1000] * 10)), 64, epochs=2))
+    iterator.set_state(state)
+    assert values([next(iterator)]) == tail[:64]
+    del iterator
+    assert set(threading.enumerate()) == before

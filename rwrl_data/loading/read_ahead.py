@@ -1,0 +1,67 @@
+"""Work done on threads ahead of the caller, with the results in order."""
+
+import concurrent.futures
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+Result = TypeVar("Result")
+Job = Callable[[], Result]
+
+
+class ReadAhead(Generic[Result]):
+    """Runs numbered jobs before they are asked for. With no `threads`, it runs them when asked.
+
+    A result depends on its number alone, so threads can't change it. The threads end when this
+    object is closed or dropped; jobs must not refer to it, or to its owner.
+    """
+
+    def __init__(self, threads: int, depth: int) -> None:
+        self._threads, self._depth = threads, depth
+        self._pending: dict[int, concurrent.futures.Future[Result]] = {}
+        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
+        self._process = os.getpid()
+
+    def result(self, number: int, job_for: Callable[[int], Job[Result] | None]) -> Result | None:
+        """The result of job `number`. `job_for` gives None past the last job, and so does this."""
+        if self._process != os.getpid():  # A forked child has none of its parent's threads.
+            self._pool, self._process = None, os.getpid()
+            self._pending.clear()
+        if not self._threads:
+            job = job_for(number)
+            return job() if job else None
+        if number not in self._pending:
+            self.close()
+        for ahead in range(number + len(self._pending), number + 1 + self._depth):
+            if (job := job_for(ahead)) is None:
+                break
+            self._pending[ahead] = self._running_pool().submit(job)
+        if number not in self._pending:
+            return None
+        try:
+            return self._pending.pop(number).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Drops the work in hand and ends the threads. A later `result` starts afresh."""
+        self._pending.clear()
+        if self._pool:
+            self._pool = None
+            self._stop()
+
+    def _running_pool(self) -> concurrent.futures.ThreadPoolExecutor:
+        if self._pool is None:
+            self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "rwrl_data")
+            self._stop = weakref.finalize(self, _stop, self._pool, self._process)
+        return self._pool
+
+
+def _stop(pool: concurrent.futures.ThreadPoolExecutor, process: int) -> None:
+    if process == os.getpid():
+        # The garbage collector may call this on a worker, which can't wait for itself.
+        on_worker = threading.current_thread().name.startswith("rwrl_data")
+        pool.shutdown(wait=not on_worker, cancel_futures=True)
