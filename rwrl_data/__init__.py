@@ -8,6 +8,7 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.samples import Transition, Window
 from rwrl_data.core.version import VERSION
+from rwrl_data.environments.settings import environment
 from rwrl_data.formats.opening import load
 from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
@@ -26,6 +27,7 @@ __all__ = [
     "Transition",
     "Window",
     "batches",
+    "environment",
     "load",
     "save",
     "tf_dataset",

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from rwrl_data.core import nests
 from rwrl_data.core.nests import DELIMITER, Nest
+from rwrl_data.environments.domain import action_roc_constraint
+from rwrl_data.environments.settings import environment
 from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.published import find_folder
 
@@ -14,7 +16,9 @@ if TYPE_CHECKING:
 __all__ = [
     "DEFAULT_NUM_TIMESTEPS",
     "DELIMITER",
+    "action_roc_constraint",
     "dataset",
+    "environment",
     "get_slice_of_nested",
     "repeat_last_and_append_to_nested",
     "tf_example_to_feature_description",

@@ -1,0 +1,60 @@
+"""The combined challenges, as the specs that they stand for."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rwrl_data.environments.domain import Domain
+
+
+class _Level(NamedTuple):
+    delay: int
+    reward_delay: int
+    noise: float
+    fault_probability: float
+    fault_steps: int
+    repetition_steps: int
+    dummies: int
+
+
+LEVELS = {
+    "easy": _Level(3, 10, 0.1, 0.01, 1, 1, 10),
+    "medium": _Level(6, 20, 0.3, 0.05, 5, 2, 20),
+    "hard": _Level(9, 40, 1.0, 0.1, 10, 3, 50),
+}
+
+
+def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> dict[str, Any]:
+    """`specs`, and those of a combined challenge."""
+    if challenge == "none":
+        return dict(specs)
+    level, on = LEVELS[challenge], {"enable": True}
+    param, ranges = domain.combined
+    low, high = ranges[list(LEVELS).index(challenge)]
+    fault = {
+        **on,
+        "observations_prob": level.fault_probability,
+        "observations_steps": level.fault_steps,
+    }
+    combined = {
+        "delay_spec": {
+            **on,
+            "actions": level.delay,
+            "observations": level.delay,
+            "rewards": level.reward_delay,
+        },
+        "noise_spec": {
+            "gaussian": {**on, "actions": level.noise, "observations": level.noise},
+            "dropped": fault,
+            "stuck": fault,
+            "repetition": {**on, "actions_prob": 1.0, "actions_steps": level.repetition_steps},
+        },
+        "perturb_spec": {**on, "param": param, "scheduler": "uniform", "min": low, "max": high},
+        "dimensionality_spec": {**on, "num_random_state_observations": level.dummies},
+    }
+    for name in combined:
+        if specs.get(name):
+            raise ValueError(
+                f"The combined challenge {challenge!r} sets {name} itself. Leave out one of the "
+                "two. Valid beside a combined challenge: safety_spec, multiobj_spec."
+            )
+    return {**specs, **combined}

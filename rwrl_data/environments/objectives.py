@@ -1,0 +1,50 @@
+"""`multiobj_spec`: objectives beside the task's reward."""
+
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.environments.options import Options
+
+
+class SafetyObjective:
+    """The share of constraints that hold."""
+
+    def get_objectives(self, task: Any) -> Array:
+        return np.array([task.constraints_obs.mean()])
+
+    def merge_reward(self, task: Any, physics: Any, reward: float, coeff: float) -> float:
+        return (1 - coeff) * reward + coeff * float(task.constraints_obs.mean())
+
+
+class Objectives:
+    def __init__(self, options: Options, task: Any) -> None:
+        self.observed = options.switch("observed")
+        self._mixed, self._coeff = options.switch("reward"), options.number("coeff", high=1)
+        objective = options.get("objective")
+        if objective == "safety":
+            if not task.safety_enabled:
+                raise ValueError("The objective 'safety' needs safety_spec={'enable': True}.")
+            objective = SafetyObjective
+        if not (callable(objective) and hasattr(objective, "get_objectives")):
+            raise ValueError(
+                f"{options.place('objective')} must be 'safety', or a class with get_objectives "
+                f"and merge_reward, not {objective!r}."
+            )
+        self._objective, self._task = objective(), task
+
+    @classmethod
+    def of(cls, spec: Any, task: Any) -> "Objectives | None":
+        keys = ("objective", "reward", "coeff", "observed")
+        options = Options.if_enabled("multiobj_spec", spec, *keys)
+        return cls(options, task) if options else None
+
+    def values(self, reward: float) -> Array:
+        """The task's own reward, then the other objectives."""
+        return np.append(reward, self._objective.get_objectives(self._task))
+
+    def mix(self, physics: Any, reward: float) -> Any:
+        if not self._mixed:
+            return reward
+        return self._objective.merge_reward(self._task, physics, reward, self._coeff)

@@ -1,0 +1,71 @@
+"""`perturb_spec`: a parameter of the model that moves between episodes."""
+
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.environments.domain import Domain
+from rwrl_data.environments.options import Options
+
+SCHEDULERS = (
+    "constant",
+    "random_walk",
+    "drift_pos",
+    "drift_neg",
+    "cyclic_pos",
+    "cyclic_neg",
+    "uniform",
+    "saw_wave",
+)
+
+
+class Schedule:
+    """`param`'s `value` in each episode."""
+
+    def __init__(self, options: Options, domain: Domain, rng: np.random.Generator) -> None:
+        self.param = options.choice("param", domain.parameters)
+        self._scheduler = options.choice("scheduler", SCHEDULERS)
+        self._period = options.count("period", default=1, minimum=1)
+        defaults = domain.parameters[self.param]
+        self._start, self._min, self._max, self._std = (
+            options.number(key, getattr(defaults, key)) for key in ("start", "min", "max", "std")
+        )
+        if self._min > self._max:
+            raise ValueError(
+                f"perturb_spec's min {self._min:g} is above its max {self._max:g}. "
+                f"For {self.param} they default to {defaults.min:g} and {defaults.max:g}."
+            )
+        if self._min == 0 and not self.param.endswith(("damping", "friction")):
+            raise ValueError(f"{options.place('min')} must be above 0 for {self.param}.")
+        self.value, self._rng, self._resets = self._start, rng, 0
+        self._direction = -1 if self._scheduler.endswith("_neg") else 1
+
+    @classmethod
+    def of(cls, spec: Any, domain: Domain, rng: np.random.Generator) -> "Schedule | None":
+        keys = ("param", "scheduler", "period", "start", "min", "max", "std")
+        options = Options.if_enabled("perturb_spec", spec, *keys)
+        return cls(options, domain, rng) if options else None
+
+    def advance(self) -> bool:
+        """Called at each reset. Whether the value was set anew."""
+        self._resets += 1
+        if (self._resets - 1) % self._period:
+            return False
+        self.value = min(max(self._moved(), self._min), self._max)
+        return True
+
+    def _moved(self) -> float:
+        if self._scheduler == "constant":
+            return self.value
+        if self._scheduler == "uniform":
+            return float(self._rng.uniform(self._min, self._max))
+        delta = float(self._rng.normal(0, self._std))
+        if self._scheduler == "random_walk":
+            return self.value + delta
+        value = self.value + self._direction * abs(delta)
+        at_end = value >= self._max if self._direction > 0 else value <= self._min
+        if at_end and self._scheduler.startswith("cyclic"):
+            return self._start
+        if at_end and self._scheduler == "saw_wave":
+            self._direction *= -1
+        return value

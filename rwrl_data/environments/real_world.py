@@ -1,0 +1,198 @@
+"""A dm_control task with its challenges."""
+
+import copy
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import dm_env
+import numpy as np
+from dm_env import specs
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.environments.combined import with_combined
+from rwrl_data.environments.domains import DOMAINS
+from rwrl_data.environments.log import Log, Row
+from rwrl_data.environments.model import Rebuilder
+from rwrl_data.environments.objectives import Objectives
+from rwrl_data.environments.observation import Observer
+from rwrl_data.environments.options import Options
+from rwrl_data.environments.perturbation import Schedule
+from rwrl_data.environments.safety import Safety
+from rwrl_data.environments.settings import LogOutput, Seed, Settings
+from rwrl_data.environments.signals import signals
+from rwrl_data.environments.simulator import suite
+
+_ONE = np.float32(1)
+
+
+class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
+    """See `environment`. `physics` and `task` are dm_control's."""
+
+    def __init__(self, settings: Settings, seed: Seed, log_output: LogOutput) -> None:
+        self.settings, self.seed = settings, seed
+        self._domain = domain = DOMAINS[settings.domain]
+        given = with_combined(settings.specs, settings.combined_challenge, domain)
+        keys = ("flat_observation", "log_safety_vars", "log_every", *domain.timing_options)
+        options = Options("environment_kwargs", settings.environment_kwargs, keys)
+        rngs = _generators(seed)
+        self._load_task(options, seed)
+
+        self._schedule = Schedule.of(given.get("perturb_spec"), domain, next(rngs))
+        if self._schedule:
+            xml = domain.model(getattr(suite, domain.name), settings.task)
+            self._rebuilder = Rebuilder(self.physics, xml)
+        self._safety = Safety.of(given.get("safety_spec"), domain, settings.task, self.task)
+        self._objectives = Objectives.of(given.get("multiobj_spec"), self.task)
+        self._observer = Observer(
+            self.task.get_observation(self.physics),
+            domain.vectors,
+            given.get("dimensionality_spec"),
+            options.switch("flat_observation"),
+            next(rngs),
+        )
+        bounds = self.task.action_spec(self.physics)
+        self._action_spec = specs.BoundedArray(
+            bounds.shape, np.float32, bounds.minimum, bounds.maximum
+        )
+        self._signals = signals(
+            given.get("delay_spec"), given.get("noise_spec"), bounds, self._observer.size, rngs
+        )
+        self._log = self._open_log(log_output, options)
+        self._steps_left = 0.0
+
+    def reset(self) -> dm_env.TimeStep:
+        physics = self.physics
+        if self.settings.isolate_episodes:
+            for signal in self._signals:
+                signal.clear()
+        if self._schedule and self._schedule.advance():
+            parameter = self._domain.parameters[self._schedule.param]
+            self._rebuilder.rebuild(parameter.edits(self._schedule.value))
+        with physics.reset_context():
+            if self._domain.start:
+                self._domain.start(physics, self.task.random)
+            else:
+                self.task.initialize_episode(physics)
+            if self._safety:  # As in the suite, before the closing forward pass.
+                self._safety.evaluate(physics, at_reset=True)
+        self._steps_left = self._step_limit
+        if self._log:
+            self._log.rows.clear()
+        own_reward = self.task.get_reward(physics) if self._objectives else 0.0
+        return dm_env.restart(self._observe(own_reward, delivered_reward=0.0))
+
+    def step(self, action: Any) -> dm_env.TimeStep:
+        if self._steps_left <= 0:
+            return self.reset()
+        physics, task = self.physics, self.task
+        physics.set_control(self._signals.action(self._checked(action)))
+        physics.step(self._sub_steps)
+        task.after_step(physics)
+        if self._safety:
+            self._safety.evaluate(physics, at_reset=False)
+        reward = own_reward = task.get_reward(physics)
+        if self._objectives:
+            reward = self._objectives.mix(physics, own_reward)
+        reward = np.float32(self._signals.reward(reward))
+        observation = self._observe(own_reward, reward)
+        self._steps_left -= 1
+        if self._steps_left > 0:
+            return dm_env.TimeStep(dm_env.StepType.MID, reward, _ONE, observation)
+        if self._log:
+            self._log.finish_episode()
+        # None of these tasks terminates: an episode always ends on its time limit.
+        return dm_env.TimeStep(dm_env.StepType.LAST, reward, _ONE, observation)
+
+    def observation_spec(self) -> Any:
+        shown = self._objectives and self._objectives.observed
+        objectives = self._objectives.values(0.0) if self._objectives and shown else None
+        return self._observer.spec(self._observed_constraints(), objectives)
+
+    def action_spec(self) -> specs.BoundedArray:
+        return self._action_spec
+
+    def reward_spec(self) -> specs.Array:
+        return specs.Array((), np.float32, "reward")
+
+    def discount_spec(self) -> specs.BoundedArray:
+        return specs.BoundedArray((), np.float32, 0, 1, "discount")
+
+    def control_timestep(self) -> float:
+        """The seconds between two steps."""
+        return float(self.physics.timestep() * self._sub_steps)
+
+    @property
+    def perturbation(self) -> dict[str, float]:
+        """The perturbed parameter and its value in this episode; empty if there is none."""
+        return {self._schedule.param: self._schedule.value} if self._schedule else {}
+
+    @property
+    def logs_path(self) -> str | None:
+        return self._log.path if self._log else None
+
+    def write_logs(self) -> None:
+        """Writes all finished episodes to `logs_path`, if there is one."""
+        if self._log:
+            self._log.write()
+
+    def _load_task(self, options: Options, seed: Seed) -> None:
+        settings, domain = self.settings, self._domain
+        chosen = Options("the keywords", settings.specs, settings.specs)
+        task_options = {key: chosen.switch(key, default=True) for key in domain.task_options}
+        timing = {key: options.get(key) for key in domain.timing_options}
+        options.count("n_sub_steps", default=1, minimum=1)
+        options.number("control_timestep")
+        plain = suite.load(domain.name, settings.task, {"random": seed, **task_options}, timing)
+        self.physics, self.task = plain.physics, plain.task
+        self._sub_steps = round(plain.control_timestep() / self.physics.timestep())
+        self._step_limit = (settings.time_limit or domain.time_limit) / self.control_timestep()
+
+    def _open_log(self, output: LogOutput, options: Options) -> Log | None:
+        every = options.count("log_every", default=100, minimum=1)
+        logs_variables = options.switch("log_safety_vars")
+        meta: dict[str, Any] = {"task_name": self._domain.logged_name}
+        if self._safety:
+            meta["safety_constraints"] = list(self.task.constraints)
+            if logs_variables:
+                meta["safety_vars"] = [*self._domain.safety_variables(self.physics), "actions"]
+        return Log(output, every, meta) if output else None
+
+    def _checked(self, action: Any) -> Array:
+        spec = self._action_spec
+        try:
+            copied = np.array(action, np.float64)
+        except (TypeError, ValueError):
+            copied = np.array(np.nan)
+        if copied.shape != spec.shape or not all(map(math.isfinite, copied.tolist())):
+            raise ValueError(
+                f"An action must be finite numbers of the shape {spec.shape}, from {spec.minimum} "
+                f"to {spec.maximum}, not {action!r}."
+            )
+        return copied
+
+    def _observed_constraints(self) -> Array | None:
+        return self.task.constraints_obs if self._safety and self._safety.observed else None
+
+    def _observe(self, own_reward: float, delivered_reward: Any) -> Any:
+        objectives = self._objectives.values(own_reward) if self._objectives else None
+        if self._log:
+            safety = self._safety
+            constraints = self.task.constraints_obs if safety else None
+            variables = safety.variables if safety else None
+            self._log.rows.append(Row(delivered_reward, constraints, variables, objectives))
+        readings = np.concatenate([*self.task.get_observation(self.physics).values()], axis=None)
+        return self._observer.observe(
+            self._signals.observation(readings),
+            self._observed_constraints(),
+            objectives if self._objectives and self._objectives.observed else None,
+        )
+
+
+def _generators(seed: Seed) -> Iterator[np.random.Generator]:
+    """Independent streams for the challenges, which leave the task's own random numbers alone."""
+    if isinstance(seed, np.random.RandomState):
+        seed = int(copy.deepcopy(seed).randint(2**31))
+    root = np.random.SeedSequence(seed)
+    return (np.random.default_rng(root.spawn(1)[0]) for _ in itertools.count())

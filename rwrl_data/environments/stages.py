@@ -1,0 +1,120 @@
+"""Delays and noises. Each takes a value and returns one, and never writes into either."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.arrays import Array
+
+_BLOCK = 256
+
+
+def in_blocks(draw: Callable[[int], Array]) -> Iterator[Any]:
+    """The rows of `draw(count)` without end. One call a step would cost more than the rest."""
+    return itertools.chain.from_iterable(map(draw, itertools.repeat(_BLOCK)))
+
+
+class Stage:
+    def __call__(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        """Forgets all earlier values."""
+
+
+class Chain(Stage):
+    def __init__(self, *stages: Stage | None) -> None:
+        self._stages = [stage for stage in stages if stage]
+
+    def __call__(self, value: Any) -> Any:
+        for stage in self._stages:
+            value = stage(value)
+        return value
+
+    def clear(self) -> None:
+        for stage in self._stages:
+            stage.clear()
+
+
+class Delay(Stage):
+    """Output k is input max(0, k − steps)."""
+
+    def __init__(self, steps: int) -> None:
+        self._line: collections.deque[Any] = collections.deque(maxlen=steps + 1)
+
+    def __call__(self, value: Any) -> Any:
+        self._line.append(value)
+        return self._line[0]
+
+    def clear(self) -> None:
+        self._line.clear()
+
+
+class Gaussian(Stage):
+    def __init__(self, std: float, size: int, rng: np.random.Generator) -> None:
+        self._noise = in_blocks(lambda count: rng.normal(0, std, (count, size)))
+
+    def __call__(self, value: Array) -> Any:
+        return value + next(self._noise)
+
+
+class Clip(Stage):
+    def __init__(self, low: Array, high: Array) -> None:
+        self._low, self._high = low, high
+
+    def __call__(self, value: Array) -> Any:
+        return np.minimum(np.maximum(value, self._low), self._high)
+
+
+class _Runs(Stage):
+    """Each step, a component outside a run starts one of `steps` steps with `probability`."""
+
+    def __init__(self, probability: float, steps: int, size: int, rng: np.random.Generator) -> None:
+        self._starts = in_blocks(lambda count: rng.random((count, size)) < probability)
+        self._steps, self._now, self._ends = steps, 0, np.zeros(size, np.int64)
+        self._previous: Array | None = None
+
+    def _in_run(self) -> Any:
+        starts = next(self._starts)
+        if self._steps == 1:
+            return starts
+        self._now += 1
+        self._ends[starts & (self._ends <= self._now)] = self._now + self._steps
+        return self._ends > self._now
+
+    def clear(self) -> None:
+        self._ends[:], self._previous = 0, None
+
+
+class Drop(_Runs):
+    def __call__(self, value: Array) -> Array:
+        return np.where(self._in_run(), 0.0, value)
+
+
+class Stick(_Runs):
+    def __call__(self, value: Array) -> Array:
+        previous = value if self._previous is None else self._previous
+        self._previous = np.where(self._in_run(), previous, value)
+        return self._previous
+
+
+class Repeat(Stage):
+    """Outside a run, a value starts one with `probability`, and is given `steps` times in all."""
+
+    def __init__(self, probability: float, steps: int, rng: np.random.Generator) -> None:
+        self._starts = in_blocks(lambda count: rng.random(count) < probability)
+        self._steps, self._left, self._held = steps, 0, None
+
+    def __call__(self, value: Any) -> Any:
+        if self._left:
+            self._left -= 1
+            return self._held
+        if next(self._starts):
+            self._left, self._held = self._steps - 1, value
+        return value
+
+    def clear(self) -> None:
+        self._left = 0
