@@ -1,8 +1,11 @@
 # Every target builds the environment that it needs, from Python and the pins in constraints/.
 PYTHON ?= python3
 
-.PHONY: test lint format bench clean
+.PHONY: demo test lint format bench clean
 .DELETE_ON_ERROR:
+
+demo: .venv/ready
+	.venv/bin/rwrl-data demo $(ARGS)
 
 test: .venv/ready
 	.venv/bin/python -m pytest -n 2 $(ARGS)

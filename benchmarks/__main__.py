@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("loaders", "loading")
+SECTIONS = ("loaders", "loading", "environments")
 
 
 def main() -> None:

@@ -14,9 +14,12 @@ from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
 from rwrl_data.views.transitions import transitions
 from rwrl_data.views.windows import windows
+from rwrl_data.workflows.matching import environment_for
 
 if TYPE_CHECKING:
     from rwrl_data.pipelines.transitions import tf_dataset
+    from rwrl_data.workflows.evaluation import evaluate
+    from rwrl_data.workflows.recording import record
 
 __version__ = VERSION
 
@@ -28,7 +31,10 @@ __all__ = [
     "Window",
     "batches",
     "environment",
+    "environment_for",
+    "evaluate",
     "load",
+    "record",
     "save",
     "tf_dataset",
     "transitions",
@@ -36,7 +42,11 @@ __all__ = [
 ]
 
 # These bring in a heavy package, so they load on first use.
-_LAZY = {"tf_dataset": "pipelines.transitions"}
+_LAZY = {
+    "evaluate": "workflows.evaluation",
+    "record": "workflows.recording",
+    "tf_dataset": "pipelines.transitions",
+}
 
 if not TYPE_CHECKING:
 

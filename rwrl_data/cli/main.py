@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rwrl_data.cli import bench, inspect
+from rwrl_data.cli import bench, demo, evaluate, inspect, record
 from rwrl_data.core.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
-_COMMANDS = (inspect, bench)
+_COMMANDS = (demo, inspect, bench, record, evaluate)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,6 +13,7 @@ from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog, Entry
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.errors import counted
 from rwrl_data.core.fingerprint import fingerprint
+from rwrl_data.core.json_values import agreed
 from rwrl_data.core.layout import REWARD, Layout, Leaf, Spec
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.packing import Packer
@@ -89,11 +90,7 @@ class Episodes(Source):
             return NotImplemented
         if difference := self.layout.difference(other.layout):
             raise ValueError(f"Can't join episodes: in the second set, {difference}.")
-        metadata = {
-            key: value
-            for key, value in {**other.metadata, **self.metadata}.items()
-            if _same(value, other.metadata.get(key, value))
-        }
+        metadata = agreed([self.metadata, other.metadata])
         blocks = [np.concatenate(pair) for pair in zip(self.blocks, other.blocks, strict=True)]
         catalog = Catalog.of(self.catalog.entries() + other.catalog.entries())
         return Episodes(self.layout, blocks, catalog, metadata)
@@ -281,9 +278,3 @@ def alike(episodes: Iterable[Episode]) -> Iterator[Episode]:
         if difference := layout.difference(episode.layout()):
             raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
         yield episode
-
-
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(_same(first[k], second[k]) for k in first)
-    return bool(np.array_equal(first, second))

@@ -1,7 +1,7 @@
 """Users' values as strict JSON and back. What JSON lacks is tagged, never pickled."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,18 @@ def from_json(value: Any) -> Any:
         case list():
             return [from_json(item) for item in value]
     return value
+
+
+def agreed(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """The items of all mappings, less those on which two differ."""
+    items: dict[str, Any] = {}
+    disputed = set()
+    for mapping in mappings:
+        for key, value in mapping.items():
+            first = items.setdefault(key, value)
+            if first is not value and to_json(first, key) != to_json(value, key):
+                disputed.add(key)
+    return {key: value for key, value in items.items() if key not in disputed}
 
 
 _DTYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefd"} | {TEXT.name: TEXT}

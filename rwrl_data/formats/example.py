@@ -111,6 +111,8 @@ def encode_example(features: Mapping[str, Feature]) -> bytes:
             feature.integers.SetInParent()
         elif values.size:
             feature.floats.value.append(values.astype(_FLOAT, copy=False).tobytes())
+        else:
+            feature.floats.SetInParent()
     record: bytes = example.SerializeToString()
     return record
 

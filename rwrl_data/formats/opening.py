@@ -6,6 +6,7 @@ from typing import Any
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike, listing
+from rwrl_data.formats.manifest import MANIFEST
 from rwrl_data.formats.rwrl_shards import RwrlShards
 from rwrl_data.formats.shard_names import choose_shards
 
@@ -42,6 +43,8 @@ def open_dataset(
 ) -> Dataset:
     """Finds the files and the spec, and reads nothing more."""
     given = Location.of(path)
+    if given.name == MANIFEST:
+        given = given.parent
     files = given.matches()
     shards = choose_shards(
         given, files, split=split, num_shards=num_shards, allow_missing=allow_missing

@@ -1,6 +1,7 @@
 """The published folders: ROOT/combined_challenge_NAME/DOMAIN/TASK/SIZE."""
 
 import difflib
+import re
 
 from rwrl_data.core.names import TASK_PREFIX, challenge_name, task_name
 from rwrl_data.formats.files import Location
@@ -9,9 +10,26 @@ CHALLENGE_PREFIX = "combined_challenge_"
 _SIZE_PREFIX = "offline_rl_challenge_"
 
 
-def size_folder(difficulty: str) -> str:
-    """'easy' is the folder offline_rl_challenge_easy, and '1_percent' is the folder 1_percent."""
-    return _SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
+def published_folder(
+    root: Location, challenge: str, domain: str, task: str, difficulty: str
+) -> Location:
+    """Where a set goes. 'easy' is offline_rl_challenge_easy, and '1_percent' is 1_percent."""
+    if not re.fullmatch(r"\w[\w .-]*", difficulty):
+        raise ValueError(f"difficulty names one folder, such as '5_percent', not {difficulty!r}.")
+    size = _SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
+    return root / (CHALLENGE_PREFIX + challenge) / domain / task / size
+
+
+def names_of_folder(folder: Location) -> dict[str, str] | None:
+    """The challenge, domain and task in a set's path, if it has the published layout."""
+    challenge, domain, task, _ = ([""] * 4 + folder.path.split("/"))[-4:]
+    if not challenge.startswith(CHALLENGE_PREFIX):
+        return None
+    return {
+        "combined_challenge": challenge.removeprefix(CHALLENGE_PREFIX),
+        "domain": domain,
+        "task": task,
+    }
 
 
 def find_folder(

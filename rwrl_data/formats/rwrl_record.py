@@ -231,7 +231,9 @@ def _step_types(features: Mapping[str, Feature], rows: int) -> Array | None:
 
 def _inferred_entry(step_types: Array | None, discounts: Array) -> Entry:
     if len(discounts) < 2:
-        raise DataError("the episode has a single row, and so no step. Remove it from the shard.")
+        raise DataError(
+            "the episode has one row, and so no step. Is the dataset's manifest missing?"
+        )
     first, last = (FIRST, LAST) if step_types is None else (step_types[0], step_types[-1])
     ending = Ending.TRUNCATED if last == LAST else Ending.UNFINISHED
     return Entry(

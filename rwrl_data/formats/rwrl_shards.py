@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, counted
+from rwrl_data.core.json_values import agreed
 from rwrl_data.core.progress import progress
 from rwrl_data.formats.dataset import Dataset, RawEpisode
 from rwrl_data.formats.example import decode_example
@@ -69,7 +70,7 @@ class RwrlShards(Dataset):
                 shard = Shard(file, shard.size, count, entries[file.parent][number])
                 described.append((file.parent, manifest))
             self.shards.append(shard)
-        self.metadata = described[0][1].metadata if described else {}
+        self.metadata = agreed(manifest.metadata for manifest in dict(described).values())
         self.codec = RecordCodec(described[0][1].layout) if described else self._inferred_codec()
         self.layout = self.codec.layout
         for folder, manifest in dict(described).items():

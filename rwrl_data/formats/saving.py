@@ -47,7 +47,9 @@ def save(
         FileExistsError: a dataset is there, and `overwrite` is off.
     """
     if isinstance(episodes, str) or not isinstance(episodes, Iterable):
-        raise TypeError(f"save takes the episodes and then the path, not {episodes!r} first.")
+        raise TypeError(
+            f"save takes Episodes or [episode, ...], and then the path; not {episodes!r}."
+        )
     held = episodes if isinstance(episodes, Episodes) else Episodes.from_episodes(episodes)
     with progress("Writing", len(held), unit=" episodes") as bar:
 

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rwrl_data.core.errors import DataError, counted, unknown_name
-from rwrl_data.formats.files import Location
+from rwrl_data.formats.files import Location, listing
 
 STEM = "episodes.tfrecord"
 
-_NUMBERED = re.compile(r"([^.].*)-(\d{5,9})-of-(\d{5,9})(?:\.gz)?", re.ASCII)
+# NAME.data-00000-of-00001 is a TensorFlow checkpoint.
+_NUMBERED = re.compile(r"([^.].*)(?<!\.data)-(\d{5,9})-of-(\d{5,9})(?:\.gz)?", re.ASCII)
 _UNNUMBERED = re.compile(r"[^.].*\.tfrecords?(?:\.gz)?")
 
 
@@ -54,6 +55,11 @@ def choose_shards(
         named = [(file, name) for file, name in named if name.split == split]
     if not named:
         return [file for file in files if file == given or is_shard(file.name)]
+    if split is None and (loose := [x for x in files if _UNNUMBERED.fullmatch(x.name)]):
+        raise DataError(
+            f"{given} holds numbered shards and also {listing(loose, 3)}. "
+            f"Pick one kind by a pattern, such as {named[0][1].stem}-*."
+        )
     if num_shards is not None:
         if num_shards not in (totals := sorted({name.total for _, name in named})):
             raise FileNotFoundError(

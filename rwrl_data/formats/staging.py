@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rwrl_data.core import atomic
 from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.manifest import MANIFEST
-from rwrl_data.formats.shard_names import is_shard
+from rwrl_data.formats.shard_names import STEM, is_shard
 
 
 @contextlib.contextmanager
@@ -16,26 +16,32 @@ def staged(target: Location, overwrite: bool) -> Iterator[Location]:
     """Yields an empty folder, whose files become the dataset at `target` if the block succeeds."""
     if target.is_local:
         target = Location(target.filesystem, os.path.realpath(target.path))
-    old = _dataset_files(target, overwrite)
+    is_free = not _dataset_files(target, overwrite) and not target.exists()
     # A folder that is in use, or remote, can't be renamed; it is filled from within.
-    by_rename = target.is_local and (bool(old) or not target.exists()) and not _is_pinned(target)
-    stage = (target.parent if by_rename else target) / atomic.partial_name(target.name)
-    stage.filesystem.makedirs(stage.path)
+    by_rename = target.is_local and (is_free or bool(_dataset_files(target, overwrite)))
+    by_rename = by_rename and not _is_pinned(target)
+    stage = _new_partial_folder(target.parent if by_rename else target, target.name)
     try:
         yield stage
-        old = _dataset_files(target, overwrite)  # Another writer may have been quicker.
         if target.is_local:
             for file in stage.children():
                 atomic.flush_to_disk(file.path)
+        old = _dataset_files(target, overwrite)  # Another writer may have been quicker.
         if not by_rename:
             _move_file_by_file(stage, target, old)
-        elif target.exists():
+        elif old:
             _link_bystanders(target, stage, old)
             atomic.exchange(stage.path, target.path)
         else:
-            os.rename(stage.path, target.path)
+            os.rename(stage.path, target.path)  # This fails if the folder has filled meanwhile.
     finally:
         _remove(stage)
+
+
+def _new_partial_folder(parent: Location, name: str) -> Location:
+    folder = parent / atomic.partial_name(name)
+    folder.filesystem.makedirs(folder.path)
+    return folder
 
 
 def _remove(stage: Location) -> None:
@@ -58,20 +64,36 @@ def _dataset_files(folder: Location, overwrite: bool) -> list[Location]:
     if not folder.is_folder():
         raise FileExistsError(f"{folder} is a file. A dataset is a folder: name another path.")
     files = [file for file in folder.children() if file.name == MANIFEST or is_shard(file.name)]
+    if others := [file for file in files if not file.name.startswith((MANIFEST, f"{STEM}-"))]:
+        raise FileExistsError(
+            f"{folder} holds shards of another name ({listing(others, 3)}). Name another folder."
+        )
     if files and not overwrite:
         raise FileExistsError(
             f"{folder} already holds a dataset ({listing(files, 3)}). Name another folder, or "
-            "replace it with overwrite=True (--overwrite on the command line)."
+            "replace it with overwrite=True."
         )
     return files
 
 
 def _move_file_by_file(stage: Location, target: Location, old: list[Location]) -> None:
     """At every moment between the two datasets a shard is missing, so readers refuse."""
-    for file in sorted(old, key=lambda file: file.name == MANIFEST):
-        file.filesystem.rm_file(file.path)
-    for file in sorted(stage.children(), key=lambda file: file.name != MANIFEST):
-        file.move_to(target / file.name)
+    aside = _new_partial_folder(target, "replaced")
+    new = sorted(stage.children(), key=lambda file: file.name != MANIFEST)
+    moves = [(file, aside / file.name) for file in sorted(old, key=lambda x: x.name == MANIFEST)]
+    moves += [(file, target / file.name) for file in new]
+    done = []
+    try:
+        for source, destination in moves:
+            source.move_to(destination)
+            done.append((source, destination))
+    except BaseException:
+        for source, destination in reversed(done):
+            destination.move_to(source)
+        if not aside.exists() or not aside.children():
+            _remove(aside)
+        raise
+    _remove(aside)
 
 
 def _link_bystanders(target: Location, stage: Location, old: list[Location]) -> None:
@@ -90,5 +112,7 @@ def _link_bystanders(target: Location, stage: Location, old: list[Location]) -> 
 def _link_or_copy(source: str, destination: str) -> None:
     try:
         os.link(source, destination)
+    except FileExistsError:
+        raise
     except OSError:  # Not every file system has hard links.
         shutil.copy2(source, destination)

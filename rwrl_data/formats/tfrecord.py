@@ -14,7 +14,6 @@ from rwrl_data.formats.files import Location
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-FRAME_BYTES = _HEADER.size + _FOOTER.size
 
 _MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
 _REFETCH = "Fetch or copy the file again."

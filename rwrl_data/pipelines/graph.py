@@ -1,11 +1,11 @@
 """Dataset ops that tf.data lacks, or has in a slower form."""
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import tensorflow as tf
+
+from rwrl_data.pipelines.eager import quicken
 
 Tensor: TypeAlias = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,11 +37,7 @@ def rebatch(chunks: tf.data.Dataset, batch_size: int, drop_remainder: bool) -> t
 
 
 class Wrapped(tf.data.Dataset):  # type: ignore[misc]
-    """A dataset of dense tensors, or a raw op on top of one, that Python iterates faster.
-
-    For every element, TensorFlow's eager iterator walks the spec and sets each tensor's shape
-    again, which takes longer than making the batch. This one only rebuilds the nest.
-    """
+    """A dataset of dense tensors, or a raw op on top of one, that Python iterates faster."""
 
     def __init__(self, source: tf.data.Dataset, variant: Tensor = None, spec: Any = None) -> None:
         self._source = source
@@ -56,46 +52,4 @@ class Wrapped(tf.data.Dataset):  # type: ignore[misc]
         return [self._source]
 
     def __iter__(self) -> Any:
-        iterator = super().__iter__()
-        if tf.executing_eagerly() and tf.config.experimental.get_synchronous_execution():
-            iterator.__class__ = _quick(iterator.__class__)
-            iterator.next_eagerly = _eager_step(iterator)
-        return iterator
-
-
-@functools.cache
-def _quick(iterator_class: type) -> type:
-    class QuickIterator(iterator_class):  # type: ignore[misc]
-        @traced
-        def __next__(self) -> Any:
-            return self.next_eagerly() if tf.executing_eagerly() else super().__next__()
-
-    return QuickIterator
-
-
-def _eager_step(iterator: Any) -> Callable[[], Any]:
-    resource = tf.nest.flatten(iterator, expand_composites=True)[0]
-    leaves = tf.nest.flatten(iterator.element_spec)
-    types = [leaf.dtype.as_datatype_enum for leaf in leaves]
-    shapes = [leaf.shape.as_list() for leaf in leaves]
-    build = _builder(tf.nest.pack_sequence_as(iterator.element_spec, range(len(leaves))))
-    get_next = tf.raw_ops.IteratorGetNext
-
-    def step() -> Any:
-        try:
-            return build(get_next(iterator=resource, output_types=types, output_shapes=shapes))
-        except tf.errors.OutOfRangeError:
-            raise StopIteration from None
-
-    return step
-
-
-def _builder(positions: Any) -> Callable[[list[Tensor]], Any]:
-    """A function from flat tensors to the nest that holds their `positions`."""
-    if isinstance(positions, int):
-        return operator.itemgetter(positions)
-    if isinstance(positions, dict):
-        items = [(key, _builder(child)) for key, child in positions.items()]
-        return lambda flat: {key: build(flat) for key, build in items}
-    make, fields = getattr(positions, "_make", tuple), [_builder(child) for child in positions]
-    return lambda flat: make([build(flat) for build in fields])
+        return quicken(super().__iter__())

@@ -1,4 +1,4 @@
-"""Records to a block, in TensorFlow ops. It makes the checks that `RecordCodec.decode` makes."""
+"""Records to a block, in TensorFlow ops. It checks the sizes of all that it reads."""
 
 from typing import NamedTuple
 

@@ -14,9 +14,9 @@ from rwrl_data.formats.example import decode_example, kind_of
 from rwrl_data.formats.files import Location
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.chunks import chunks
-from rwrl_data.pipelines.gfile import open_source
 from rwrl_data.pipelines.graph import Tensor, Wrapped, rebatch
 from rwrl_data.pipelines.replay_sample import replay_sample
+from rwrl_data.pipelines.source import open_source
 from rwrl_data.pipelines.transitions import TransitionSampler
 from rwrl_data.views.fields import Fields
 

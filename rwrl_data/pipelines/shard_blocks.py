@@ -32,7 +32,7 @@ _UNLISTED = Entry(0, Ending.TRUNCATED)
 
 @dataclasses.dataclass(frozen=True)
 class _Survey:
-    """A shard as its first records show it. Without a manifest the counts are estimates."""
+    """A shard as its first records show it. A count is an estimate if it would be dear."""
 
     shard: Shard
     gzipped: bool
@@ -149,14 +149,11 @@ def _survey(dataset: RwrlShards, shard: Shard, budget: int) -> _Survey:
                 break
         scale = shard.size / file.bytes_read if file.number else 0
         episodes = file.number * scale
-        # TensorFlow can't tell a file that ends between two records from a whole one.
-        if shard.num_episodes is not None and (not file.number or _is_cheap_to_count(shard, file)):
-            shard.check_count(file.skip_to_end())
+        # TensorFlow takes a file that ends before or within a record's header for a whole one.
+        if not file.number or (shard.location.is_local and not file.gzipped):
+            episodes = file.skip_to_end()
+            shard.check_count(episodes)
     if shard.entries is not None:
         listed = sum(entry.num_transitions for entry in shard.entries)
         return _Survey(shard, file.gzipped, len(shard.entries), listed)
-    return _Survey(shard, file.gzipped, episodes, transitions * scale)
-
-
-def _is_cheap_to_count(shard: Shard, file: RecordFile) -> bool:
-    return shard.location.is_local and not file.gzipped
+    return _Survey(shard, file.gzipped, shard.num_episodes or episodes, transitions * scale)

@@ -10,9 +10,9 @@ from rwrl_data.core.selection import Names
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.block import Alignment, Block, Table, gather, spread
 from rwrl_data.pipelines.chunks import batched, chunks
-from rwrl_data.pipelines.gfile import GraphSource, open_source
 from rwrl_data.pipelines.graph import Tensor
 from rwrl_data.pipelines.replay_sample import replay_sample, sample_classes
+from rwrl_data.pipelines.source import GraphSource, open_source
 from rwrl_data.views.fields import Fields
 
 

@@ -61,11 +61,13 @@ class Fields:
 
 
 def _stored_extras(layout: Layout) -> dict[str, Stored]:
-    """What `extras=` can name in the data. A stored field hides a derived one of its name."""
+    """What `extras=` can name in the data. Where a field has a fixed name, it is 'extras:NAME'."""
     own = {x.path[1]: Stored(layout.under(*x.path[:2]), 2) for x in layout.under("extras")}
     following = {
         f"next_{name}": dataclasses.replace(stored, at_next=True)
         for name, stored in own.items()
         if all(leaf.per_observation for leaf in stored.leaves)
     }
-    return {"next_action": Stored(layout.under("action"), 1, at_next=True), **following, **own}
+    fixed = {"next_action", *COMPUTED_EXTRAS}
+    named = {f"extras:{k}" if k in fixed else k: v for k, v in (following | own).items()}
+    return {"next_action": Stored(layout.under("action"), 1, at_next=True), **named}

@@ -1,4 +1,6 @@
+import itertools
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -132,3 +134,34 @@ def test_a_faulty_manifest_is_refused(tmp_path, old, new, message):
     manifest.write_text(manifest.read_text().replace(old, new))
     with pytest.raises(rd.DataError, match=f"rwrl_data.json.*{message}"):
         rd.load(tmp_path)
+
+
+def test_checkpoints_and_other_splits_are_never_removed(tmp_path):
+    rd.save(counters(2), tmp_path)
+    tf.train.Checkpoint(weights=tf.Variable(1.0)).write(str(tmp_path / "model"))
+    rd.save(counters(3), tmp_path, overwrite=True)
+    assert "model.data-00000-of-00001" in names(tmp_path)
+    assert list(rd.load(tmp_path).lengths) == [3]
+    (tmp_path / "test.tfrecord").touch()
+    with pytest.raises(FileExistsError, match=r"test\.tfrecord"):
+        rd.save(counters(4), tmp_path, overwrite=True)
+    with pytest.raises(rd.DataError, match=r"also test\.tfrecord"):
+        rd.load(tmp_path)
+
+
+@pytest.mark.parametrize("failing_move", range(2, 8))
+def test_an_interrupted_overwrite_in_place_is_undone(tmp_path, monkeypatch, failing_move):
+    monkeypatch.chdir(tmp_path)
+    rd.save(counters(1, 2), ".", num_shards=2)
+    before, replace, moves = names(tmp_path), os.replace, itertools.count()
+
+    def interrupted(source, target):
+        if next(moves) == failing_move:
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        rd.save(counters(3, 4), ".", num_shards=2, overwrite=True)
+    assert names(tmp_path) == before
+    assert_same_episodes(rd.load("."), counters(1, 2))

@@ -189,3 +189,20 @@ for n, _ in enumerate(rd.tf_dataset(sys.argv[1], 1000, epochs=20), start=1):
 """
     after_ten, after_twenty = map(int, run_python(code, tmp_path).split())
     assert after_twenty - after_ten < 100
+
+
+def test_a_late_cut_within_a_header_is_found_on_opening(tmp_path):
+    [path] = write_with_tf(tmp_path, [stored_rows(n, 3) for n in range(100)])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 100 * 80 + 5])
+    with pytest.raises(rd.DataError, match=r"record 80: .*cut short"):
+        rd.tf_dataset(tmp_path, 4)
+
+
+def test_an_empty_leaf_and_a_stored_field_with_a_fixed_name(source_of):
+    listed = [counter(0, 2, extras={"next_action": [7, 8], "none": np.zeros((2, 0), np.float32)})]
+    source, extras = (
+        source_of(rd.Episodes.from_episodes(listed)),
+        ["next_action", "extras:next_action", "none"],
+    )
+    found = from_tf(rd.tf_dataset(source, 4, epochs=1, shuffle=False, extras=extras)).extras
+    assert [found[name].tolist() for name in extras] == [[[1.5], [1.5]], [7, 8], [[], []]]

@@ -1,0 +1,35 @@
+"""Score a policy: its mean return with a confidence interval, and its constraint violations."""
+
+import argparse
+import math
+
+from rwrl_data.cli import acting, options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dataset", metavar="PATH", help="use this dataset's environment")
+    parser.add_argument("--flat", action="store_true", help="with --dataset: flat observations")
+    acting.add_arguments(parser, needs_task=False)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rwrl_data.workflows.evaluation import evaluate
+    from rwrl_data.workflows.matching import environment_for
+
+    given = acting.environment_arguments(arguments)
+    if arguments.dataset:
+        made = environment_for(arguments.dataset, flat=arguments.flat, **given)
+    elif {"domain", "task"} <= given.keys() and not arguments.flat:
+        made = acting.named_environment(arguments)
+    else:
+        raise ValueError("Give --dataset, or else --domain and --task without --flat.")
+    names = ("episodes", "seed", "noise")
+    result = evaluate(made, arguments.policy, **{name: getattr(arguments, name) for name in names})
+    if arguments.json:
+        interval = result.interval if math.isfinite(result.interval[0]) else None
+        options.print_json(
+            {**vars(result), "returns": result.returns.tolist(), "interval": interval}
+        )
+    else:
+        print(result)

@@ -1,0 +1,39 @@
+"""Record a policy's episodes as RWRL shards.
+
+The same command finishes a job that was cut off, and keeps its complete shards.
+"""
+
+import argparse
+
+from rwrl_data.cli import acting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("root", metavar="ROOT", help="where the combined_challenge_* folder goes")
+    acting.add_arguments(parser, needs_task=True)
+    parser.add_argument("--num-shards", type=int, help="default: one for each 10 episodes")
+    parser.add_argument(
+        "--difficulty", default="100_percent", help="names the size folder; default: %(default)s"
+    )
+    parser.add_argument("--workers", type=int, default=1, help="processes; default: %(default)s")
+    parser.add_argument(
+        "--shard", type=_share, default=(0, 1), metavar="I/N", help="do part I of N, counted from 0"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rwrl_data.workflows.recording import record
+
+    made = acting.named_environment(arguments)
+    names = ("episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard")
+    print(
+        record(made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names})
+    )
+
+
+def _share(text: str) -> tuple[int, int]:
+    try:
+        part, parts = map(int, text.split("/"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not I/N, such as 0/4") from None
+    return part, parts

@@ -1,0 +1,66 @@
+"""An environment's episodes as the arrays that are stored."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tree
+
+from rwrl_data.core import nests
+from rwrl_data.core.arrays import as_array
+from rwrl_data.core.catalog import Entry
+from rwrl_data.core.episode import Episode
+from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.core.nests import Nest, Path
+from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.workflows.policies import Actor
+
+
+def recorded_layout(environment: Any, as_published: bool) -> Layout:
+    """By the specs. In the published sets all is float32, and a scalar has width 1."""
+    float32 = np.dtype(np.float32)
+    specs = {"observation": environment.observation_spec(), "action": environment.action_spec()}
+    leaves = [
+        Leaf(path, tuple(spec.shape), spec.dtype, per_observation=path[0] == "observation")
+        for path, spec in _by_path(specs).items()
+    ]
+    if as_published:
+        leaves = [dataclasses.replace(x, shape=x.shape or (1,), dtype=float32) for x in leaves]
+    return Layout([*leaves, *(Leaf(path, (), float32, False) for path in (REWARD, DISCOUNT))])
+
+
+def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | None) -> RawEpisode:
+    """One episode, cut off as truncated after `max_steps`."""
+    columns: dict[Path, list[Any]] = {leaf.path: [] for leaf in layout.leaves}
+
+    def keep(**fields: Nest) -> None:
+        for path, value in _by_path(fields).items():
+            if path not in columns:
+                raise ValueError(f"{nests.path_name(path)!r} is not in the environment's specs.")
+            columns[path].append(np.array(value))  # The environment may reuse its arrays.
+
+    actor.start_episode()
+    step = environment.reset()
+    keep(observation=step.observation)
+    while not step.last() and len(columns[REWARD]) != max_steps:
+        action = actor.act(step.observation)
+        keep(action=action)
+        step = environment.step(action)
+        keep(observation=step.observation, reward=step.reward, discount=step.discount)
+    leaves = {leaf.path: _stacked(leaf, columns[leaf.path]) for leaf in layout.leaves}
+    return leaves, Entry.of(Episode(**nests.unflatten(leaves.items())))
+
+
+def _by_path(fields: dict[str, Nest]) -> dict[Path, Any]:
+    """An item of a tuple is named by its position."""
+    return {tuple(map(str, path)): leaf for path, leaf in tree.flatten_with_path(fields)}
+
+
+def _stacked(leaf: Leaf, rows: list[Any]) -> Any:
+    array = as_array(rows, leaf.name)
+    if array.size != len(rows) * leaf.width:
+        raise ValueError(
+            f"The environment gave {leaf.name!r} the shape {array.shape[1:]}, "
+            f"but its spec says {leaf.shape}."
+        )
+    return array.astype(leaf.dtype, copy=False).reshape(len(rows), *leaf.shape)
