@@ -1,14 +1,31 @@
 # Every target builds the environment that it needs, from Python and the pins in constraints/.
 PYTHON ?= python3
+# Reverb needs Python 3.11 and Acme 3.10, whatever the default is.
+PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
+PYTHON_ACME ?= $(shell .ci/find-python 3.10)
+PYTEST = -m pytest -n 2 $(ARGS)
 
-.PHONY: demo test lint format bench clean
+.PHONY: demo test test-reverb test-acme test-interop test-notebooks test-bazel lint format bench clean
 .DELETE_ON_ERROR:
 
 demo: .venv/ready
 	.venv/bin/rwrl-data demo $(ARGS)
 
 test: .venv/ready
-	.venv/bin/python -m pytest -n 2 $(ARGS)
+	.venv/bin/python $(PYTEST)
+
+test-reverb: .venv-reverb/ready
+	.venv-reverb/bin/python $(PYTEST) --stack reverb
+
+test-acme: .venv-acme/ready
+	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme
+
+test-notebooks: .venv-interop/ready .venv-acme/ready
+	.venv-interop/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k "not acme_stack"
+	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack
+
+test-bazel: .venv/ready
+	.ci/test-bazel
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -20,7 +37,7 @@ format: .venv/ready
 	.venv/bin/ruff format .
 	.venv/bin/ruff check --fix .
 
-bench: .venv-interop/ready
+bench: .venv-interop/ready .venv-acme/ready
 	.venv-interop/bin/python -m benchmarks $(ARGS)
 
 clean:
@@ -38,4 +55,10 @@ comma := ,
 	$(call environment,$(PYTHON),test$(comma)lint)
 
 .venv-interop/ready: constraints/current.txt pyproject.toml
-	$(call environment,$(PYTHON),test$(comma)interop)
+	$(call environment,$(PYTHON),test$(comma)interop$(comma)notebooks)
+
+.venv-reverb/ready: constraints/reverb.txt pyproject.toml
+	$(call environment,$(PYTHON_REVERB),test$(comma)reverb)
+
+.venv-acme/ready: constraints/acme.txt pyproject.toml
+	$(call environment,$(PYTHON_ACME),test$(comma)acme$(comma)notebooks)

@@ -13,6 +13,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stack", action="append", default=[], help="also run tests/stacks/STACK")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A folder of tests/stacks needs packages of its own, so it runs only when it is named."""
+    if collection_path.parent.name == "stacks" and collection_path.name not in config.getoption(
+        "stack"
+    ):
+        return True
+    return None
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """Excerpts of published datasets, which are not part of the repository."""

@@ -10,6 +10,8 @@ from rwrl_data.core.arrays import Array
 from rwrl_data.environments.options import Options
 from rwrl_data.environments.stages import in_blocks
 
+_NO_DUMMIES = np.zeros(0, np.float32)
+
 
 class Observer:
     """Cuts readings into the task's keys, then adds `constraints`, the dummies and `multiobj`."""
@@ -25,7 +27,9 @@ class Observer:
         self._flat, self.size = flat, 0
         self._cuts: list[tuple[str, slice, tuple[int, ...] | None]] = []
         for key, value in example.items():
-            shape = None if key in vectors or np.ndim(value) == 1 else np.shape(value)
+            shape = (
+                None if key in vectors or np.ndim(value) == 1 else np.shape(value)
+            )  # None: a vector.
             self._cuts.append((key, slice(self.size, self.size + np.size(value)), shape))
             self.size += np.size(value)
         key = "num_random_state_observations"
@@ -33,8 +37,16 @@ class Observer:
         self._dummy_keys = [(f"dummy-{number}", (number, ...)) for number in range(dummies)]
         self._dummies = in_blocks(lambda count: rng.standard_normal((count, dummies), np.float32))
 
+    def join(self, observation: Mapping[str, Any]) -> Array:
+        """The task's observation as a new vector."""
+        readings = np.empty(self.size)
+        for key, cut, shape in self._cuts:
+            readings[cut] = observation[key].ravel() if shape else observation[key]
+        return readings
+
     def observe(self, readings: Array, constraints: Array | None, objectives: Array | None) -> Any:
-        return self._arrange(readings, constraints, next(self._dummies), objectives)
+        dummies = next(self._dummies) if self._dummy_keys else _NO_DUMMIES
+        return self._arrange(readings, constraints, dummies, objectives)
 
     def spec(self, constraints: Array | None, objectives: Array | None) -> Any:
         dummies = np.zeros(len(self._dummy_keys), np.float32)

@@ -77,7 +77,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
                 self.task.initialize_episode(physics)
             if self._safety:  # As in the suite, before the closing forward pass.
                 self._safety.evaluate(physics, at_reset=True)
-        self._steps_left = self._step_limit
+        self._steps_left, self._control = self._step_limit, physics.data.ctrl
         if self._log:
             self._log.rows.clear()
         own_reward = self.task.get_reward(physics) if self._objectives else 0.0
@@ -87,7 +87,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
         if self._steps_left <= 0:
             return self.reset()
         physics, task = self.physics, self.task
-        physics.set_control(self._signals.action(self._checked(action)))
+        self._control[:] = self._signals.action(self._checked(action))
         physics.step(self._sub_steps)
         task.after_step(physics)
         if self._safety:
@@ -182,7 +182,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
             constraints = self.task.constraints_obs if safety else None
             variables = safety.variables if safety else None
             self._log.rows.append(Row(delivered_reward, constraints, variables, objectives))
-        readings = np.concatenate([*self.task.get_observation(self.physics).values()], axis=None)
+        readings = self._observer.join(self.task.get_observation(self.physics))
         return self._observer.observe(
             self._signals.observation(readings),
             self._observed_constraints(),

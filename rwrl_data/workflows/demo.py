@@ -59,7 +59,7 @@ def _plot(path: Path, losses: Array, returns: Mapping[str, Array]) -> None:
     right.bar_label(
         right.bar(list(returns), [x.mean() for x in returns.values()], alpha=0.5),
         fmt="%.0f",
-        label_type="center",
+        padding=10,
     )
     for position, values in enumerate(returns.values()):
         right.plot(position + np.linspace(-0.2, 0.2, len(values)), values, ".", color="black")
