@@ -1,0 +1,20 @@
+"""Write one HTML page of a dataset's returns, lengths, distributions and trajectories."""
+
+import argparse
+from pathlib import Path
+
+from rwrl_data.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_dataset(parser)
+    parser.add_argument(
+        "--output", metavar="FILE", type=Path, default="report.html", help="default: %(default)s"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from rwrl_data.workflows.report import write_report
+
+    write_report(options.dataset(arguments), arguments.output, title=arguments.path)
+    print(arguments.output.expanduser().resolve())

@@ -1,0 +1,95 @@
+"""Episodes as HTML tables, for notebooks and the report. Users' text stays text."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.core.errors import counted
+
+if TYPE_CHECKING:
+    from rwrl_data.core.episodes import Episodes
+
+_MOST_ROWS, _EPISODES_AT_EACH_END = 40, 5
+
+
+def episodes_html(episodes: "Episodes") -> str:
+    """Sizes, returns, the spec, the first and last episodes and the metadata, at a bounded size."""
+    with np.errstate(invalid="ignore"):
+        returns = episodes.returns()
+    sizes = (
+        f"{counted(len(episodes), 'episode')}, {counted(episodes.num_transitions, 'transition')}, "
+        f"{episodes.nbytes / 1e6:,.2f} MB"
+    )
+    leaves = [(leaf.name, leaf.describe()) for leaf in episodes.layout.leaves]
+    parts = [f"<p><b>Episodes</b>: {sizes}</p>"]
+    if len(episodes):
+        parts.append(spread_table({"return": returns, "length": episodes.lengths}))
+    parts.append(_folded("Spec", table(("leaf", "one step"), leaves, most=_MOST_ROWS), shown=True))
+    if len(episodes):
+        parts.append(_folded("Episodes", _episode_table(episodes, returns)))
+    if episodes.metadata:
+        items = list(episodes.metadata.items())
+        parts.append(_folded("Metadata", table(("key", "value"), items, most=_MOST_ROWS)))
+    # These classes keep MathJax 2 and 3 from typesetting what stands between dollar signs.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def text(value: object, most: int = 200) -> str:
+    """Any value as inert HTML: cut to `most` characters, with unprintable ones spelt out."""
+    whole = str(value)
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:most])
+    return html.escape(shown) + "…" * (len(whole) > most)
+
+
+def number(value: float, digits: int = 4) -> str:
+    """A figure to read, with all digits before the point unless it is huge."""
+    if 10 ** (digits - 1) <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value + 0.0:,.{digits}g}"
+
+
+def table(header: Sequence[str], rows: Sequence[Iterable[Any]], *, most: int) -> str:
+    """The first `most` rows, and the number of the others. Every cell is escaped."""
+
+    def line(tag: str, cells: Iterable[Any]) -> str:
+        inner = "".join(f'<{tag} style="text-align:left">{text(x)}</{tag}>' for x in cells)
+        return f"<tr>{inner}</tr>"
+
+    body = "".join(line("td", row) for row in rows[:most])
+    if len(rows) > most:
+        body += line("td", [f"and {len(rows) - most:,} more"])
+    return f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+
+
+def spread_table(columns: Mapping[str, Array]) -> str:
+    """A row of statistics for each array, of its finite values."""
+    rows = []
+    for name, values in columns.items():
+        finite = values[np.isfinite(values)]
+        figures = [
+            number(float(function(finite))) if len(finite) else "–"
+            for function in (np.min, np.median, np.mean, np.max)
+        ]
+        missing = len(values) - len(finite)
+        rows.append([f"{name} (without {missing:,} not finite)" if missing else name, *figures])
+    return table(("", "min", "median", "mean", "max"), rows, most=len(rows))
+
+
+def _episode_table(episodes: "Episodes", returns: Array) -> str:
+    def row(index: int) -> tuple[object, ...]:
+        entry = episodes.catalog.entry(index)
+        return index, entry.length, number(returns[index]), entry.ending.value, entry.info or ""
+
+    count, end = len(episodes), _EPISODES_AT_EACH_END
+    if count > 2 * end:
+        rows = [*map(row, range(end)), ("…",) * 5, *map(row, range(count - end, count))]
+    else:
+        rows = list(map(row, range(count)))
+    return table(("episode", "steps", "return", "ending", "info"), rows, most=len(rows))
+
+
+def _folded(title: str, content: str, *, shown: bool = False) -> str:
+    return f"<details{' open' * shown}><summary>{title}</summary>{content}</details>"
