@@ -1,0 +1,88 @@
+load(":targets.bzl", "check_repository_name", "layer", "pytest_targets")
+
+package(default_visibility = ["//visibility:public"])
+
+licenses(["notice"])
+
+exports_files([
+    "LICENSE",
+    "rwrl_data/__main__.py",
+])
+
+check_repository_name()
+
+# The layers. They leave out rwrl_data/__init__.py, which imports from most of them.
+
+layer("core")
+
+layer("formats", deps = [":core"])
+
+layer("views", deps = [":core"])
+
+layer("environments", deps = [":core"])
+
+layer("loading", deps = [":core", ":formats", ":views"])
+
+layer("replay", deps = [":core", ":formats", ":views"])
+
+layer("pipelines", deps = [":core", ":formats", ":loading", ":views"])
+
+BELOW_WORKFLOWS = [
+    ":core",
+    ":environments",
+    ":formats",
+    ":loading",
+    ":pipelines",
+    ":replay",
+    ":views",
+]
+
+layer("workflows", deps = BELOW_WORKFLOWS)
+
+py_library(
+    name = "rwrl",
+    srcs = ["rwrl_data/rwrl.py"],
+    imports = ["."],
+    deps = BELOW_WORKFLOWS + [":workflows"],
+)
+
+layer("cli", deps = BELOW_WORKFLOWS + [":rwrl", ":workflows"])
+
+# The whole package, for `import rwrl_data as rd`.
+py_library(
+    name = "rwrl_data",
+    srcs = glob(["rwrl_data/**/*.py"]),
+    data = glob(
+        ["rwrl_data/**"],
+        exclude = ["**/*.py", "**/__pycache__/**"],
+    ),
+    imports = ["."],
+)
+
+py_binary(
+    name = "rwrl-data",
+    srcs = ["rwrl_data/__main__.py"],
+    main = "rwrl_data/__main__.py",
+    deps = [":rwrl_data"],
+)
+
+py_library(
+    name = "test_support",
+    testonly = True,
+    srcs = glob(
+        ["benchmarks/**/*.py", "tests/**/*.py"],
+        exclude = ["tests/**/test_*.py", "tests/stacks/**"],
+    ),
+    data = ["pyproject.toml"] + glob(
+        ["*.md", "colab/**", "docs/**", "examples/**", "tests/**"],
+        exclude = ["tests/**/*.py", "tests/stacks/**", "**/__pycache__/**"],
+    ),
+    visibility = ["//visibility:private"],
+    deps = [":rwrl_data"],
+)
+
+# tests/stacks needs other versions of Python and TensorFlow.
+pytest_targets(
+    srcs = glob(["tests/**/test_*.py"], exclude = ["tests/stacks/**"]),
+    deps = [":test_support"],
+)

@@ -1,0 +1,42 @@
+"""Macros for this repository's own BUILD file. The public rule is in defs.bzl."""
+
+def check_repository_name():
+    """Refuses the one name under which the package can't be imported."""
+    if native.repository_name() == "@rwrl_data":
+        fail(
+            "A repository named 'rwrl_data' hides the Python package of that name. " +
+            "Name it 'rwrl_data_repo' in your WORKSPACE.",
+        )
+
+def layer(name, deps = []):
+    """A py_library of the folder rwrl_data/NAME, with its data files."""
+    folder = "rwrl_data/" + name
+    native.py_library(
+        name = name,
+        srcs = native.glob([folder + "/**/*.py"], allow_empty = True),
+        data = native.glob(
+            [folder + "/**"],
+            exclude = ["**/*.py", "**/__pycache__/**"],
+            allow_empty = True,
+        ),
+        imports = ["."],
+        deps = deps,
+    )
+
+def pytest_targets(srcs, deps):
+    """A py_test NAME_test for each folder tests/NAME, and test_NAME for each tests/test_NAME.py."""
+    groups = {}
+    for path in srcs:
+        entry = path.split("/")[1]
+        name = entry.removesuffix(".py") if entry.endswith(".py") else entry + "_test"
+        groups.setdefault(name, []).append(path)
+    for name, files in groups.items():
+        native.py_test(
+            name = name,
+            timeout = "long",
+            srcs = files + ["tests/bazel_main.py"],
+            args = files,
+            legacy_create_init = False,
+            main = "tests/bazel_main.py",
+            deps = deps,
+        )
