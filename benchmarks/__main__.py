@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("loaders", "loading", "environments")
+SECTIONS = ("loaders", "loading", "environments", "learners")
+INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 
 
 def main() -> None:
@@ -27,7 +28,8 @@ def main() -> None:
             print(
                 f"\n| {section} | Measured | Baseline | Ratio | Target |\n{'|---' * 5}|", flush=True
             )
-            command = [sys.executable, "-m", "benchmarks", section, "--here", "--data", str(root)]
+            python = INTERPRETERS.get(section, sys.executable)
+            command = [python, "-m", "benchmarks", section, "--here", "--data", str(root)]
             subprocess.run(command, check=True)
 
 

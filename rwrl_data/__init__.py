@@ -17,6 +17,10 @@ from rwrl_data.views.windows import windows
 from rwrl_data.workflows.matching import environment_for
 
 if TYPE_CHECKING:
+    from rwrl_data.pipelines.reverb_client import reverb_dataset
+    from rwrl_data.pipelines.reverb_items import fill_table, table_signature
+    from rwrl_data.pipelines.reverb_server import serve
+    from rwrl_data.pipelines.sequences import tf_sequences
     from rwrl_data.pipelines.transitions import tf_dataset
     from rwrl_data.workflows.evaluation import evaluate
     from rwrl_data.workflows.recording import record
@@ -33,10 +37,15 @@ __all__ = [
     "environment",
     "environment_for",
     "evaluate",
+    "fill_table",
     "load",
     "record",
+    "reverb_dataset",
     "save",
+    "serve",
+    "table_signature",
     "tf_dataset",
+    "tf_sequences",
     "transitions",
     "windows",
 ]
@@ -44,7 +53,12 @@ __all__ = [
 # These bring in a heavy package, so they load on first use.
 _LAZY = {
     "evaluate": "workflows.evaluation",
+    "fill_table": "pipelines.reverb_items",
     "record": "workflows.recording",
+    "reverb_dataset": "pipelines.reverb_client",
+    "serve": "pipelines.reverb_server",
+    "table_signature": "pipelines.reverb_items",
+    "tf_sequences": "pipelines.sequences",
     "tf_dataset": "pipelines.transitions",
 }
 

@@ -29,14 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser, *, needs_task: bool) -> None:
     )
     parser.add_argument("--noise", type=float, default=0, help="standard deviation of action noise")
     parser.add_argument("--episodes", type=int, default=10, help="default: %(default)s")
-    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, help="default: 0")
 
 
 def environment_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `rd.environment` that were given."""
     names = ("combined_challenge", "domain", "task", "time_limit", "seed")
     given = {name: getattr(arguments, name) for name in names}
-    return {**arguments.settings, **{k: v for k, v in given.items() if v is not None}}
+    return {"seed": 0, **arguments.settings, **{k: v for k, v in given.items() if v is not None}}
 
 
 def named_environment(arguments: argparse.Namespace) -> Any:

@@ -24,8 +24,14 @@ def run(arguments: argparse.Namespace) -> None:
         made = acting.named_environment(arguments)
     else:
         raise ValueError("Give --dataset, or else --domain and --task without --flat.")
-    names = ("episodes", "seed", "noise")
-    result = evaluate(made, arguments.policy, **{name: getattr(arguments, name) for name in names})
+    result = evaluate(
+        made,
+        arguments.policy,
+        episodes=arguments.episodes,
+        seed=given["seed"],
+        noise=arguments.noise,
+    )
+    made.write_logs()
     if arguments.json:
         interval = result.interval if math.isfinite(result.interval[0]) else None
         options.print_json(

@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from rwrl_data.cli import bench, demo, evaluate, inspect, record
+from rwrl_data.cli import bench, demo, evaluate, inspect, record, report, serve
 from rwrl_data.core.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
-_COMMANDS = (demo, inspect, bench, record, evaluate)
+_COMMANDS = (demo, inspect, report, bench, record, evaluate, serve)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +48,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _message(error: Exception) -> str:
-    if isinstance(error, ValueError | OSError | ImportError) and str(error):
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = origin.filename.startswith(os.path.dirname(os.path.dirname(__file__)))
+    if isinstance(error, OSError) or (
+        is_ours and isinstance(error, ValueError | TypeError | ImportError)
+    ):
         return str(error)
-    return f"{type(error).__name__}: {error} (Set RWRL_DATA_TRACEBACK=1 to see where.)"
+    place = f"{os.path.basename(origin.filename)}, line {origin.lineno}"
+    return f"{type(error).__name__} in {place}: {error} (RWRL_DATA_TRACEBACK=1 shows more.)"

@@ -4,6 +4,7 @@ The same command finishes a job that was cut off, and keeps its complete shards.
 """
 
 import argparse
+import sys
 
 from rwrl_data.cli import acting
 
@@ -26,9 +27,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     made = acting.named_environment(arguments)
     names = ("episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard")
-    print(
-        record(made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names})
+    folder = record(
+        made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names}
     )
+    print(folder)
+    if arguments.shard[1] > 1:
+        there = len(list(folder.glob("episodes.tfrecord-*")))
+        print(f"Shards there now: {there:,}. The set is whole once all parts ran.", file=sys.stderr)
 
 
 def _share(text: str) -> tuple[int, int]:

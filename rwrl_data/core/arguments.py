@@ -35,7 +35,9 @@ def seed_or_drawn(seed: int | None) -> int:
 
 
 def reader_share(shard: Any) -> tuple[int, int]:
-    """Returns `shard` as (reader, number of readers)."""
+    """Returns `shard` as (reader, number of readers). It may be a `tf.distribute.InputContext`."""
+    if hasattr(shard, "input_pipeline_id"):
+        shard = shard.input_pipeline_id, shard.num_input_pipelines
     if not isinstance(shard, tuple | list) or len(shard) != 2:
         raise TypeError(f"shard must be a pair (reader, number of readers), not {shard!r}.")
     reader = whole_number("shard's reader", shard[0], minimum=0)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import glob
 import os
 import secrets
 import sys
@@ -16,6 +17,12 @@ _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 def partial_name(name: str) -> str:
     """A hidden, unique name for what will be called `name` once it is whole."""
     return f".{name[:100]}.{secrets.token_hex(4)}.partial"
+
+
+def remove_partials(path: Path) -> None:
+    """Removes what killed writers of the file `path` left."""
+    for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
+        partial.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from rwrl_data.core import nests
 from rwrl_data.core.arguments import fraction
 from rwrl_data.core.arrays import Array, as_array, checked_indices, offsets, ranges, read_only
 from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog, Entry
+from rwrl_data.core.display import episodes_html
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.errors import counted
 from rwrl_data.core.fingerprint import fingerprint
@@ -64,6 +65,9 @@ class Episodes(Source):
         sizes = f"{counted(len(self), 'episode')}, {counted(self.num_transitions, 'transition')}"
         leaves = "".join(f"\n  {leaf.name}: {leaf.describe()}" for leaf in self.layout.leaves)
         return f"Episodes({sizes}){leaves}"
+
+    def _repr_html_(self) -> str:
+        return episodes_html(self)
 
     @overload
     def __getitem__(self, key: int | np.integer[Any]) -> Episode: ...

@@ -32,3 +32,14 @@ class Window(NamedTuple):
     next_observation: Nest
     mask: Any
     extras: Nest = ()
+
+
+class Step(NamedTuple):
+    """Rows of an episode, with the fields of Acme's `Step`, each [B, length, ...]."""
+
+    observation: Nest
+    action: Nest
+    reward: Any
+    discount: Any
+    start_of_episode: Any
+    extras: Nest = ()

@@ -27,12 +27,13 @@ class Objectives:
             if not task.safety_enabled:
                 raise ValueError("The objective 'safety' needs safety_spec={'enable': True}.")
             objective = SafetyObjective
-        if not (callable(objective) and hasattr(objective, "get_objectives")):
+        needed = ["get_objectives", *["merge_reward"] * self._mixed]
+        if not (callable(objective) and all(hasattr(objective, x) for x in needed)):
             raise ValueError(
                 f"{options.place('objective')} must be 'safety', or a class with get_objectives "
                 f"and merge_reward, not {objective!r}."
             )
-        self._objective, self._task = objective(), task
+        self._make, self._objective, self._task = objective, objective(), task
 
     @classmethod
     def of(cls, spec: Any, task: Any) -> "Objectives | None":
@@ -43,6 +44,10 @@ class Objectives:
     def values(self, reward: float) -> Array:
         """The task's own reward, then the other objectives."""
         return np.append(reward, self._objective.get_objectives(self._task))
+
+    def example(self) -> Array:
+        """Like `values`, from a fresh objective, so that one with a state is not disturbed."""
+        return np.append(0.0, self._make().get_objectives(self._task))
 
     def mix(self, physics: Any, reward: float) -> Any:
         if not self._mixed:

@@ -1,9 +1,8 @@
 """A dm_control task with its challenges."""
 
-import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dm_env
@@ -20,9 +19,10 @@ from rwrl_data.environments.observation import Observer
 from rwrl_data.environments.options import Options
 from rwrl_data.environments.perturbation import Schedule
 from rwrl_data.environments.safety import Safety
-from rwrl_data.environments.settings import LogOutput, Seed, Settings
+from rwrl_data.environments.settings import LogOutput, Seed, Settings, seed_number
 from rwrl_data.environments.signals import signals
 from rwrl_data.environments.simulator import suite
+from rwrl_data.environments.stepping import Stepper
 
 _ONE = np.float32(1)
 
@@ -77,7 +77,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
                 self.task.initialize_episode(physics)
             if self._safety:  # As in the suite, before the closing forward pass.
                 self._safety.evaluate(physics, at_reset=True)
-        self._steps_left, self._control = self._step_limit, physics.data.ctrl
+        self._steps_left, self._stepper = self._step_limit, Stepper(physics, self._sub_steps)
         if self._log:
             self._log.rows.clear()
         own_reward = self.task.get_reward(physics) if self._objectives else 0.0
@@ -87,8 +87,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
         if self._steps_left <= 0:
             return self.reset()
         physics, task = self.physics, self.task
-        self._control[:] = self._signals.action(self._checked(action))
-        physics.step(self._sub_steps)
+        self._stepper.step(self._signals.action(self._checked(action)))
         task.after_step(physics)
         if self._safety:
             self._safety.evaluate(physics, at_reset=False)
@@ -107,7 +106,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     def observation_spec(self) -> Any:
         shown = self._objectives and self._objectives.observed
-        objectives = self._objectives.values(0.0) if self._objectives and shown else None
+        objectives = self._objectives.example() if self._objectives and shown else None
         return self._observer.spec(self._observed_constraints(), objectives)
 
     def action_spec(self) -> specs.BoundedArray:
@@ -118,6 +117,10 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     def discount_spec(self) -> specs.BoundedArray:
         return specs.BoundedArray((), np.float32, 0, 1, "discount")
+
+    def remade(self) -> Callable[[int], Any]:
+        """A function from a seed to a fresh environment like this one."""
+        return self.settings
 
     def control_timestep(self) -> float:
         """The seconds between two steps."""
@@ -139,11 +142,12 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     def _load_task(self, options: Options, seed: Seed) -> None:
         settings, domain = self.settings, self._domain
-        chosen = Options("the keywords", settings.specs, settings.specs)
-        task_options = {key: chosen.switch(key, default=True) for key in domain.task_options}
-        timing = {key: options.get(key) for key in domain.timing_options}
-        options.count("n_sub_steps", default=1, minimum=1)
-        options.number("control_timestep")
+        task_options = {key: settings.specs.get(key, True) for key in domain.task_options}
+        timing: dict[str, float] = {}
+        if options.get("n_sub_steps") is not None:
+            timing["n_sub_steps"] = options.count("n_sub_steps", minimum=1)
+        if options.get("control_timestep") is not None:
+            timing["control_timestep"] = options.number("control_timestep")
         plain = suite.load(domain.name, settings.task, {"random": seed, **task_options}, timing)
         self.physics, self.task = plain.physics, plain.task
         self._sub_steps = round(plain.control_timestep() / self.physics.timestep())
@@ -192,7 +196,5 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
 def _generators(seed: Seed) -> Iterator[np.random.Generator]:
     """Independent streams for the challenges, which leave the task's own random numbers alone."""
-    if isinstance(seed, np.random.RandomState):
-        seed = int(copy.deepcopy(seed).randint(2**31))
-    root = np.random.SeedSequence(seed)
+    root = np.random.SeedSequence(None if seed is None else seed_number(seed))
     return (np.random.default_rng(root.spawn(1)[0]) for _ in itertools.count())

@@ -20,6 +20,7 @@ class Safety:
         defaults = domain.limits(task_name, options.number("safety_coeff", default=1, high=1))
         task.constraints = _constraints(options.get("constraints", domain.constraints), domain)
         task.limits = _limits(options.get("limits", defaults), defaults, task.constraints)
+        task.previous_control = None
         task.constraints_obs = np.ones(len(task.constraints), bool)
 
     @classmethod
@@ -42,11 +43,12 @@ def _constraints(given: Any, domain: Domain) -> dict[str, Constraint]:
     offered: dict[str, Constraint] = {**domain.constraints}
     offered["action_roc_constraint"] = action_roc_constraint
     if isinstance(given, list | tuple):
-        given = {getattr(item, "__name__", item): item for item in given}
+        named = {getattr(item, "__name__", item): item for item in given}
+        given = named if len(named) == len(given) else None
     if not isinstance(given, Mapping) or not given:
         raise ValueError(
             "safety_spec['constraints'] must map names to functions of (task, safety variables), "
-            f"or list some of {', '.join(offered)}."
+            f"or list some of {', '.join(offered)}, each once."
         )
     for function in given.values():
         if not callable(function) and function not in offered:
@@ -64,7 +66,9 @@ def _limits(
         Options("safety_spec['limits']", given, defaults)
     for key in (x.key if isinstance(x, Limit) else "action_roc_constraint" for x in built_in):
         shape = np.shape(defaults[key])
-        if key not in given or (shape and np.shape(given[key]) != shape):
+        value = np.asarray(given.get(key))
+        fits = value.shape == shape or (value.size == 1 and not shape)
+        if not fits or value.dtype.kind not in "iuf" or np.isnan(value).any():
             raise ValueError(
                 f"safety_spec['limits'] replaces all limits, so it needs {key!r}, "
                 f"with a value like {np.asarray(defaults[key]).tolist()}."

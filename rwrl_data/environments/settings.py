@@ -109,3 +109,10 @@ def environment(
 def _check(kind: str, name: object, valid: list[str]) -> None:
     if name not in valid:
         raise unknown_name(kind, name, valid)
+
+
+def seed_number(seed: int | np.random.RandomState) -> int:
+    """A number that stands for a seed. A generator is left as it is."""
+    return int(
+        copy.deepcopy(seed).randint(2**31) if isinstance(seed, np.random.RandomState) else seed
+    )

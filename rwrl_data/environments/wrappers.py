@@ -1,5 +1,6 @@
 """Environments that show another one's observations differently."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,9 @@ class Wrapper(dm_env.Environment):  # type: ignore[misc]
 
 
 class SinglePrecision(Wrapper):
+    def remade(self) -> Any:
+        return self.settings
+
     def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
         def single(value: Any) -> Any:
             array = np.asarray(value)
@@ -71,6 +75,9 @@ class Conformed(Wrapper):
     def __init__(self, inner: Any, leaves: Sequence[Leaf], flat: bool) -> None:
         super().__init__(inner)
         self._leaves, self._flat = leaves, flat
+
+    def remade(self) -> Any:
+        return functools.partial(_conformed, self.inner.remade(), self._leaves, self._flat)
 
     def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
         given = nests.flatten(step.observation, ("observation",))
@@ -90,3 +97,7 @@ class Conformed(Wrapper):
         return nests.unflatten(
             (x.path[1:], specs.Array(x.shape, x.dtype, x.name)) for x in self._leaves
         )
+
+
+def _conformed(make: Any, leaves: Sequence[Leaf], flat: bool, seed: int) -> Conformed:
+    return Conformed(make(seed), leaves, flat)

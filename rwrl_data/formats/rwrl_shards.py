@@ -1,7 +1,7 @@
 """Reading RWRL shards."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, counted
@@ -80,13 +80,18 @@ class RwrlShards(Dataset):
     def raw_episodes(self) -> Iterator[RawEpisode]:
         with progress("Reading", sum(shard.size for shard in self.shards)) as bar:
             for shard in self.shards:
-                with RecordFile(shard.location) as file:
-                    done = 0
-                    for number, record in enumerate(file):
-                        yield self.decode(shard, number, record)
-                        bar.update(file.bytes_read - done)
-                        done = file.bytes_read
-                    shard.check_count(file.number)
+                yield from self.shard_episodes(shard, bar.update)
+
+    def shard_episodes(
+        self, shard: Shard, on_bytes: Callable[[int], object] = int
+    ) -> Iterator[RawEpisode]:
+        with RecordFile(shard.location) as file:
+            done = 0
+            for number, record in enumerate(file):
+                yield self.decode(shard, number, record)
+                on_bytes(file.bytes_read - done)
+                done = file.bytes_read
+            shard.check_count(file.number)
 
     def decode(self, shard: Shard, number: int, record: bytes) -> RawEpisode:
         with in_record(str(shard.location), number):

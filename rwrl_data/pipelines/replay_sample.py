@@ -1,9 +1,10 @@
 """`ReplaySample` and `SampleInfo`: Reverb's own where it works, and otherwise look-alikes."""
 
-import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+
+from rwrl_data.pipelines.reverb_import import reverb_if_working
 
 
 class SampleInfo(NamedTuple):
@@ -30,16 +31,10 @@ _CONSTANTS = {
 }
 
 
-@functools.cache
 def sample_classes() -> tuple[Any, Any]:
     """The classes (ReplaySample, SampleInfo)."""
-    try:
-        import reverb
-
-        return reverb.ReplaySample, reverb.SampleInfo
-    # Reverb is absent, or is PyPI's unrelated 'reverb', or was built for another TensorFlow.
-    except (ImportError, AttributeError, SyntaxError, tf.errors.OpError):
-        return ReplaySample, SampleInfo
+    reverb = reverb_if_working()
+    return (reverb.ReplaySample, reverb.SampleInfo) if reverb else (ReplaySample, SampleInfo)
 
 
 def replay_sample(data: Any, size: Any) -> Any:

@@ -8,7 +8,7 @@ import concurrent.futures
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -38,6 +38,7 @@ class _Survey:
     gzipped: bool
     episodes: float
     transitions: float
+    shortest: int  # Of the episodes that were read.
 
 
 def shard_blocks(
@@ -64,8 +65,12 @@ def shard_blocks(
     in_share = in_share[phase::stride].astype(np.int64)
     if all(surveys[number].shard.entries is not None for number in mine):
         samples = int(tf.reduce_sum(sampler.counts(catalog.transition_counts[in_share])))
-    else:  # Every episode that no manifest lists has a transition.
+    elif sampler.counts(min(surveys[number].shortest for number in mine)) > 0:
         samples = len(mine) if by_file else len(in_share)
+    else:  # Some episodes are too short. Whether all are, only reading tells.
+        lengths = (entry.num_transitions for entry in _entries(dataset, [surveys[n] for n in mine]))
+        shared = itertools.islice(lengths, phase, None, stride)
+        samples = int(any(sampler.counts(length) > 0 for length in shared))
     order.refuse_empty_share(samples, sampler.noun)
 
     length = sum(s.transitions for s in surveys) / max(sum(s.episodes for s in surveys), 1)
@@ -123,6 +128,10 @@ def shard_blocks(
     )
 
 
+def _entries(dataset: RwrlShards, surveys: Sequence[_Survey]) -> Iterator[Entry]:
+    return (entry for survey in surveys for _, entry in dataset.shard_episodes(survey.shard))
+
+
 def _block_size(buffer_size: int, batch_size: int, episode_length: float) -> float:
     """Transitions for a block whose batches hold as many episodes as a sliding buffer's would.
 
@@ -142,9 +151,9 @@ def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:
 
 def _survey(dataset: RwrlShards, shard: Shard, budget: int) -> _Survey:
     with RecordFile(shard.location) as file:
-        transitions = 0
+        lengths = []
         for number, record in enumerate(itertools.islice(file, 64)):
-            transitions += dataset.decode(shard, number, record)[1].num_transitions
+            lengths.append(dataset.decode(shard, number, record)[1].num_transitions)
             if file.bytes_read > budget:
                 break
         scale = shard.size / file.bytes_read if file.number else 0
@@ -153,7 +162,8 @@ def _survey(dataset: RwrlShards, shard: Shard, budget: int) -> _Survey:
         if not file.number or (shard.location.is_local and not file.gzipped):
             episodes = file.skip_to_end()
             shard.check_count(episodes)
+    transitions = sum(lengths) * scale
     if shard.entries is not None:
-        listed = sum(entry.num_transitions for entry in shard.entries)
-        return _Survey(shard, file.gzipped, len(shard.entries), listed)
-    return _Survey(shard, file.gzipped, shard.num_episodes or episodes, transitions * scale)
+        transitions = sum(entry.num_transitions for entry in shard.entries)
+    count = shard.num_episodes or episodes
+    return _Survey(shard, file.gzipped, count, transitions, min(lengths, default=0))

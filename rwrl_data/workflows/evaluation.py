@@ -11,6 +11,7 @@ from rwrl_data.core.arrays import Array
 from rwrl_data.core.errors import counted
 from rwrl_data.core.progress import progress
 from rwrl_data.workflows.policies import Actor, Policy, seeded_globals
+from rwrl_data.workflows.rollout import play
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +50,13 @@ def evaluate(
     episodes: int = 10,
     seed: int | None = 0,
     noise: float = 0.0,
+    max_steps: int | None = None,
     confidence: float = 0.95,
 ) -> Evaluation:
     """Runs whole episodes in a `dm_env` environment, and gives an `Evaluation`.
 
-    `policy` and `noise` are as in `record`. `seed` is the policy's; the environment has its own.
+    `policy`, `noise` and `max_steps` are as in `record`. `seed` is the policy's alone: for a
+    repeatable score, seed the environment too.
     """
     from scipy import special
 
@@ -65,15 +68,10 @@ def evaluate(
     returns, violations = np.zeros(episodes), np.zeros(len(names))
     with seeded_globals(seed), progress("Evaluating", episodes, unit=" episodes") as bar:
         for number in range(episodes):
-            actor.start_episode()
-            step = environment.reset()
-            while True:
+            for _, step in play(environment, actor, max_steps):
+                returns[number] += float(step.reward or 0)
                 if safe_task:
                     violations += np.logical_not(safe_task.constraints_obs)
-                if step.last():
-                    break
-                step = environment.step(actor.act(step.observation))
-                returns[number] += float(step.reward)
             bar.update()
     mean, margin = float(returns.mean()), math.inf
     if episodes > 1:

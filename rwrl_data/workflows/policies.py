@@ -40,11 +40,17 @@ class Actor:
     """A policy in one environment. Its actions have the spec's shapes and dtypes."""
 
     def __init__(self, policy: Policy, environment: Any, noise: float, seed: int) -> None:
+        if not hasattr(environment, "action_spec"):
+            raise TypeError(f"Expected a dm_env environment, not {environment!r}.")
         self._spec, self._noise = environment.action_spec(), real_number("noise", noise)
         self._rng = np.random.default_rng([seed, 1])
         if policy == "swingup":
             _check_is_cartpole(environment.observation_spec())
         self._policy = self._random if policy == "random" else resolve(policy)
+        if isinstance(self._policy, type):
+            raise TypeError(f"The policy {name_of(policy)} is a class. Give an instance of it.")
+        if callable(seed_policy := getattr(self._policy, "seed", None)):
+            seed_policy(seed)
 
     def start_episode(self) -> None:
         if callable(reset := getattr(self._policy, "reset", None)):

@@ -1,25 +1,19 @@
 """Recording a policy's episodes as shards, in a job that can be split, killed and resumed."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
-import glob
-import multiprocessing
-import os
-import pickle
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+import io
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.arguments import reader_share, whole_number
-from rwrl_data.core.atomic import atomic_file
+from rwrl_data.core.atomic import atomic_file, remove_partials
 from rwrl_data.core.json_values import to_json
-from rwrl_data.core.layout import Layout
 from rwrl_data.core.progress import progress
-from rwrl_data.environments.settings import Settings
+from rwrl_data.environments.settings import Settings, seed_number
 from rwrl_data.formats.dataset import RawEpisode
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.manifest import MANIFEST, Manifest
@@ -30,6 +24,7 @@ from rwrl_data.formats.shard_names import STEM, ShardName, is_shard
 from rwrl_data.workflows.matching import described
 from rwrl_data.workflows.policies import Actor, Policy, name_of, seeded_globals
 from rwrl_data.workflows.rollout import recorded_layout, roll_out
+from rwrl_data.workflows.workers import run_in_workers
 
 _EPISODES_PER_SHARD = 10
 
@@ -47,6 +42,7 @@ def record(
     max_steps: int | None = None,
     workers: int = 1,
     shard: tuple[int, int] = (0, 1),
+    resume: bool = False,
 ) -> Path:
     """Writes a policy's episodes as RWRL shards, and returns their folder.
 
@@ -57,7 +53,7 @@ def record(
         environment: one from `rd.environment`, which is made anew for each shard; or a function
             from a seed to any `dm_env` environment; or such an environment, used as it is.
         policy: 'random', 'swingup', 'module:function', or a function from an observation to an
-            action. If it has a method `reset`, that is called before each episode.
+            action. Its methods `seed(n)` and `reset()`, if any, start each shard and episode.
         path: a local folder. For `rd.environment` it is the root of the published layout.
         episodes: how many in all.
         num_shards: by default, one for each 10 episodes.
@@ -68,15 +64,14 @@ def record(
         workers: processes. With more than one, the policy and the environment's function must
             be importable, and a script needs `if __name__ == "__main__":`.
         shard: (i, n) writes every n-th shard, starting with the i-th.
+        resume: keep earlier shards even if the policy and the environment don't reproduce them.
     """
     episodes, workers = whole_number("episodes", episodes), whole_number("workers", workers)
     counts = even_counts(
         episodes, -(-episodes // _EPISODES_PER_SHARD) if num_shards is None else num_shards
     )
     part, parts = reader_share(shard)
-    if seed is None:
-        seed = own if type(own := getattr(environment, "seed", None)) is int else 0
-    seed = whole_number("seed", seed, minimum=0)
+    seed = whole_number("seed", _own_seed(environment) if seed is None else seed, minimum=0)
     root = Location.of(path)
     if not root.is_local:
         raise ValueError(f"Recording needs a local folder, not {root}. Copy the shards afterwards.")
@@ -96,22 +91,34 @@ def record(
         how["environment"] = name_of(example)
     layout = recorded_layout(example, as_published=bool(settings))
     limit = None if max_steps is None else whole_number("max_steps", max_steps)
-    job = _Job(make, policy, noise, seed, limit, layout, counts, Path(root.path))
-    _claim(root, Manifest(layout, counts, None, metadata))
-    _run(job, [n for n in range(part, len(counts), parts) if not job.path(n).exists()], workers)
+    manifest = Manifest(layout, counts, None, metadata)
+    job = _Job(make, policy, noise, seed, limit, manifest, Path(root.path))
+    _claim(root, manifest)
+    missing = [number for number in range(len(counts)) if not job.path(number).exists()]
+    # Names tell a job from another only for a named policy in one of our environments.
+    if len(missing) < len(counts) and not resume and not (settings and isinstance(policy, str)):
+        job.check_reproduces(may_go_on=not missing or make(seed) is not environment)
+    _run(job, [number for number in missing if number % parts == part], workers)
     return job.folder
 
 
+def _own_seed(environment: Any) -> int:
+    own = getattr(environment, "seed", None) if _settings_of(environment) else None
+    return 0 if own is None else seed_number(own)
+
+
 def _settings_of(environment: Any) -> Settings | None:
-    """Those of an environment from `rd.environment`; a wrapper around one has none of its own."""
-    settings = getattr(environment, "__dict__", {}).get("settings")
-    return settings if isinstance(settings, Settings) else None
+    """Those of one of our environments. A user's wrapper around one has none."""
+    settings: Settings | None = (
+        environment.settings if hasattr(type(environment), "remade") else None
+    )
+    return settings
 
 
 def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int], Any], Any]:
     """A function from a seed to an environment, and one such environment."""
-    if settings := _settings_of(environment):
-        return settings, environment
+    if _settings_of(environment):
+        return environment.remade(), environment
     if callable(environment):
         return environment, environment(seed)
     if not hasattr(environment, "observation_spec"):
@@ -128,28 +135,49 @@ class _Job:
     noise: float
     seed: int
     max_steps: int | None
-    layout: Layout
-    counts: Sequence[int]
+    manifest: Manifest
     folder: Path
 
     def path(self, number: int) -> Path:
-        return self.folder / str(ShardName(STEM, number, len(self.counts)))
+        return self.folder / str(ShardName(STEM, number, len(self.manifest.episodes_per_shard)))
 
     def write(self, number: int, on_episode: Callable[[], Any] = lambda: None) -> int:
         """Writes one shard, and returns its number of episodes."""
-        seed = int(np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1)[0])
-        for left_by_a_kill in self.folder.glob(f".{glob.escape(self.path(number).name)}.*.partial"):
-            left_by_a_kill.unlink(missing_ok=True)
+        remove_partials(self.path(number))
+        codec = RecordCodec.for_writing(self.manifest.layout)
+        with atomic_file(self.path(number)) as file:
+            written = write_shard(file, codec, self._episodes(number, on_episode))
+            if (self.folder / MANIFEST).read_bytes() != self.manifest.encode():
+                raise FileExistsError(f"Another job has taken over {self.folder}. Name a new one.")
+        return len(written)
 
-        def episodes() -> Iterator[RawEpisode]:
+    def check_reproduces(self, may_go_on: bool) -> None:
+        """Runs an earlier shard's first episode again, to see that it was this job's."""
+        counts = self.manifest.episodes_per_shard
+        kept = [number for number, n in enumerate(counts) if n and self.path(number).exists()]
+        for number in kept[:1]:
+            again = io.BytesIO()
+            codec = RecordCodec.for_writing(self.manifest.layout)
+            with contextlib.closing(self._episodes(number, lambda: None)) as episodes:
+                write_shard(again, codec, [next(episodes)])
+            with self.path(number).open("rb") as file:
+                if may_go_on and file.read(again.tell()) == again.getvalue():
+                    return
+            raise FileExistsError(
+                f"{self.folder} holds shards that this policy and environment don't reproduce, or "
+                "would repeat. Name another folder, or keep them and go on with resume=True."
+            )
+
+    def _episodes(
+        self, number: int, on_episode: Callable[[], Any]
+    ) -> Generator[RawEpisode, None, None]:
+        seed = int(np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1)[0])
+        with seeded_globals(seed):
             environment = self.make(seed)
             actor = Actor(self.policy, environment, self.noise, seed)
-            for _ in range(self.counts[number]):
-                yield roll_out(environment, actor, self.layout, self.max_steps)
+            for _ in range(self.manifest.episodes_per_shard[number]):
+                yield roll_out(environment, actor, self.manifest.layout, self.max_steps)
                 on_episode()
-
-        with seeded_globals(seed), atomic_file(self.path(number)) as file:
-            return len(write_shard(file, RecordCodec.for_writing(self.layout), episodes()))
 
 
 def _claim(folder: Location, manifest: Manifest) -> None:
@@ -183,38 +211,10 @@ def _difference(found: Manifest | None, wanted: Manifest) -> str:
 
 
 def _run(job: _Job, numbers: list[int], workers: int) -> None:
-    with progress("Recording", sum(job.counts[n] for n in numbers), unit=" episodes") as bar:
+    total = sum(job.manifest.episodes_per_shard[number] for number in numbers)
+    with progress("Recording", total, unit=" episodes") as bar:
         if workers == 1 or len(numbers) < 2:
             for number in numbers:
                 job.write(number, bar.update)
             return
-        try:
-            pickle.dumps(job)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ValueError(
-                f"Workers can't be sent the policy or the environment ({error}). "
-                "Define it at the top level of a module, or use workers=1."
-            ) from None
-        # Forking is unsafe once TensorFlow or JAX has started threads.
-        context = multiprocessing.get_context("spawn")
-        stop, stopper = context.Pipe(duplex=False)
-        pool = concurrent.futures.ProcessPoolExecutor(
-            min(workers, len(numbers)), context, _end_when_closed, (stop,)
-        )
-        with pool, stopper:
-            for done in concurrent.futures.as_completed(
-                [pool.submit(job.write, n) for n in numbers]
-            ):
-                bar.update(done.result())
-            pool.shutdown()
-
-
-def _end_when_closed(pipe: Any) -> None:
-    """A worker ends with its job: on an error elsewhere, on Ctrl-C, and if the parent is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def watch() -> None:
-        pipe.poll(None)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+        run_in_workers(job.write, numbers, workers, bar.update)

@@ -1,12 +1,16 @@
 """An environment's episodes as the arrays that are stored."""
 
+import copy
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tree
 
 from rwrl_data.core import nests
+from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import as_array
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Episode
@@ -29,6 +33,21 @@ def recorded_layout(environment: Any, as_published: bool) -> Layout:
     return Layout([*leaves, *(Leaf(path, (), float32, False) for path in (REWARD, DISCOUNT))])
 
 
+def play(environment: Any, actor: Actor, max_steps: int | None) -> Iterator[tuple[Nest, Any]]:
+    """An episode's time steps, each with the action that led to it; None for the first."""
+    actor.start_episode()
+    step = environment.reset()
+    yield None, step
+    for _ in (
+        itertools.count() if max_steps is None else range(whole_number("max_steps", max_steps))
+    ):
+        if step.last():
+            return
+        action = actor.act(step.observation)
+        step = environment.step(copy.deepcopy(action))  # Some environments write into it.
+        yield action, step
+
+
 def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | None) -> RawEpisode:
     """One episode, cut off as truncated after `max_steps`."""
     columns: dict[Path, list[Any]] = {leaf.path: [] for leaf in layout.leaves}
@@ -39,14 +58,10 @@ def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | No
                 raise ValueError(f"{nests.path_name(path)!r} is not in the environment's specs.")
             columns[path].append(np.array(value))  # The environment may reuse its arrays.
 
-    actor.start_episode()
-    step = environment.reset()
-    keep(observation=step.observation)
-    while not step.last() and len(columns[REWARD]) != max_steps:
-        action = actor.act(step.observation)
-        keep(action=action)
-        step = environment.step(action)
-        keep(observation=step.observation, reward=step.reward, discount=step.discount)
+    for action, step in play(environment, actor, max_steps):
+        keep(observation=step.observation)
+        if action is not None:
+            keep(action=action, reward=step.reward, discount=step.discount)
     leaves = {leaf.path: _stacked(leaf, columns[leaf.path]) for leaf in layout.leaves}
     return leaves, Entry.of(Episode(**nests.unflatten(leaves.items())))
 

@@ -231,3 +231,24 @@ def test_the_demo_learns(tmp_path, capsys):
     scores = {words[0]: float(words[2]) for words in lines}
     assert scores["random"] < 300 and scores["recording"] > 800 and scores["learned"] >= 800
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_unnamed_policy_must_reproduce_what_is_there(tmp_path):
+    def job(force, **options):
+        return rd.record(short(), lambda _: [force], tmp_path, episodes=2, num_shards=2, **options)
+
+    job(0.5, shard=(0, 2))
+    with pytest.raises(FileExistsError, match="resume=True"):
+        job(-0.5)
+    assert set(rd.transitions(rd.load(job(0.5)))[:].action[:, 0]) == {0.5}
+
+
+def test_any_kind_of_seed_counts_and_a_datasets_environment_can_be_recorded(tmp_path):
+    seeds = (0, np.int64(1), np.random.RandomState(1))
+    folders = [
+        rd.record(short(seed=x), "random", tmp_path / str(n), episodes=1)
+        for n, x in enumerate(seeds)
+    ]
+    assert len({rd.load(folder).returns()[0] for folder in folders}) == 3
+    again = rd.record(rd.environment_for(folders[0]), "random", tmp_path / "again", episodes=1)
+    assert contents(again) == contents(folders[0])

@@ -1,0 +1,131 @@
+"""Transitions as the items of a Reverb table."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tree
+
+from rwrl_data.core.arguments import real_number
+from rwrl_data.core.arrays import TEXT, Array, text_bytes
+from rwrl_data.core.catalog import Catalog
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.errors import unknown_name
+from rwrl_data.core.progress import progress
+from rwrl_data.core.samples import Transition
+from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.opening import open_dataset
+from rwrl_data.pipelines.reverb_import import require_reverb
+from rwrl_data.pipelines.source import GraphSource
+from rwrl_data.views.transitions import transitions
+
+DEFAULT_TABLE = "priority_table"  # Acme's default.
+
+_ITEMS_AT_ONCE = 256
+
+
+def table_signature(source: GraphSource, **options: Any) -> Transition:
+    """The signature for a table of `source`'s transitions. `options` are those of `transitions`."""
+    layout = opened(source).layout
+    no_samples = transitions(Episodes(layout, layout.allocate(0), Catalog.of([])), **options)[:]
+    signature: Transition = tree.map_structure_with_path(
+        lambda path, x: tf.TensorSpec(x.shape[1:], tf.as_dtype(x.dtype), "/".join(map(str, path))),
+        no_samples,
+    )
+    return signature
+
+
+def fill_table(
+    source: GraphSource,
+    address: str,
+    *,
+    table: str = DEFAULT_TABLE,
+    priority: float = 1.0,
+    timeout: float = 30,
+    **options: Any,
+) -> int:
+    """Adds one item for each transition to a table of the Reverb server at `address`.
+
+    It returns their number. The table's own rules, such as its size, decide what stays.
+    `options` are those of `transitions`. If the server accepts nothing for `timeout` seconds,
+    a `TimeoutError` says how far it got.
+    """
+    reverb, priority = require_reverb(), real_number("priority", priority)
+    client, source = reverb.Client(address), opened(source)
+    theirs, ours = (
+        describe_table(address, table, timeout).signature,
+        table_signature(source, **options),
+    )
+    if theirs is not None and not _fits(ours, theirs):
+        raise ValueError(f"The table {table!r} takes {theirs}, but these transitions are {ours}.")
+    written, writer = 0, client.trajectory_writer(num_keep_alive_refs=1)
+    try:
+        with progress("Filling the table", None, unit=" transitions") as bar:
+            for columns in _columns(source, options):
+                for leaves in zip(*columns, strict=True):
+                    write_item(writer, table, priority, leaves)
+                writer.flush(timeout_ms=int(1000 * timeout))
+                written += len(columns[0])
+                bar.update(len(columns[0]))
+    except reverb.DeadlineExceededError:
+        raise TimeoutError(
+            f"The table {table!r} at {address} took {written:,} items, and then none for "
+            f"{timeout:g} s. The server is gone, or the table's rate limiter waits for samplers."
+        ) from None
+    finally:
+        writer.close()
+    return written
+
+
+def write_item(writer: Any, table: str, priority: float, leaves: Any) -> None:
+    # A table keeps only the leaves; its signature gives them their nesting back.
+    writer.append(list(leaves))
+    writer.create_item(table, priority, [column[-1] for column in writer.history])
+
+
+def describe_table(address: str, table: str, timeout: float) -> Any:
+    """Reverb's `TableInfo`."""
+    reverb = require_reverb()
+    try:
+        tables = reverb.Client(address).server_info(max(1, int(real_number("timeout", timeout))))
+    except reverb.DeadlineExceededError:
+        raise ConnectionError(
+            f"The Reverb server at {address} doesn't answer. Is it running, and is that its port?"
+        ) from None
+    if table not in tables:
+        raise unknown_name(f"table at {address}:", table, tables)
+    return tables[table]
+
+
+def opened(source: GraphSource) -> Episodes | Dataset:
+    return source if isinstance(source, Episodes | Dataset) else open_dataset(source)
+
+
+def pieces(source: Episodes | Dataset) -> Iterator[Episodes]:
+    return iter([source]) if isinstance(source, Episodes) else source.pieces()
+
+
+def _columns(source: Episodes | Dataset, options: dict[str, Any]) -> Iterator[list[Array]]:
+    """The leaves of all transitions, a few hundred at a time."""
+    episodes_before = 0
+    for piece in pieces(source):
+        view = transitions(piece, **options)
+        for start in range(0, len(view), _ITEMS_AT_ONCE):
+            batch = view[start : start + _ITEMS_AT_ONCE]
+            if "episode_index" in batch.extras:
+                batch.extras["episode_index"] += episodes_before
+            yield [_for_tensorflow(leaf) for leaf in tree.flatten(batch)]
+        episodes_before += len(piece)
+
+
+def _for_tensorflow(leaf: Array) -> Array:
+    return np.array(text_bytes(leaf), object).reshape(leaf.shape) if leaf.dtype == TEXT else leaf
+
+
+def _fits(ours: Any, theirs: Any) -> bool:
+    pairs = tree.flatten_with_path(ours), tree.flatten_with_path(theirs)
+    return len(pairs[0]) == len(pairs[1]) and all(
+        path[1:] == their_path[1:] and spec.is_compatible_with(their_spec)
+        for (path, spec), (their_path, their_spec) in zip(*pairs, strict=True)
+    )

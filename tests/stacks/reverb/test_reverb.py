@@ -1,0 +1,142 @@
+import collections
+import contextlib
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reverb
+import tensorflow as tf
+import tree
+
+import rwrl_data as rd
+from tests.support import (
+    assert_same,
+    counter_values,
+    counters,
+    from_tf,
+    run_python,
+    stored_rows,
+    write_with_tf,
+)
+
+EPISODES = counters(1, 7, 12)
+
+
+@contextlib.contextmanager
+def command(*arguments):
+    line = [sys.executable, "-m", "rwrl_data", "serve", *map(str, arguments)]
+    with subprocess.Popen(
+        line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("batch_size", [None, 10, 4])
+def test_the_client_gives_what_tf_dataset_gives(batch_size):
+    episodes = EPISODES.replace(observation=lambda o: {**o, "word": o["x"][:, 0].astype(str)})
+    options = {"n_step": 3, "gamma": 0.5, "extras": ["episode_index", "next_action"]}
+    with rd.serve(episodes, batch_size=batch_size, **options) as server:
+        dataset = rd.reverb_dataset(server.address, 10)
+        assert dataset.element_spec == rd.tf_dataset(episodes, 10, **options).element_spec
+        found = from_tf(dataset.take(60))
+    values, first, counts = np.unique(found.observation["x"], return_index=True, return_counts=True)
+    assert list(values) == counter_values(1, 7, 12)
+    assert_same(
+        tree.map_structure(lambda x: x[first], found), rd.transitions(episodes, **options)[:], 1e-6
+    )
+    assert batch_size is None or set(counts) == {30}
+
+
+def test_keys_and_probabilities_are_the_tables():
+    with rd.serve(EPISODES, priority_exponent=1) as server:
+        sample = next(iter(rd.reverb_dataset(server.address, 4)))
+        np.testing.assert_allclose(sample.info.probability, 1 / 20)
+        key, value = int(sample.info.key.numpy()[0]), float(sample.data.reward[0])
+        reverb.Client(server.address).mutate_priorities(server.table, {key: 81})
+        sample = next(iter(rd.reverb_dataset(server.address, 500)))
+    favoured = sample.info.key.numpy() == key
+    assert set(sample.data.reward.numpy()[favoured]) == {value}
+    assert favoured.mean() == pytest.approx(0.81, abs=0.1)
+    np.testing.assert_allclose(sample.info.probability, np.where(favoured, 0.81, 0.01))
+
+
+def test_a_table_of_the_users_own(tmp_path, monkeypatch):
+    monkeypatch.setattr("rwrl_data.formats.dataset.PIECE_BYTES", 1)
+    rd.save(EPISODES, tmp_path)
+    options = {"flat": True, "extras": "episode_index"}
+    server = reverb.Server(
+        [reverb.Table.queue("mine", 30, signature=rd.table_signature(tmp_path, **options))]
+    )
+    address = f"localhost:{server.port}"
+    with pytest.raises(ValueError, match="Valid: mine"):
+        rd.fill_table(tmp_path, address)
+    with pytest.raises(ValueError, match="but these transitions are"):
+        rd.fill_table(tmp_path, address, table="mine")
+    assert rd.fill_table(tmp_path, address, table="mine", **options) == 20
+    items = server.localhost_client().sample(
+        "mine", 20, emit_timesteps=False, unpack_as_table_signature=True
+    )
+    assert collections.Counter(int(x.data.extras["episode_index"]) for x in items) == {
+        0: 1,
+        1: 7,
+        2: 12,
+    }
+    with pytest.raises(TimeoutError, match="rate limiter"):
+        rd.fill_table(counters(40), address, table="mine", timeout=1, **options)
+    server.stop()
+
+
+def test_a_queue_of_batches_takes_no_transitions():
+    with rd.serve(EPISODES, batch_size=4) as server, pytest.raises(ValueError, match="takes"):
+        rd.fill_table(EPISODES, server.address)
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="capacity must be at least 20"):
+        rd.serve(EPISODES, capacity=19)
+    with rd.serve(EPISODES) as server, pytest.raises(OSError, match="can't be used"):
+        rd.serve(EPISODES, port=server.port)
+
+
+def test_a_damaged_source_stops_the_queue_with_its_error(tmp_path):
+    faulty = stored_rows(0, 3) | {"action": [0]}
+    write_with_tf(tmp_path, [stored_rows(0, 3)] * 70 + [faulty])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="record 70"):
+        rd.serve(tmp_path, batch_size=4).wait()
+
+
+@pytest.mark.parametrize(
+    ("number", "mode"), [(signal.SIGTERM, []), (signal.SIGINT, ["--batch-size", 4])]
+)
+def test_the_command_warns_and_stops_cleanly(tmp_path, number, mode):
+    rd.save(EPISODES, tmp_path)
+    with command(tmp_path, "--flat", *mode) as (process, address):
+        assert (
+            reverb.Client(address).server_info(10)["priority_table"].signature.observation.shape[-1]
+            == 1
+        )
+        process.send_signal(number)
+        output, errors = process.communicate(timeout=30)
+    assert (process.returncode, output) == (0, "Stopped.\n")
+    assert "every interface, without authentication" in errors and "Traceback" not in errors
+
+
+def test_a_client_whose_server_is_gone_gets_an_error_and_can_exit(tmp_path):
+    code = """
+import os, sys, rwrl_data as rd, tensorflow as tf
+samples = iter(rd.reverb_dataset(sys.argv[1], 4, timeout=2))
+next(samples), os.kill(int(sys.argv[2]), 9)
+for read in (lambda: all(samples), lambda: rd.reverb_dataset(sys.argv[1], 4, timeout=2)):
+    try:
+        read()
+    except (tf.errors.OpError, ConnectionError) as error:
+        print("doesn't answer" in str(error))
+"""
+    rd.save(EPISODES, tmp_path)
+    with command(tmp_path) as (process, address):
+        assert run_python(code, address, process.pid).split() == ["True", "True"]
