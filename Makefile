@@ -20,6 +20,9 @@ test-reverb: .venv-reverb/ready
 test-acme: .venv-acme/ready
 	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme
 
+test-interop: .venv-interop/ready
+	.venv-interop/bin/python $(PYTEST) --stack interop tests/stacks/interop
+
 test-notebooks: .venv-interop/ready .venv-acme/ready
 	.venv-interop/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k "not acme_stack"
 	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack

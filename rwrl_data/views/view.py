@@ -17,6 +17,9 @@ Rng = np.random.Generator | int | None
 class View(abc.ABC, Generic[Sample]):
     """A function from an index to a sample. Indices run in time order."""
 
+    # False if the samples may change between two reads, as they do over a store that grows.
+    is_fixed = True
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
