@@ -1,5 +1,6 @@
 """What counts as a leaf's array."""
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +12,13 @@ TEXT = np.dtype(object)
 
 
 def as_array(value: Any, name: str) -> Array:
-    """Returns booleans, numbers or text as an array. Text is an object array of str."""
+    """Returns booleans, numbers or text as an array. Text is an object array of str.
+
+    PyTorch tensors and JAX arrays count, wherever they are. Floats that NumPy lacks, such as
+    bfloat16, become float32.
+    """
     try:
-        array = np.asarray(value)
+        array = _numpy(value)
     except ValueError as error:
         raise ValueError(f"{name!r} is not a rectangular array: {error}") from None
     if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
@@ -23,6 +28,30 @@ def as_array(value: Any, name: str) -> Array:
         if all(isinstance(item, str | bytes) for item in items):
             return text_array(items).reshape(array.shape)
     raise TypeError(f"{name!r} must hold booleans, real numbers or text, not {array.dtype} values.")
+
+
+def _numpy(value: Any) -> Array:
+    # A tensor can exist only once PyTorch is loaded.
+    if type(value) is not np.ndarray and (torch := sys.modules.get("torch")):
+        value = _without_tensors(value, torch)
+    array = np.asarray(value)
+    if array.dtype.isbuiltin == 2 and array.dtype.type.__module__ == "ml_dtypes":  # JAX's types.
+        if "float" in array.dtype.name:
+            return array.astype(np.float32)
+        if "int" in array.dtype.name:
+            return array.astype(np.int8)
+    return array
+
+
+def _without_tensors(value: Any, torch: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        tensor = value.detach().cpu().resolve_conj().resolve_neg()
+        if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float64):
+            tensor = tensor.float()
+        return tensor.numpy()
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float, bool, str}:
+        return [_without_tensors(item, torch) for item in value]
+    return value
 
 
 def text_array(items: list[Any]) -> Array:
@@ -54,7 +83,7 @@ def checked_indices(key: Any, size: int, noun: str) -> Array:
     """Integers (negative ones too), a slice or a mask, as indices within [0, size)."""
     if isinstance(key, slice):
         return np.arange(*key.indices(size))
-    indices = np.asarray(key)
+    indices = _numpy(key)
     if indices.dtype == bool:
         if indices.shape != (size,):
             raise IndexError(f"A mask of {size:,} {noun} can't have the shape {indices.shape}.")

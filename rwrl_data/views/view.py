@@ -1,7 +1,7 @@
 """What every view can do."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import Array, checked_indices
+from rwrl_data.core.fetched import Fetched
 
 Sample = TypeVar("Sample")
 Rng = np.random.Generator | int | None
@@ -31,6 +32,15 @@ class View(abc.ABC, Generic[Sample]):
     def identity(self) -> dict[str, Any]:
         """The options and a digest of the data: all that decides the samples. JSON-safe."""
 
+    def draw(self, indices: Array, rng: Rng | np.random.SeedSequence) -> Sample:
+        """`read`, with the randomness of a view that has any taken from `rng`."""
+        return self.read(indices)
+
+    @property
+    def version(self) -> int:
+        """It differs whenever the samples do."""
+        return len(self)
+
     def __getitem__(self, key: Any) -> Sample:
         """One sample for an integer; a batch for integers, a slice or a mask."""
         indices = checked_indices(key, len(self), "samples")
@@ -40,6 +50,13 @@ class View(abc.ABC, Generic[Sample]):
         return cast(
             Sample, nests.map_leaves(lambda x: x.reshape(indices.shape + x.shape[1:])[()], batch)
         )
+
+    def __getitems__(self, indices: Any) -> Sequence[Sample]:
+        """The samples at `indices`, read as one batch. PyTorch's `DataLoader` calls this."""
+        if isinstance(indices, range):  # NumPy would convert it item by item.
+            indices = np.arange(indices.start, indices.stop, indices.step)
+        checked = checked_indices(indices, len(self), "samples").reshape(-1)
+        return Fetched(self.read(checked), len(checked))
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))

@@ -1,0 +1,77 @@
+"""The info dicts of collected steps, checked as they come so that stacking them can't fail."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arrays import TEXT, Array, as_array, blank
+from rwrl_data.core.casting import cast
+from rwrl_data.core.nests import Path
+from rwrl_data.core.presence import mask_path, stack_infos
+
+Info = dict[Path, Array]
+POLICY_STATE = "policy_state"
+
+
+@dataclasses.dataclass(frozen=True)
+class InfoKeys:
+    """The keys met so far. They outlast a round, so that later rounds have the same extras."""
+
+    blanks: Info
+    optional: frozenset[Path]
+    declared: frozenset[Path]  # These keep their dtype; the others widen as their values need.
+    any_step: bool = False
+
+    @classmethod
+    def of(cls, extras: Mapping[str, Any]) -> "InfoKeys":
+        """The keys of an example's extras, in which KEY_present marks KEY as optional."""
+        leaves = _leaves(extras)
+        optional = frozenset(path for path in leaves if mask_path(path) in leaves)
+        masks = set(map(mask_path, optional))
+        blanks = {p: _blank(x.shape, x.dtype) for p, x in leaves.items() if p not in masks}
+        return cls(blanks, optional, frozenset(blanks))
+
+    def admit(self, infos: Sequence[Mapping[str, Any]]) -> tuple["InfoKeys", list[Info]]:
+        """The keys after these steps, and copies of the steps' values."""
+        blanks, copies = dict(self.blanks), [_leaves(info) for info in infos]
+        for info in copies:
+            for path, value in info.items():
+                known = blanks.setdefault(path, _blank(value.shape, value.dtype))
+                dtype = known.dtype
+                if path not in self.declared and TEXT not in (dtype, value.dtype):
+                    dtype = np.promote_types(dtype, value.dtype)
+                    blanks[path] = _blank(known.shape, dtype)
+                info[path] = cast(value, known.shape, dtype, _name(path)).copy()
+        new = blanks.keys() - self.blanks.keys()
+        optional = self.optional.union(
+            new if self.any_step else (), *(blanks.keys() - info.keys() for info in copies)
+        )
+        keys = InfoKeys(blanks, optional, self.declared, self.any_step or bool(copies))
+        if new or optional != self.optional:
+            for path in new:
+                if path[0] in (POLICY_STATE, f"next_{POLICY_STATE}"):
+                    raise ValueError(f"{_name(path)!r} is a reserved name. Pass {path[0]}= itself.")
+            keys.stack([])  # Names may clash.
+        return keys, copies
+
+    def stack(self, infos: Sequence[Info]) -> Info:
+        """A column for every key met so far, and for every optional key's mask."""
+        required = {path: x for path, x in self.blanks.items() if path not in self.optional}
+        # Two steps put in front bring in the keys and the masks that these steps alone wouldn't.
+        steps = [nests.unflatten(info.items()) for info in (self.blanks, required, *infos)]
+        return {path: x[2:] for path, x in nests.flatten(stack_infos(steps)).items()}
+
+
+def _leaves(info: Mapping[str, Any]) -> Info:
+    return {p: as_array(x, _name(p)) for p, x in nests.flatten(info).items() if x is not None}
+
+
+def _blank(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    return np.full(shape, blank(dtype), dtype)
+
+
+def _name(path: Path) -> str:
+    return nests.path_name(("info", *path))
