@@ -6,20 +6,24 @@ from typing import Any, overload
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import fraction
-from rwrl_data.core.arrays import Array, as_array, checked_indices, offsets, ranges, read_only
-from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog, Entry
+from rwrl_data.core import flat_arrays, nests
+from rwrl_data.core.arguments import fraction, whole_number
+from rwrl_data.core.arrays import Array, checked_indices, ranges, read_only
+from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog
 from rwrl_data.core.display import episodes_html
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.errors import counted
 from rwrl_data.core.fingerprint import fingerprint
+from rwrl_data.core.joining import joined
 from rwrl_data.core.json_values import agreed
 from rwrl_data.core.layout import REWARD, Layout, Leaf, Spec
 from rwrl_data.core.nests import Nest, Path
-from rwrl_data.core.packing import Packer
-from rwrl_data.core.returns import discounted_sums
+from rwrl_data.core.packing import packed
+from rwrl_data.core.replacing import replacements
+from rwrl_data.core.returns import episode_returns, sums_by_row
 from rwrl_data.core.source import Places, Source
+from rwrl_data.core.splitting import validation_mask
+from rwrl_data.core.statistics import Moments, moments, of_complete
 
 
 class Episodes(Source):
@@ -47,13 +51,43 @@ class Episodes(Source):
         cls, episodes: Iterable[Episode], *, metadata: Mapping[str, Any] | None = None
     ) -> "Episodes":
         """Copies episodes, which must agree in their leaves' names, shapes and dtypes."""
-        packer = None
-        for episode in alike(episodes):
-            packer = packer or Packer(episode.layout())
-            packer.append(episode.leaves(), Entry.of(episode))
-        if packer is None:
-            raise ValueError("At least one episode is needed, to give the spec.")
-        return cls(*packer.finish(), metadata)
+        return cls(*packed(episodes), metadata)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observation: Nest,
+        action: Nest,
+        reward: Any,
+        next_observation: Nest,
+        absorbing: Any,
+        last: Any,
+        *,
+        extras: Mapping[str, Nest] | flat_arrays.Infos | None = None,
+        next_extras: Mapping[str, Nest] | None = None,
+        info: flat_arrays.Infos | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> "Episodes":
+        """Copies arrays or nests with one row for each transition, in time order.
+
+        An episode terminates at `absorbing` and is truncated at `last` alone. It is unfinished at
+        the final row, and where a row's next values aren't the next row's own.
+
+        Args:
+            extras: a dict of further fields, or a list with an info dict for each row.
+            next_extras: for extras that go with observations, their values after each step.
+            info: a dict for each episode.
+            metadata: facts about the whole set, such as "gamma" and "horizon".
+        """
+        rows = observation, action, reward, next_observation, absorbing, last
+        return cls(*flat_arrays.pack(*rows, extras, next_extras, info), metadata)
+
+    def to_arrays(self) -> dict[str, Nest]:
+        """The transitions as new arrays, under the names of `from_arrays`' arguments.
+
+        `last` marks every episode's final row, except that of an unfinished one at the very end.
+        """
+        return flat_arrays.unpack(self)
 
     def __len__(self) -> int:
         return len(self.catalog)
@@ -89,15 +123,13 @@ class Episodes(Source):
         return Episodes(self.layout, blocks, self.catalog.take(indices), self.metadata)
 
     def __add__(self, other: "Episodes") -> "Episodes":
-        """Both sets in a row, with the metadata on which they don't disagree."""
+        """Both sets in a row, with the metadata on which they don't disagree.
+
+        An extra that only one has is zero in the other, and gets a mask named KEY_present.
+        """
         if not isinstance(other, Episodes):
             return NotImplemented
-        if difference := self.layout.difference(other.layout):
-            raise ValueError(f"Can't join episodes: in the second set, {difference}.")
-        metadata = agreed([self.metadata, other.metadata])
-        blocks = [np.concatenate(pair) for pair in zip(self.blocks, other.blocks, strict=True)]
-        catalog = Catalog.of(self.catalog.entries() + other.catalog.entries())
-        return Episodes(self.layout, blocks, catalog, metadata)
+        return Episodes(*joined(self, other), agreed([self.metadata, other.metadata]))
 
     @property
     def spec(self) -> Spec:
@@ -127,17 +159,45 @@ class Episodes(Source):
         return self.catalog.info
 
     @property
+    def gamma(self) -> float | None:
+        """`metadata["gamma"]`, or None. It is information: nothing uses it unless it is passed."""
+        value = self.metadata.get("gamma")
+        return None if value is None else fraction("The metadata's gamma", value)
+
+    @property
+    def horizon(self) -> int | None:
+        """`metadata["horizon"]`, the most steps an episode may take; None if absent or infinite."""
+        value = self.metadata.get("horizon")
+        return None if value in (None, np.inf) else whole_number("The metadata's horizon", value)
+
+    @property
+    def initial_observations(self) -> Nest:
+        """The first observation of each episode that has its beginning."""
+        rows = self.catalog.row_offsets[:-1][self.catalog.first_steps == 0]
+        leaves = self.layout.under("observation")
+        return nests.unflatten((leaf.path[1:], self._leaf_rows[leaf][rows]) for leaf in leaves)
+
+    @property
     def nbytes(self) -> int:
         return sum(block.nbytes for block in self.blocks)
 
     def returns(self, *, gamma: float = 1.0) -> Array:
         """Each episode's r[0] + γ·r[1] + γ²·r[2] + …, as float64."""
-        starts = self.catalog.row_offsets[:-1]
-        if fraction("gamma", gamma) == 1 and len(self):
-            totals: Array = np.add.reduceat(self._rewards, starts, dtype=np.float64)
-        else:
-            totals = self._discounted_sums(gamma)[starts]
-        return totals
+        return episode_returns(self._rewards, self.catalog.row_offsets, fraction("gamma", gamma))
+
+    def statistics(self, *, gamma: float = 1.0) -> dict[str, Any]:
+        """The `count` of complete episodes, and min, median, mean and max of their `returns` and
+        `lengths`. Those two dicts are empty if no episode is complete."""
+        return of_complete(self, gamma)
+
+    def moments(self) -> Moments:
+        """The `mean` and the standard deviation `std` of each dimension of each field."""
+        return moments(self)
+
+    def split(self, validation: float, *, seed: int | None = 0) -> tuple["Episodes", "Episodes"]:
+        """(training, validation), with that share of whole episodes drawn for the second."""
+        held_out = validation_mask(len(self), validation, seed)
+        return self[~held_out], self[held_out]
 
     def replace(
         self,
@@ -152,14 +212,8 @@ class Episodes(Source):
         many rows. It may change the nesting, the shapes and the dtypes.
         """
         functions = {"observation": observation, "action": action, "reward": reward}
-        replaced = {name: self._mapped(name, fn) for name, fn in functions.items() if fn}
-        if not len(self):
-            raise ValueError("There are no episodes to transform.")
-
-        def rebuilt(index: int) -> Episode:
-            return self._episode(index, **{name: rows(index) for name, rows in replaced.items()})
-
-        return Episodes.from_episodes(map(rebuilt, range(len(self))), metadata=self.metadata)
+        rebuilt = (self._episode(i, **x) for i, x in enumerate(replacements(self, functions)))
+        return Episodes.from_episodes(rebuilt, metadata=self.metadata)
 
     def leaves_of(self, index: int) -> dict[Path, Array]:
         """What `self[index].leaves()` gives, without making the episode."""
@@ -201,7 +255,8 @@ class Episodes(Source):
     def returns_to_go(self, transitions: Array, gamma: float) -> Array:
         cached = self._returns_by_row
         if cached is None or cached[0] != gamma:
-            cached = self._returns_by_row = gamma, self._discounted_sums(gamma).astype(np.float32)
+            sums = sums_by_row(self._rewards, self.catalog.row_offsets, gamma)
+            cached = self._returns_by_row = gamma, sums.astype(np.float32)
         return cached[1].take(self.rows_of(transitions))
 
     @functools.cached_property
@@ -238,11 +293,6 @@ class Episodes(Source):
     def _episodes_of(self, transitions: Array) -> Array:
         return self._episode_by_transition.take(transitions)
 
-    def _discounted_sums(self, gamma: float) -> Array:
-        is_last = np.zeros(len(self._rewards), bool)
-        is_last[self.catalog.row_offsets[1:] - 1] = True
-        return discounted_sums(self._rewards, is_last, gamma)
-
     def _episode(self, index: int, **replaced: Nest) -> Episode:
         entry = self.catalog.entry(index)
         return Episode(
@@ -252,33 +302,3 @@ class Episodes(Source):
             first_step=entry.first_step,
             has_final_observation=entry.has_final_observation,
         )
-
-    def _mapped(self, field: str, function: Callable[[Nest], Nest]) -> Callable[[int], Nest]:
-        """Applies `function` to a whole field, and returns a look-up of one episode's rows."""
-        counts = self.lengths + (self.catalog.has_final_observation & (field == "observation"))
-        rows, bounds = ranges(self.catalog.row_offsets[:-1], counts), offsets(counts)
-        given = ((leaf.path[1:], self._leaf_rows[leaf][rows]) for leaf in self.layout.under(field))
-        result = {}
-        for path, value in nests.flatten(function(nests.unflatten(given))).items():
-            name = nests.path_name((field, *path))
-            result[path] = as_array(value, name)
-            if result[path].shape[:1] != rows.shape:
-                raise ValueError(
-                    f"The function for {field} was given {counted(len(rows), 'row')}, but returned "
-                    f"{name!r} with the shape {list(result[path].shape)}."
-                )
-        return lambda i: nests.unflatten(
-            (p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items()
-        )
-
-
-def alike(episodes: Iterable[Episode]) -> Iterator[Episode]:
-    """Passes episodes on, after checking that each has the first one's spec."""
-    layout = None
-    for number, episode in enumerate(episodes):
-        if not isinstance(episode, Episode):
-            raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
-        layout = layout or episode.layout()
-        if difference := layout.difference(episode.layout()):
-            raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
-        yield episode

@@ -1,12 +1,13 @@
 """Writing episodes into packed rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from rwrl_data.core.arrays import Array, blank
 from rwrl_data.core.catalog import Catalog, Entry
+from rwrl_data.core.episode import Episode
 from rwrl_data.core.layout import Layout
 from rwrl_data.core.nests import Path
 
@@ -46,6 +47,21 @@ class Packer:
     def _resize(self, rows: int) -> None:
         for block in self._blocks:
             block.resize((rows, block.shape[1]), refcheck=False)
+
+
+def packed(episodes: Iterable[Episode]) -> tuple[Layout, list[Array], Catalog]:
+    """What `Episodes` is made of. Each episode must have the first one's spec."""
+    packer = None
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
+        packer = packer or Packer(episode.layout())
+        if difference := packer.layout.difference(episode.layout()):
+            raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
+        packer.append(episode.leaves(), Entry.of(episode))
+    if packer is None:
+        raise ValueError("At least one episode is needed, to give the spec.")
+    return packer.finish()
 
 
 class _Plan(NamedTuple):

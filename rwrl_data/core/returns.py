@@ -12,6 +12,33 @@ def discounted_sums(rewards: Array, is_last: Array, gamma: float) -> Array:
     return _solve_backwards(rewards.astype(np.float64), np.where(is_last, 0.0, gamma))
 
 
+def sums_by_row(rewards: Array, bounds: Array, gamma: float) -> Array:
+    """`discounted_sums`, where episode e has the rows [bounds[e], bounds[e + 1])."""
+    is_last = np.zeros(len(rewards), bool)
+    is_last[bounds[1:] - 1] = True
+    return discounted_sums(rewards, is_last, gamma)
+
+
+def episode_returns(rewards: Array, bounds: Array, gamma: float) -> Array:
+    """`sums_by_row` at each episode's first row, without the work for the other rows."""
+    starts, sizes = bounds[:-1], np.diff(bounds)
+    if not len(sizes):
+        return np.zeros(0)
+    totals: Array
+    if gamma == 1:
+        totals = np.add.reduceat(rewards, starts, dtype=np.float64)
+        return totals
+    powers = gamma ** np.arange(sizes.max(), dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        if sizes.min() == len(powers):
+            totals = np.einsum("et,t->e", rewards.reshape(len(sizes), -1), powers)
+        else:
+            terms = np.concatenate([powers[:size] for size in sizes.tolist()])
+            totals = np.add.reduceat(np.multiply(terms, rewards, out=terms), starts)
+    # A weight of 0 must hide a reward that isn't finite, which a product doesn't.
+    return totals if np.isfinite(totals).all() else sums_by_row(rewards, bounds, gamma)[starts]
+
+
 def _solve_backwards(terms: Array, factors: Array) -> Array:
     """x[t] = terms[t] + factors[t]·x[t + 1] in linear time, for many short runs at once."""
     size = len(terms)

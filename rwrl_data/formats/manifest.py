@@ -15,6 +15,7 @@ from rwrl_data.core.episode import Ending
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.json_values import from_json, parse_dtype, to_json
 from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
+from rwrl_data.core.versioning import check_version
 from rwrl_data.formats.files import Location
 
 MANIFEST = "rwrl_data.json"
@@ -74,18 +75,6 @@ class Manifest:
             return None
         with location.open() as file:
             return cls.decode(file.read(), str(location))
-
-
-def check_version(document: Any, format_name: str, newest: int, name: str) -> None:
-    """Refuses another kind of document, and one that a later release wrote."""
-    found = document.get("format") if isinstance(document, dict) else None
-    if found != format_name:
-        raise DataError(f"{name} is not of the format {format_name!r}: it names {found!r}.")
-    if whole_number("version", document["version"]) > newest:
-        raise DataError(
-            f"{name} has version {document['version']} of the format {format_name!r}, and this "
-            f"release reads up to version {newest}. Upgrade rwrl_data."
-        )
 
 
 def layout_to_json(layout: Layout) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from rwrl_data.core.arrays import TEXT, Array
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.json_values import to_json
 from rwrl_data.core.layout import Layout
+from rwrl_data.core.statistics import statistics as statistics
 from rwrl_data.formats.dataset import Dataset
 
 
@@ -63,15 +64,6 @@ def summarize(dataset: Dataset) -> Summary:
         sum(transitions),
         *map(np.concatenate, columns),
     )
-
-
-def statistics(values: Array) -> dict[str, float]:
-    """Min, median, mean and max; nothing for no values."""
-    if not len(values):
-        return {}
-    with np.errstate(invalid="ignore"):
-        found = values.min(), np.median(values), values.mean(), values.max()
-    return {k: v.item() for k, v in zip(("min", "median", "mean", "max"), found, strict=True)}
 
 
 def _finite(figures: dict[str, float]) -> dict[str, float | None]:

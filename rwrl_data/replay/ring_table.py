@@ -1,0 +1,100 @@
+"""A table that keeps the newest records."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.arrays import Array, blank
+from rwrl_data.core.casting import cast
+from rwrl_data.core.columns import check_paths, common_length, leaves_of_dict
+from rwrl_data.core.nests import Nest, Path
+from rwrl_data.views.table import Records
+
+
+class RingTable(Records):
+    """Exactly the newest `capacity` records, read like an `rd.Table`, the oldest first.
+
+    `example` is one record, a dict nested to any depth. It gives the shapes and dtypes, and is not
+    added. Floats are rounded to a leaf's float type; any other loss is an error, and an error
+    leaves the ring as it was.
+    """
+
+    is_fixed = False
+
+    def __init__(self, example: Mapping[str, Nest], capacity: int) -> None:
+        self._capacity = whole_number("capacity", capacity)
+        self._columns = {
+            path: np.empty((self._capacity, *leaf.shape), leaf.dtype)
+            for path, leaf in leaves_of_dict(example, "The example").items()
+        }
+        self._added = 0
+
+    @classmethod
+    def from_table(cls, table: Records | Mapping[str, Nest], capacity: int) -> "RingTable":
+        """A ring that starts with the records of a table or a dict of arrays: the last that fit."""
+        columns = _columns_of(table)
+        example = (
+            (path, np.full(x.shape[1:], blank(x.dtype), x.dtype)) for path, x in columns.items()
+        )
+        ring = cls(nests.unflatten(example), capacity)
+        ring._write(columns)
+        return ring
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    def __len__(self) -> int:
+        return min(self._added, self._capacity)
+
+    def add(self, record: Mapping[str, Nest]) -> None:
+        """Adds one record, in place of the oldest if the ring is full."""
+        if not isinstance(record, Mapping):
+            raise TypeError(f"A record must be a dict of arrays, not a {type(record).__name__}.")
+        slot = self._added % self._capacity
+        for column, value in self._fitted(nests.flatten(record), ()):
+            column[slot, ...] = value
+        self._added += 1
+
+    def extend(self, table: Records | Mapping[str, Nest]) -> None:
+        """Adds every record of a table or a dict of arrays, in order."""
+        self._write(_columns_of(table))
+
+    def clear(self) -> None:
+        """Forgets all records."""
+        self._added = 0
+
+    def read(self, indices: Array) -> dict[str, Any]:
+        return super().read(self._slots(indices))
+
+    def _in_order(self, column: Array) -> Array:
+        return column.take(self._slots(np.arange(len(self))), axis=0)
+
+    def _slots(self, indices: Array) -> Array:
+        slots: Array = (indices + (self._added - len(self))) % self._capacity
+        return slots
+
+    def _write(self, columns: Mapping[Path, Array]) -> None:
+        count = common_length(columns)
+        skipped = max(0, count - self._capacity)
+        slots = (self._added + np.arange(skipped, count)) % self._capacity
+        for column, values in self._fitted(columns, (count,)):
+            column[slots] = values[skipped:]
+        self._added += count
+
+    def _fitted(
+        self, leaves: Mapping[Path, Any], leading: tuple[int, ...]
+    ) -> list[tuple[Array, Array]]:
+        """Each column with its new values. All are checked before any is written."""
+        check_paths(leaves, self._columns)
+        return [
+            (x, cast(leaves[path], leading + x.shape[1:], x.dtype, nests.path_name(path)))
+            for path, x in self._columns.items()
+        ]
+
+
+def _columns_of(table: Records | Mapping[str, Nest]) -> dict[Path, Array]:
+    return leaves_of_dict(dict(table) if isinstance(table, Records) else table, "A table")

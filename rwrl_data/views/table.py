@@ -1,0 +1,150 @@
+"""Tables: nested arrays with a common first axis."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core import nests
+from rwrl_data.core.arrays import Array, checked_indices, read_only
+from rwrl_data.core.columns import common_length, leaves_of_dict
+from rwrl_data.core.errors import counted, unknown_name
+from rwrl_data.core.fingerprint import fingerprint
+from rwrl_data.core.layout import Layout, Leaf
+from rwrl_data.core.nests import Nest, Path
+from rwrl_data.core.selection import Names, as_names
+from rwrl_data.core.source import Source
+from rwrl_data.views.fields import COMPUTED_EXTRAS
+from rwrl_data.views.transitions import checked_source, transitions
+from rwrl_data.views.view import View
+
+
+class Records(View[dict[str, Any]]):
+    """What all tables can do. A sample is a dict, nested like the table."""
+
+    _columns: dict[Path, Array]
+
+    @abc.abstractmethod
+    def _in_order(self, column: Array) -> Array:
+        """A column's values, from the first record to the last."""
+
+    def keys(self) -> list[str]:
+        """The names at the top level."""
+        return list(dict.fromkeys(path[0] for path in self._columns))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.keys()
+
+    def __getitem__(self, key: Any) -> Any:
+        """A whole, read-only field for a name (':' separates levels), and otherwise records."""
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        prefix = (key,) if key in self else tuple(key.split(nests.DELIMITER))
+        found = [
+            (path[len(prefix) :], read_only(self._in_order(column)))
+            for path, column in self._columns.items()
+            if path[: len(prefix)] == prefix
+        ]
+        if not found:
+            raise KeyError(str(unknown_name("field", key, map(nests.path_name, self._columns))))
+        return nests.unflatten(found)
+
+    def subset(self, indices: Any) -> "Table":
+        """A table of the records that integers, a slice or a mask pick."""
+        picked = checked_indices(indices, len(self), "records").reshape(-1)
+        return Table._owning(self.read(picked))
+
+    def read(self, indices: Array) -> dict[str, Any]:
+        taken = ((path, x.take(indices, axis=0)) for path, x in self._columns.items())
+        records: dict[str, Any] = nests.unflatten(taken)
+        return records
+
+    def identity(self) -> dict[str, Any]:
+        columns = map(self._in_order, self._columns.values())
+        return {"view": "table", "data": fingerprint(list(self._columns), columns)}
+
+    def __repr__(self) -> str:
+        leaves = (Leaf(path, x.shape[1:], x.dtype, False) for path, x in self._columns.items())
+        described = ", ".join(f"{leaf.name} {leaf.describe()}" for leaf in leaves)
+        return f"{type(self).__name__}({counted(len(self), 'record')}: {described})"
+
+
+class Table(Records):
+    """A read-only copy of a dict of arrays, nested to any depth, with a common first axis.
+
+    It is a view: `table[indices]` and `table.sample(batch_size)` give dicts of new arrays.
+    `table["name"]` gives a whole field, and `table.subset(indices)` another table.
+    """
+
+    def __init__(self, fields: Mapping[str, Nest]) -> None:
+        given = dict(fields) if isinstance(fields, Records) else fields
+        self._columns = {path: x.copy() for path, x in leaves_of_dict(given, "A table").items()}
+        self._size = common_length(self._columns)
+
+    @classmethod
+    def from_episodes(
+        cls,
+        source: Source,
+        *,
+        steps: Any = None,
+        flat: bool = False,
+        keys: Names | None = None,
+        extras: Names | None = None,
+        gamma: float = 0.99,
+    ) -> "Table":
+        """Transitions as `observations, actions, rewards, masks, next_observations` and extras.
+
+        `masks` is float32: 0 where an episode terminates, and 1 elsewhere, time limits included.
+
+        Args:
+            source: episodes, or a replay buffer.
+            steps: the transitions to keep, as integers, a slice or a mask. By default all.
+            flat, keys, gamma: as in `rd.transitions`.
+            extras: as in `rd.transitions`. By default all that are stored.
+        """
+        layout = checked_source(source).layout
+        names = _stored_names(layout) if extras is None else as_names("extras", extras)
+        view = transitions(source, flat=flat, keys=keys, extras=[*names, "is_last"], gamma=gamma)
+        picked = checked_indices(slice(None) if steps is None else steps, len(view), "transitions")
+        batch = view.read(picked.reshape(-1))
+        terminal = batch.extras["is_last"] & (batch.discount == 0)
+        fields = {
+            "observations": batch.observation,
+            "actions": batch.action,
+            "rewards": batch.reward,
+            "masks": (~terminal).astype(np.float32),
+            "next_observations": batch.next_observation,
+        }
+        further = {f"extras:{x}" if x in fields else x: batch.extras[x] for x in names}
+        return cls._owning(fields | further)
+
+    @classmethod
+    def _owning(cls, fields: Mapping[str, Nest]) -> "Table":
+        """Skips the copy, for arrays that nothing else refers to."""
+        table = cls.__new__(cls)
+        table._columns = nests.flatten(fields)
+        table._size = common_length(table._columns)
+        return table
+
+    def __len__(self) -> int:
+        return self._size
+
+    def identity(self) -> dict[str, Any]:
+        return dict(self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        return super().identity()
+
+    def _in_order(self, column: Array) -> Array:
+        return column
+
+
+def _stored_names(layout: Layout) -> tuple[str, ...]:
+    """What `extras=` calls the stored fields, and their next values where they have any."""
+    own = {leaf.path[1] for leaf in layout.under("extras")}
+    aligned = [x for x in own if all(leaf.per_observation for leaf in layout.under("extras", x))]
+    names = sorted(own | {f"next_{name}" for name in aligned})
+    return tuple(f"extras:{x}" if x in ("next_action", *COMPUTED_EXTRAS) else x for x in names)
