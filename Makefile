@@ -28,7 +28,7 @@ test-notebooks: .venv-interop/ready .venv-acme/ready
 	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack
 
 test-bazel: .venv/ready
-	.ci/test-bazel
+	.ci/test-bazel $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

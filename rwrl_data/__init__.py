@@ -3,17 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rwrl_data.core.backends import to_jax, to_lists, to_torch
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
+from rwrl_data.core.normalizer import Normalizer
 from rwrl_data.core.samples import Transition, Window
 from rwrl_data.core.version import VERSION
 from rwrl_data.environments.settings import environment
 from rwrl_data.formats.opening import load
 from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
+from rwrl_data.loading.mixing import mix
+from rwrl_data.replay.buffer import ReplayBuffer
+from rwrl_data.replay.collector import Collector
+from rwrl_data.replay.ring_table import RingTable
+from rwrl_data.views.augmentations import distracted, paired, scaled
+from rwrl_data.views.table import Table
 from rwrl_data.views.transitions import transitions
-from rwrl_data.views.windows import windows
+from rwrl_data.views.windows import windows, without_last_steps
 from rwrl_data.workflows.matching import environment_for
 
 if TYPE_CHECKING:
@@ -28,26 +36,39 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 __all__ = [
+    "Collector",
     "DataError",
     "Episode",
     "Episodes",
+    "Normalizer",
+    "ReplayBuffer",
+    "RingTable",
+    "Table",
     "Transition",
     "Window",
     "batches",
+    "distracted",
     "environment",
     "environment_for",
     "evaluate",
     "fill_table",
     "load",
+    "mix",
+    "paired",
     "record",
     "reverb_dataset",
     "save",
+    "scaled",
     "serve",
     "table_signature",
     "tf_dataset",
     "tf_sequences",
+    "to_jax",
+    "to_lists",
+    "to_torch",
     "transitions",
     "windows",
+    "without_last_steps",
 ]
 
 # These bring in a heavy package, so they load on first use.

@@ -8,7 +8,8 @@ from rwrl_data.cli import options
 from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.nests import Nest
-from rwrl_data.workflows.summary import statistics, summarize
+from rwrl_data.core.statistics import statistics
+from rwrl_data.workflows.summary import summarize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

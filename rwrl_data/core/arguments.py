@@ -8,6 +8,8 @@ from typing import Any
 
 def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """Returns `value` as an int of at least `minimum`."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < minimum:

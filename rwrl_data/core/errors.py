@@ -1,7 +1,8 @@
 """The library's own error, and the words that place it."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class DataError(ValueError):
@@ -11,6 +12,15 @@ class DataError(ValueError):
 def record_place(path: str, number: int) -> str:
     """Names a record of a file. Records count from 0."""
     return f"{path}, record {number}"
+
+
+@contextlib.contextmanager
+def in_record(path: str, number: int) -> Iterator[None]:
+    """Puts the file and the record before any `DataError` of the block."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{record_place(path, number)}: {error}") from None
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:

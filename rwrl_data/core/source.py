@@ -28,6 +28,8 @@ class Source(abc.ABC):
 
     layout: Layout
     blocks: Sequence[Array]
+    is_fixed = True
+    version = 0  # It rises whenever the content changes.
 
     @property
     @abc.abstractmethod

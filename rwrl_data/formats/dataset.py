@@ -1,12 +1,13 @@
 """What every format offers once it is opened."""
 
 import abc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import Layout
 from rwrl_data.core.nests import Path
 from rwrl_data.core.packing import Packer
@@ -25,9 +26,25 @@ class Dataset(abc.ABC):
     layout: Layout
     metadata: Mapping[str, Any]
 
+    # If set, a damaged episode is reported to this and left out, where the format can go on.
+    on_fault: Callable[[DataError], None] | None = None
+
     @abc.abstractmethod
+    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
+        """Each episode in turn, checked against `layout`, after the words that say where it is."""
+
     def raw_episodes(self) -> Iterator[RawEpisode]:
-        """Each episode in turn, checked against `layout`."""
+        return (episode for _, episode in self.placed_episodes())
+
+    def oddities(self) -> Iterator[str]:
+        """Faults that reading copes with, and that validation reports; each with its place."""
+        return iter(())
+
+    def fault(self, error: DataError) -> None:
+        """Raises `error`, unless `on_fault` takes it."""
+        if self.on_fault is None:
+            raise error
+        self.on_fault(error)
 
     def expected_rows(self) -> int:
         """A guess at the number of rows in memory. One too high costs nothing."""

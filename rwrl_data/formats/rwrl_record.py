@@ -5,8 +5,7 @@ step t is in row t + 1, and row 0 is free. An episode whose last step has no nex
 has no row for that step, so that no reader can make a transition of it: the step goes in row 0.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from rwrl_data.core import nests
 from rwrl_data.core.arrays import TEXT, Array, blank, text_array, text_bytes
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
-from rwrl_data.core.errors import DataError, counted, record_place
+from rwrl_data.core.errors import DataError, counted
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import DELIMITER, Path
 from rwrl_data.formats.example import Feature, kind_of
@@ -25,15 +24,6 @@ FIRST, MIDDLE, LAST = 0, 1, 2
 ROW_COUNTERS = (STEP_TYPE, "reward", "discount")
 
 _ALIGNED_EXTRAS = "observation_extras"
-
-
-@contextlib.contextmanager
-def in_record(path: str, number: int) -> Iterator[None]:
-    """Puts the file and the record before any `DataError` of the block."""
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{record_place(path, number)}: {error}") from None
 
 
 class RecordCodec:

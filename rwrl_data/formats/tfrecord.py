@@ -4,7 +4,7 @@ import contextlib
 import gzip
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, cast
 
 import google_crc32c
@@ -33,6 +33,7 @@ class RecordFile(contextlib.ExitStack):
         super().__init__()
         self.name, self.size = str(location), location.size()
         self.number = 0  # Of the next record.
+        self.is_broken = False  # Whether the rest of the file can't be read.
         self._raw = self._stream = self.enter_context(location.open())
         try:
             self._opening = self._raw.read(64)
@@ -46,12 +47,29 @@ class RecordFile(contextlib.ExitStack):
             self._stream = cast(BinaryIO, self.enter_context(gzip.GzipFile(fileobj=self._raw)))
 
     def __iter__(self) -> Iterator[bytes]:
-        while (length := self._read_length()) is not None:
-            record = self._read(length, "record")
-            if _FOOTER.unpack(self._read(_FOOTER.size, "checksum"))[0] != _checksum(record):
-                raise self._error(f"the record's checksum is wrong, so it is damaged. {_REFETCH}")
+        return self.records(_raise)
+
+    def records(self, on_fault: Callable[[DataError], None]) -> Iterator[bytes]:
+        """The sound records. Past a damaged one it goes on, unless the framing itself is broken."""
+        while True:
+            try:
+                length = self._read_length()
+                if length is None:
+                    return
+                record = self._read(length, "record")
+                [checksum] = _FOOTER.unpack(self._read(_FOOTER.size, "checksum"))
+            except DataError as error:
+                self.is_broken = True
+                on_fault(error)
+                return
+            is_sound = checksum == _checksum(record)
+            if not is_sound:
+                on_fault(
+                    self._error(f"the record's checksum is wrong, so it is damaged. {_REFETCH}")
+                )
             self.number += 1
-            yield record
+            if is_sound:
+                yield record
 
     @property
     def bytes_read(self) -> int:
@@ -122,6 +140,10 @@ class RecordFile(contextlib.ExitStack):
 
     def _error(self, cause: str) -> DataError:
         return DataError(f"{record_place(self.name, self.number)}: {cause}")
+
+
+def _raise(error: DataError) -> None:
+    raise error
 
 
 def _is_header(content: bytes) -> bool:

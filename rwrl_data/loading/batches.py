@@ -23,6 +23,7 @@ _CHUNK_BYTES = 640_000
 # Past the caches, a gather mostly waits for memory, and two threads wait side by side.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _THREADED_CHUNK_BYTES = 2_600_000
+_DRAWS = 2**32 - 1  # Sets the seeds of random views apart from those of epochs.
 
 
 def batches(
@@ -36,6 +37,9 @@ def batches(
     drop_remainder: bool = False,
 ) -> "Batches[Sample]":
     """An iterator of batches. Each epoch is a fresh permutation of all the reader's samples.
+
+    A store that grows has no epochs. There an endless, shuffled run draws each batch afresh, with
+    replacement; any other run is an error once the store changes.
 
     Args:
         view: from `transitions` or `windows`.
@@ -63,20 +67,30 @@ class Batches(Iterator[Sample]):
     def __init__(self, view: View[Sample], order: Order, drawn_seed: bool) -> None:
         self._view, self._order, self._drawn_seed = view, order, drawn_seed
         reader, readers = order.shard
-        self._share = len(range(reader, len(view), readers))
-        order.refuse_empty_share(self._share, "samples")
+        self._draws = not view.is_fixed and order.shuffle and order.epochs is None and readers == 1
+        self._share, self._version = len(range(reader, len(view), readers)), view.version
+        if not self._draws:
+            order.refuse_empty_share(self._share, "samples")
         self._end = None if order.epochs is None else self._share * order.epochs
         if order.epochs is not None and order.drop_remainder:
             least = len(view) // readers * order.epochs
             self._end = least - least % order.batch_size
         size = sample_bytes(view)
         threaded = size * len(view) > _LARGE_VIEW_BYTES and (os.cpu_count() or 1) > 1
+        threaded = threaded and view.is_fixed
         chunk_bytes = _THREADED_CHUNK_BYTES if threaded else _CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
         self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 * threaded, depth=3)
         self._seek(0)
 
     def __next__(self) -> Sample:
+        if self._draws:
+            rng = np.random.default_rng(self._order.entropy(_DRAWS, self._delivered))
+            drawn = self._view.sample(self._order.batch_size, rng=rng)
+            self._delivered += 1
+            return drawn
+        if not self._view.is_fixed and self._view.version != self._version:
+            raise RuntimeError("The store changed during a pass over it. Start a new pass.")
         batch = next(self._ready, None)
         if batch is None:
             number, skipped = divmod(self._delivered, self._batches_per_chunk)
@@ -112,7 +126,8 @@ class Batches(Iterator[Sample]):
         if count <= 0:
             return None
         indices = self._indices(number * size, count)
-        return functools.partial(read_batches, self._view, indices, self._order.batch_size)
+        entropy = self._order.entropy(_DRAWS, number)
+        return functools.partial(read_batches, self._view, indices, self._order.batch_size, entropy)
 
     def _indices(self, start: int, count: int) -> Array:
         parts = []
@@ -139,11 +154,13 @@ def sample_bytes(view: View[Any]) -> int:
     return max(sum(sizes), 64)
 
 
-def read_batches(view: View[Sample], indices: Array, batch_size: int) -> list[Sample]:
+def read_batches(
+    view: View[Sample], indices: Array, batch_size: int, entropy: np.random.SeedSequence
+) -> list[Sample]:
     """The samples at `indices` as batches, the last one short."""
     full, short = divmod(len(indices), batch_size)
-    found = list(_split(view.read(indices[: full * batch_size]), full)) if full else []
-    return [*found, view.read(indices[-short:])] if short else found
+    found = list(_split(view.draw(indices[: full * batch_size], entropy), full)) if full else []
+    return [*found, view.draw(indices[-short:], entropy.spawn(1)[0])] if short else found
 
 
 def _split(chunk: Nest, parts: int) -> Iterable[Nest]:

@@ -54,6 +54,9 @@ class Order:
             "drop_remainder": self.drop_remainder,
         }
 
+    def entropy(self, *key: int) -> np.random.SeedSequence:
+        return np.random.SeedSequence(self.seed, spawn_key=(self.shard[0], *key))
+
     def permutation(self, size: int, *key: int) -> Array:
         """An order of range(size) for this reader, keyed by the seed and `key`."""
         if not self.shuffle:
@@ -61,8 +64,7 @@ class Order:
         # Sorting random keys beats a shuffle's scattered swaps, and rests only on PCG64's raw
         # stream, which NumPy keeps stable. The low bits carry the index, so no two keys tie.
         index_bits = np.uint64((1 << size.bit_length()) - 1)
-        entropy = np.random.SeedSequence(self.seed, spawn_key=(self.shard[0], *key))
-        keys: Array = np.random.PCG64(entropy).random_raw(size)
+        keys: Array = np.random.PCG64(self.entropy(*key)).random_raw(size)
         keys &= ~index_bits
         keys |= np.arange(size, dtype=np.min_scalar_type(size))
         keys.sort()

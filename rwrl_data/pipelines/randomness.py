@@ -13,7 +13,7 @@ def units(order: Order, per_epoch: int) -> tf.data.Dataset:
 
 
 def root_seed(order: Order) -> Tensor:
-    words = np.random.SeedSequence(order.seed, spawn_key=(order.shard[0],)).generate_state(2)
+    words = order.entropy().generate_state(2)
     return tf.constant(words.astype(np.int64))
 
 

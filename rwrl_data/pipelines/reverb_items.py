@@ -1,5 +1,6 @@
 """Transitions as the items of a Reverb table."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,14 +53,17 @@ def fill_table(
     a `TimeoutError` says how far it got.
     """
     reverb, priority = require_reverb(), real_number("priority", priority)
-    client, source = reverb.Client(address), opened(source)
+    source = opened(source)
     theirs, ours = (
         describe_table(address, table, timeout).signature,
         table_signature(source, **options),
     )
-    if theirs is not None and not _fits(ours, theirs):
-        raise ValueError(f"The table {table!r} takes {theirs}, but these transitions are {ours}.")
-    written, writer = 0, client.trajectory_writer(num_keep_alive_refs=1)
+    if theirs is not None and (difference := _difference(ours, theirs)):
+        raise ValueError(
+            f"The table {table!r} takes {difference}. Check flat=, keys= and extras=; "
+            "a queue of batches takes no transitions."
+        )
+    written, writer = 0, reverb.Client(address).trajectory_writer(num_keep_alive_refs=1)
     try:
         with progress("Filling the table", None, unit=" transitions") as bar:
             for columns in _columns(source, options):
@@ -70,7 +74,8 @@ def fill_table(
                 bar.update(len(columns[0]))
     except reverb.DeadlineExceededError:
         raise TimeoutError(
-            f"The table {table!r} at {address} took {written:,} items, and then none for "
+            f"The table {table!r} at {address} took {written:,} items and up to {_ITEMS_AT_ONCE} "
+            "more, and then none for "
             f"{timeout:g} s. The server is gone, or the table's rate limiter waits for samplers."
         ) from None
     finally:
@@ -87,6 +92,8 @@ def write_item(writer: Any, table: str, priority: float, leaves: Any) -> None:
 def describe_table(address: str, table: str, timeout: float) -> Any:
     """Reverb's `TableInfo`."""
     reverb = require_reverb()
+    if not isinstance(address, str):
+        raise TypeError(f"Expected an address, such as server.address, not {address!r}.")
     try:
         tables = reverb.Client(address).server_info(max(1, int(real_number("timeout", timeout))))
     except reverb.DeadlineExceededError:
@@ -123,9 +130,26 @@ def _for_tensorflow(leaf: Array) -> Array:
     return np.array(text_bytes(leaf), object).reshape(leaf.shape) if leaf.dtype == TEXT else leaf
 
 
-def _fits(ours: Any, theirs: Any) -> bool:
-    pairs = tree.flatten_with_path(ours), tree.flatten_with_path(theirs)
-    return len(pairs[0]) == len(pairs[1]) and all(
-        path[1:] == their_path[1:] and spec.is_compatible_with(their_spec)
-        for (path, spec), (their_path, their_spec) in zip(*pairs, strict=True)
+def _difference(ours: Any, theirs: Any) -> str | None:
+    """The first leaf in which two signatures differ. The fields' own names may differ."""
+    pairs = itertools.zip_longest(
+        *map(tree.flatten_with_path, (ours, theirs)), fillvalue=((), None)
+    )
+    for (path, spec), (their_path, their_spec) in pairs:
+        if (
+            spec is None
+            or their_spec is None
+            or path[1:] != their_path[1:]
+            or not spec.is_compatible_with(their_spec)
+        ):
+            return (
+                f"{_leaf(their_path, their_spec)}, but these transitions have {_leaf(path, spec)}"
+            )
+    return None
+
+
+def _leaf(path: tuple[Any, ...], spec: Any) -> str:
+    name = ":".join(map(str, path))
+    return (
+        "no more leaves" if spec is None else f"{name!r} as {spec.dtype.name}{spec.shape.as_list()}"
     )

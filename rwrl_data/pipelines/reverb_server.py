@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import os
 import socket
 import sys
 import threading
@@ -35,6 +36,7 @@ def serve(
     capacity: int | None = None,
     batch_size: int | None = None,
     seed: int | None = 0,
+    shuffle_buffer_size: int = 100_000,
     **options: Any,
 ) -> "Server":
     """Starts a Reverb server, which listens on every interface without authentication.
@@ -51,7 +53,8 @@ def serve(
         capacity: items before the oldest go. By default the dataset and a million more.
         batch_size: serve batches of this size.
         seed: for the order of the batches.
-        options: those of `transitions`.
+        shuffle_buffer_size: for their mixing, as in `tf_dataset`.
+        options: `n_step`, `gamma`, `flat`, `keys` and `extras`, as in `transitions`.
     """
     reverb, source = require_reverb(), opened(source)
     signature = table_signature(source, **options)
@@ -77,7 +80,9 @@ def serve(
             "A queue of batches has neither priorities nor a capacity. Leave them out."
         )
     else:
-        batches = tf_dataset(source, batch_size, seed=seed, **options)
+        batches = tf_dataset(
+            source, batch_size, seed=seed, shuffle_buffer_size=shuffle_buffer_size, **options
+        )
         made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
     server = Server(reverb.Server([made], port=None if port is None else _free(port)), table)
     print(
@@ -106,11 +111,11 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._server, self._stopping = server, threading.Event()
         self._feeder: threading.Thread | None = None
         self._failure: Exception | None = None
+        atexit.register(self.stop)  # This also keeps a server alive that nothing refers to.
 
     def feed(self, batches: tf.data.Dataset) -> None:
         self._feeder = threading.Thread(target=self._write, args=[iter(batches)], daemon=True)
         self._feeder.start()
-        atexit.register(self.stop)
 
     def wait(self) -> None:
         """Blocks until `stop`. If reading the source fails, the server stops and this raises."""
@@ -122,7 +127,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._stopping.set()
         if self._feeder:
             self._feeder.join()
-            atexit.unregister(self.stop)
+        atexit.unregister(self.stop)
         self._server.stop()
 
     def __exit__(self, *_: object) -> None:
@@ -144,6 +149,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
                 write_item(writer, self.table, 1.0, leaves)
         except Exception as error:
             # Learners must see the server go, rather than wait for batches that never come.
+            print(f"The server stops, since its source failed: {error}", file=sys.stderr)
             self._failure = error
             self._stopping.set()
             writer.close()
@@ -158,5 +164,7 @@ def _free(port: int) -> int:
     try:
         socket.create_server(("", port)).close()
     except OSError as error:
-        raise OSError(f"Port {port} can't be used ({error.strerror}). Name another.") from None
+        raise OSError(
+            f"Port {port} can't be used ({os.strerror(error.errno or 0)}). Name another."
+        ) from None
     return port

@@ -39,7 +39,8 @@ def tf_sequences(
     """Bare batches with the fields of Acme's `Step`, each [B, length, ...], unpadded.
 
     An episode supplies T + 1 rows, the last holding its final observation and zeros. A sequence
-    starts at every `stride`-th row from which it fits. The other options are those of `tf_dataset`.
+    starts at every `stride`-th row from which it fits, so a stride above 1 may miss an episode's
+    last steps. The other options are those of `tf_dataset`.
     """
     order = Order.checked(batch_size, seed, shuffle, epochs, shard, drop_remainder)
     opened = open_source(source, split=split, allow_missing=allow_missing)

@@ -16,7 +16,8 @@ import tensorflow as tf
 from rwrl_data.core.arrays import offsets
 from rwrl_data.core.catalog import UNFINISHED, Catalog, Entry
 from rwrl_data.core.episode import Ending
-from rwrl_data.formats.rwrl_shards import RwrlShards, Shard
+from rwrl_data.formats.rwrl_shards import RwrlShards
+from rwrl_data.formats.sharded import Shard
 from rwrl_data.formats.tfrecord import RecordFile
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.block import Sampler
@@ -129,7 +130,7 @@ def shard_blocks(
 
 
 def _entries(dataset: RwrlShards, surveys: Sequence[_Survey]) -> Iterator[Entry]:
-    return (entry for survey in surveys for _, entry in dataset.shard_episodes(survey.shard))
+    return (entry for survey in surveys for _, (_, entry) in dataset.shard_episodes(survey.shard))
 
 
 def _block_size(buffer_size: int, batch_size: int, episode_length: float) -> float:

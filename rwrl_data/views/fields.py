@@ -61,13 +61,17 @@ class Fields:
 
 
 def _stored_extras(layout: Layout) -> dict[str, Stored]:
-    """What `extras=` can name in the data. Where a field has a fixed name, it is 'extras:NAME'."""
+    """What `extras=` can name in the data."""
     own = {x.path[1]: Stored(layout.under(*x.path[:2]), 2) for x in layout.under("extras")}
     following = {
         f"next_{name}": dataclasses.replace(stored, at_next=True)
         for name, stored in own.items()
         if all(leaf.per_observation for leaf in stored.leaves)
     }
-    fixed = {"next_action", *COMPUTED_EXTRAS}
-    named = {f"extras:{k}" if k in fixed else k: v for k, v in (following | own).items()}
+    named = {extra_name(name): stored for name, stored in (following | own).items()}
     return {"next_action": Stored(layout.under("action"), 1, at_next=True), **named}
+
+
+def extra_name(field: str) -> str:
+    """How `extras=` names a stored field, whose own name may have a fixed meaning."""
+    return f"extras:{field}" if field in ("next_action", *COMPUTED_EXTRAS) else field

@@ -1,7 +1,6 @@
 """Reading leaves at scattered rows."""
 
 import collections
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,11 +12,27 @@ from rwrl_data.core.nests import Nest
 from rwrl_data.views.fields import Stored
 
 
+class Cuts(dict[Column, Array]):
+    """Columns of the blocks as vectors of opaque items, each a row's part.
+
+    NumPy gathers those on its fastest loop, with one memcpy a row.
+    """
+
+    def __init__(self, blocks: Sequence[Array]) -> None:
+        self.blocks, self.num_rows = blocks, len(blocks[0])
+
+    def __missing__(self, column: Column) -> Array:
+        part = self.blocks[column.block][:, column.start : column.stop]
+        size = part.shape[1] * part.itemsize
+        items = self[column] = part[:, 0] if part.shape[1] == 1 else part.view(f"V{size}")[:, 0]
+        return items
+
+
 class Rows:
     """Chosen rows of all blocks. As in NumPy, a row may be counted from the end."""
 
-    def __init__(self, blocks: Sequence[Array], rows: Array) -> None:
-        self._blocks, self._rows = blocks, rows
+    def __init__(self, cuts: Cuts, rows: Array) -> None:
+        self._cuts, self._blocks, self._rows = cuts, cuts.blocks, rows
         self._gathered: dict[int, Array] = {}
 
     def gather(self, block: int) -> None:
@@ -35,9 +50,14 @@ class Rows:
             return table.take(self._rows, axis=0)
         if width == 0 or table.dtype.hasobject:
             return table[self._rows, start:stop]
-        # As one opaque item, a row's columns are a single memcpy on NumPy's fastest loop.
-        items = table[:, start:stop].view(_opaque(width * table.itemsize))[:, 0]
-        return items[self._rows].view(table.dtype).reshape(-1, width)
+        return self._cuts[column][self._rows].view(table.dtype).reshape(-1, width)
+
+    def scalars(self, column: Column) -> Array:
+        """A new vector of one column."""
+        if column.block in self._gathered:
+            return self._gathered[column.block][:, column.start].copy()
+        found: Array = self._cuts[column][self._rows]
+        return found
 
 
 Reader = Callable[[Rows], Nest]
@@ -47,6 +67,8 @@ _MOST_DIRECT_CUTS = 2
 
 def leaf_reader(layout: Layout, leaf: Leaf) -> Reader:
     column, shape = layout.columns[leaf.path], leaf.shape
+    if not shape:
+        return lambda rows: rows.scalars(column)
     if len(shape) == 1:
         return lambda rows: rows.cut(column)
     return lambda rows: (matrix := rows.cut(column)).reshape(len(matrix), *shape)
@@ -85,11 +107,6 @@ def _gathering(columns: Sequence[Column], read: Reader) -> Reader:
         return read(rows)
 
     return gather_and_read if crowded else read
-
-
-@functools.cache
-def _opaque(size: int) -> np.dtype[np.generic]:
-    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 def _joined(readers: Nest) -> Reader:

@@ -1,17 +1,19 @@
-"""Windows of consecutive transitions."""
+"""Views that start at some transitions only: windows, and transitions without the last ones."""
 
+import abc
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, blank, offsets
-from rwrl_data.core.samples import Window
+from rwrl_data.core.arrays import Array, blank
+from rwrl_data.core.samples import Transition, Window
 from rwrl_data.core.selection import Names
 from rwrl_data.core.source import Source
+from rwrl_data.views.starts import Starts
 from rwrl_data.views.transitions import Transitions, transitions
-from rwrl_data.views.view import View
+from rwrl_data.views.view import Rng, Sample, View
 
 
 def windows(
@@ -24,6 +26,7 @@ def windows(
     flat: bool = False,
     keys: Names | None = None,
     extras: Names = (),
+    frame_stack: int | None = None,
 ) -> "Windows":
     """A view of `Window`s: `length` consecutive transitions of one episode.
 
@@ -31,35 +34,67 @@ def windows(
     would pass the episode's end is left out, or with `pad` filled up with zeros and masked.
     The other options are those of `transitions`; `gamma` is for `return_to_go` alone.
     """
-    steps = transitions(source, gamma=gamma, flat=flat, keys=keys, extras=extras)
+    steps = transitions(
+        source, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+    )
     return Windows(steps, whole_number("length", length), whole_number("stride", stride), bool(pad))
 
 
-class Windows(View[Window]):
+def without_last_steps(view: Transitions) -> View[Transition]:
+    """A view from `transitions`, less the last transition that is held of each episode."""
+    if not isinstance(view, Transitions):
+        raise TypeError(f"Expected a view from rd.transitions, not a {type(view).__name__}.")
+    return _WithoutLast(view, Starts(view.source, needed=2, stride=1), view="without_last_steps")
+
+
+class _FromStarts(View[Sample]):
+    def __init__(self, steps: Transitions, starts: Starts, /, **options: Any) -> None:
+        self.source, self.is_fixed = steps.source, steps.is_fixed
+        self._steps, self._starts, self._options = steps, starts, options
+
+    @abc.abstractmethod
+    def _read_from(self, firsts: Array) -> Sample:
+        """The samples that start at these transitions."""
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @property
+    def version(self) -> int:
+        return self.source.version
+
+    def identity(self) -> dict[str, Any]:
+        return {**self._steps.identity(), **self._options}
+
+    def read(self, indices: Array) -> Sample:
+        return self._read_from(self._starts.transitions(indices))
+
+    def sample(self, batch_size: int, *, rng: Rng = None) -> Sample:
+        firsts = self._starts.draw(
+            whole_number("batch_size", batch_size), np.random.default_rng(rng)
+        )
+        return self._read_from(firsts) if len(firsts) else super().sample(batch_size)
+
+
+class _WithoutLast(_FromStarts[Transition]):
+    def _read_from(self, firsts: Array) -> Transition:
+        return self._steps.read(firsts)
+
+
+class Windows(_FromStarts[Window]):
     """See `windows`."""
 
     def __init__(self, steps: Transitions, length: int, stride: int, pad: bool) -> None:
-        self.source = steps.source
-        self._steps, self._length, self._stride, self._pad = steps, length, stride, pad
-        counts = self.source.transition_counts
-        starts = np.maximum(counts - (0 if pad else length - 1), 0)
-        self._window_offsets = offsets(-(-starts // stride))
-        self._transition_offsets = offsets(counts)
+        starts = Starts(steps.source, 1 if pad else length, stride)
+        super().__init__(steps, starts, view="windows", length=length, stride=stride, pad=pad)
+        self._ahead, self._pad = np.arange(length), pad
 
-    def __len__(self) -> int:
-        return int(self._window_offsets[-1])
-
-    def identity(self) -> dict[str, Any]:
-        own = {"view": "windows", "length": self._length, "stride": self._stride, "pad": self._pad}
-        return {**self._steps.identity(), **own}
-
-    def read(self, indices: Array) -> Window:
-        episodes = np.searchsorted(self._window_offsets, indices, side="right") - 1
-        starts = (indices - self._window_offsets[episodes]) * self._stride
-        steps = (self._transition_offsets[episodes] + starts)[:, None] + np.arange(self._length)
-        last = self._transition_offsets[episodes + 1, None] - 1
-        mask = steps <= last
-        padding = None if mask.all() else np.nonzero(~mask)
+    def _read_from(self, firsts: Array) -> Window:
+        steps = firsts[:, None] + self._ahead
+        mask, padding = np.ones(steps.shape, bool), None
+        if self._pad:
+            mask = self._ahead < self.source.places_of(firsts).transitions_left[:, None]
+            steps, padding = np.where(mask, steps, firsts[:, None]), np.nonzero(~mask)
 
         def shaped(rows: Array) -> Array:
             rows = rows.reshape(mask.shape + rows.shape[1:])
@@ -67,7 +102,5 @@ class Windows(View[Window]):
                 rows[padding] = blank(rows.dtype)
             return rows
 
-        *fields, extras = nests.map_leaves(
-            shaped, self._steps.read(np.minimum(steps, last).ravel())
-        )
+        *fields, extras = nests.map_leaves(shaped, self._steps.read(steps.ravel()))
         return Window(*fields, mask=mask, extras=extras)  # type: ignore[misc]

@@ -12,6 +12,8 @@ from rwrl_data.core.display import number, spread_table, table, text
 from rwrl_data.core.errors import counted
 from rwrl_data.core.layout import Leaf
 from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.manifest import MANIFEST
+from rwrl_data.formats.shard_names import is_shard
 from rwrl_data.workflows import charts
 from rwrl_data.workflows.distributions import MOST_TEXTS, Histograms
 from rwrl_data.workflows.survey import (
@@ -40,7 +42,8 @@ td, th { padding: 3px 20px 3px 0; border-bottom: 1px solid #dde; min-width: 5em 
 def write_report(dataset: Dataset, path: str | os.PathLike[str], *, title: str) -> None:
     """Reads the dataset twice, and replaces `path` with the page."""
     target = Path(path).expanduser().resolve()
-    if any(Path(str(file)).resolve() == target for file in dataset.files):
+    is_data = target.name == MANIFEST or is_shard(target.name)
+    if is_data or any(Path(str(file)).resolve() == target for file in dataset.files):
         raise ValueError(f"{target} is one of the dataset's files. Name another for the report.")
     # Opened first, so that a bad path fails before the long read.
     with atomic_file(target) as file:

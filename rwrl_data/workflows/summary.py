@@ -11,7 +11,7 @@ from rwrl_data.core.arrays import TEXT, Array
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.json_values import to_json
 from rwrl_data.core.layout import Layout
-from rwrl_data.core.statistics import statistics as statistics
+from rwrl_data.core.statistics import statistics
 from rwrl_data.formats.dataset import Dataset
 
 

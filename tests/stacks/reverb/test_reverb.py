@@ -75,7 +75,7 @@ def test_a_table_of_the_users_own(tmp_path, monkeypatch):
     address = f"localhost:{server.port}"
     with pytest.raises(ValueError, match="Valid: mine"):
         rd.fill_table(tmp_path, address)
-    with pytest.raises(ValueError, match="but these transitions are"):
+    with pytest.raises(ValueError, match="but these transitions have 'observation:x'"):
         rd.fill_table(tmp_path, address, table="mine")
     assert rd.fill_table(tmp_path, address, table="mine", **options) == 20
     items = server.localhost_client().sample(

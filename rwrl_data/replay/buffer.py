@@ -1,0 +1,222 @@
+"""`ReplayBuffer`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.arrays import TEXT, Array, blank
+from rwrl_data.core.catalog import TERMINATED, TRUNCATED, Catalog
+from rwrl_data.core.episode import Ending
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.errors import DataError
+from rwrl_data.core.layout import DISCOUNT, REWARD
+from rwrl_data.core.samples import Transition
+from rwrl_data.formats.dataset import PIECE_BYTES, RawEpisode
+from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.formats.manifest import Manifest
+from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.saving import write_dataset
+from rwrl_data.replay.fitting import Fitter, fitted_blocks, layout_of
+from rwrl_data.replay.ring import Ring
+from rwrl_data.views.transitions import transitions
+from rwrl_data.views.view import Rng
+
+_KEY = "replay_buffer"
+# In an episode's info: which of a collector's environments it is from, and that it was not joined.
+_ENVIRONMENT, _APART = "environment", "apart"
+
+
+class ReplayBuffer(Ring):
+    """The newest `capacity` transitions of one stream, each observation stored once.
+
+    It is a source for `transitions` and `windows`, whose views see what is added later.
+
+    Args:
+        example_transition: an unbatched `Transition` that gives the shapes and dtypes; it is not
+            added. Extras named `x` and `next_x` are stored once too. `Episodes` in its place
+            give the spec and the first content.
+        capacity: in transitions.
+    """
+
+    def __init__(self, example_transition: Transition | Episodes, capacity: int) -> None:
+        first = example_transition
+        layout = first.layout if isinstance(first, Episodes) else layout_of(first)
+        super().__init__(layout, whole_number("capacity", capacity))
+        self._environment: Any = None
+        self._prepare()
+        if isinstance(first, Episodes):
+            self.extend(first)
+
+    def __len__(self) -> int:
+        return self.num_transitions
+
+    def __repr__(self) -> str:
+        return f"ReplayBuffer({len(self):,} of {self.capacity:,} transitions)"
+
+    def add(self, transition: Transition, *, last: bool = False) -> None:
+        """Adds one step. If it is refused, nothing changes.
+
+        A discount of 0 ends the episode as terminated, and otherwise `last` ends it as truncated.
+        A step that doesn't start where the one before led begins a new episode.
+        """
+        now, following, per_step, reward, discount = self._fitter.fit(transition)
+        if not (self._is_open and self._continues(now)):
+            self._begin_episode(first_step=0)
+            for rows, value in zip(self._observed, now, strict=True):
+                rows[self._closing_row, ...] = value
+        row = self._closing_row
+        self._advance(1)
+        closing = self._closing_row
+        for rows, value in zip(self._observed, following, strict=True):
+            rows[closing, ...] = value
+        for (rows, filler), value in zip(self._stepped, per_step, strict=True):
+            rows[row, ...] = value
+            rows[closing, ...] = value if filler is None else filler
+        rewards, discounts = self._rewards, self._discounts
+        rewards[row], discounts[row], rewards[closing], discounts[closing] = reward, discount, 0, 0
+        if discount == 0 or last:
+            self._end_episode(TERMINATED if discount == 0 else TRUNCATED)
+
+    def extend(self, episodes: Episodes) -> None:
+        """Adds every transition of `episodes`, with the extras that the buffer stores.
+
+        An episode is joined to the one before if that is unfinished, and it goes on from there.
+        """
+        if not isinstance(episodes, Episodes):
+            raise TypeError(f"extend takes Episodes, not a {type(episodes).__name__}.")
+        blocks, catalog = fitted_blocks(episodes, self.layout), episodes.catalog
+        observed = [self.layout.view(blocks, x) for x in self.layout.leaves if x.per_observation]
+        evicted = max(episodes.num_transitions - self.capacity, 0)
+        if evicted:
+            self.clear()
+        for index in np.flatnonzero(catalog.transition_offsets[1:] > evicted):
+            skipped = max(evicted - int(catalog.transition_offsets[index]), 0)
+            row = int(catalog.row_offsets[index]) + skipped
+            count = int(catalog.transition_counts[index]) - skipped
+            if count == 0:
+                continue
+            step = int(catalog.first_steps[index]) + skipped
+            info = catalog.info[index]
+            is_same_stream = info.get(_ENVIRONMENT) == self._environment and not info.get(_APART)
+            goes_on = self._is_open and is_same_stream and step == self._next_step()
+            self._environment = info.get(_ENVIRONMENT)
+            if not (goes_on and self._continues([rows[row, ...] for rows in observed])):
+                self._begin_episode(step)
+            self._write_run([block[row : row + count + 1] for block in blocks])
+            terminated = self._discounts[self._closing_row - 1] == 0
+            self._end_episode(TERMINATED if terminated else int(catalog.endings[index]))
+
+    def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
+        """One-step transitions with the stored extras, drawn uniformly with replacement."""
+        return self._view.sample(batch_size, rng=self._rng if rng is None else rng)
+
+    def clear(self) -> None:
+        self._forget()
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Writes a folder of shards, whole or not at all. `rd.load` reads it too.
+
+        An earlier buffer there is replaced; any other dataset only with `overwrite`.
+        """
+        target = Location.of(path)
+        found = (
+            Manifest.of_folder(target)
+            if not overwrite and target.exists() and target.is_folder()
+            else None
+        )
+        write_dataset(
+            self._raw_episodes(),
+            self.layout,
+            {_KEY: {"capacity": self.capacity}},
+            target,
+            episodes_per_shard=None,
+            overwrite=overwrite or (found is not None and _KEY in found.metadata),
+            compress=False,
+        )
+
+    @classmethod
+    def load(cls, path: PathLike) -> "ReplayBuffer":
+        """The buffer as it was saved; an episode that was under way can go on."""
+        dataset = open_dataset(path)
+        stored = dataset.metadata.get(_KEY)
+        capacity = stored.get("capacity") if isinstance(stored, Mapping) else None
+        if type(capacity) is not int or capacity < 1:
+            raise DataError(
+                f"{path} is a dataset, but no saved buffer. "
+                "Use rd.ReplayBuffer(rd.load(path), capacity)."
+            )
+        buffer = cls(Episodes(dataset.layout, dataset.layout.allocate(0), Catalog.of([])), capacity)
+        for piece in dataset.pieces():
+            buffer.extend(piece)
+        return buffer
+
+    def __getstate__(self) -> dict[str, Any]:
+        # For a DataLoader's workers. A copied view of a block would no longer be one.
+        derived = ("_observed", "_stepped", "_rewards", "_discounts", "_view", "_fitter")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.blocks = [np.require(block, requirements=["O", "W"]) for block in self.blocks]
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._fitter, self._rng = Fitter(self.layout), np.random.default_rng()
+        self._view = transitions(self, extras=self._fitter.extra_names)
+        self._bind_rows()
+
+    def _bind_rows(self) -> None:
+        layout, fitter = self.layout, self._fitter
+        self._observed = [layout.view(self.blocks, leaf) for leaf in fitter.observed]
+        self._stepped = [
+            (layout.view(self.blocks, x), None if x.path[0] == "action" else blank(x.dtype))
+            for x in fitter.stepped
+        ]
+        self._rewards, self._discounts = (
+            layout.view(self.blocks, *layout.under(*path)) for path in (REWARD, DISCOUNT)
+        )
+
+    def _grow(self) -> None:
+        super()._grow()
+        self._bind_rows()
+
+    def _continues(self, values: Sequence[Any]) -> bool:
+        for rows, value in zip(self._observed, values, strict=True):
+            held = rows[self._closing_row, ...]
+            # Equal bytes settle it quickly, and count NaN as equal to itself.
+            if (held.dtype == TEXT or held.tobytes() != value.tobytes()) and not np.all(
+                held == value
+            ):
+                return False
+        return True
+
+    def _write_run(self, runs: Sequence[Array]) -> None:
+        """Appends consecutive rows, the last of which closes them."""
+        rows = (self._closing_row + np.arange(len(runs[0]))) % len(self.blocks[0])
+        for block, run in zip(self.blocks, runs, strict=True):
+            block[rows] = run
+        self._advance(len(rows) - 1)
+        self._rewards[self._closing_row] = self._discounts[self._closing_row] = 0
+
+    def _raw_episodes(self) -> Iterator[RawEpisode]:
+        """A long episode comes in pieces, which fit a record, and which `extend` joins again."""
+        most, transition = max(PIECE_BYTES // self.layout.row_bytes, 1), 0
+        for entry in self._catalog().entries():
+            info = {_ENVIRONMENT: self._environment, _APART: True}
+            while entry.length:
+                count = min(entry.length, most)
+                # A discount of 0 at a piece's end would read as a termination.
+                while count < entry.length and not self._view[transition + count - 1].discount:
+                    count += 1
+                ending = entry.ending if count == entry.length else Ending.UNFINISHED
+                piece = self._copy(
+                    transition, Catalog.of([entry._replace(length=count, ending=ending)])
+                )
+                yield piece.leaves_of(0), piece.catalog.entry(0)._replace(info=info)
+                info = {**info, _APART: False}
+                entry = entry._replace(
+                    length=entry.length - count, first_step=entry.first_step + count
+                )
+                transition += count
