@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rwrl_data.core.backends import to_jax, to_lists, to_torch
+from rwrl_data.core.discretizer import Discretizer
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
@@ -19,7 +20,9 @@ from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
 from rwrl_data.views.augmentations import distracted, paired, scaled
+from rwrl_data.views.step_rows import join
 from rwrl_data.views.table import Table
+from rwrl_data.views.tokens import tokens
 from rwrl_data.views.transitions import transitions
 from rwrl_data.views.windows import windows, without_last_steps
 from rwrl_data.workflows.matching import environment_for
@@ -38,6 +41,7 @@ __version__ = VERSION
 __all__ = [
     "Collector",
     "DataError",
+    "Discretizer",
     "Episode",
     "Episodes",
     "Normalizer",
@@ -52,6 +56,7 @@ __all__ = [
     "environment_for",
     "evaluate",
     "fill_table",
+    "join",
     "load",
     "mix",
     "paired",
@@ -66,6 +71,7 @@ __all__ = [
     "to_jax",
     "to_lists",
     "to_torch",
+    "tokens",
     "transitions",
     "windows",
     "without_last_steps",

@@ -50,6 +50,9 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
         assert len(shown(outputs, "image/png")) == 3
         assert "20 episodes, 20,000 transitions" in shown(outputs, "text/html")[0]
         assert score(outputs, "Random") < 300 and score(outputs, "Cloned") > 600
+    if path.stem == "trajectory_transformer":
+        before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", printed(outputs)))
+        assert after < 0.7 * before
 
 
 def test_d4pg_trains_on_the_acme_stack(tmp_path, monkeypatch):
@@ -59,7 +62,7 @@ def test_d4pg_trains_on_the_acme_stack(tmp_path, monkeypatch):
     assert len(shown(outputs, "image/png")) == 1
 
 
-@pytest.mark.parametrize("name", ["tour", "acme_d4pg"])
+@pytest.mark.parametrize("name", ["tour", "acme_d4pg", "trajectory_transformer"])
 def test_the_install_cell_installs_a_source_and_never_a_name(name, monkeypatch, tmp_path):
     cells = nbformat.read(COLAB / f"{name}.ipynb", as_version=4).cells
     source, commands = next(cell.source for cell in cells if cell.cell_type == "code"), []
