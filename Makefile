@@ -5,7 +5,7 @@ PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
 PYTEST = -m pytest -n 2 $(ARGS)
 
-.PHONY: demo test test-reverb test-acme test-interop test-notebooks test-bazel lint format bench clean
+.PHONY: demo test test-reverb test-acme test-interop test-notebooks test-wheel test-bazel lint format bench clean
 .DELETE_ON_ERROR:
 
 demo: .venv/ready
@@ -26,6 +26,9 @@ test-interop: .venv-interop/ready
 test-notebooks: .venv-interop/ready .venv-acme/ready
 	.venv-interop/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k "not acme_stack"
 	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack
+
+test-wheel:
+	.ci/test-wheel $(PYTHON)
 
 test-bazel: .venv/ready
 	.ci/test-bazel $(ARGS)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("loaders", "loading", "buffers", "environments", "learners")
+SECTIONS = ("loaders", "loading", "buffers", "tokens", "environments", "learners", "scale")
 INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 
 

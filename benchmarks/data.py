@@ -6,9 +6,19 @@ from pathlib import Path
 import numpy as np
 
 import rwrl_data as rd
+from rwrl_data.formats.files import Location
+from rwrl_data.formats.saving import even_counts, write_dataset
 
 DUMMIES = {f"dummy-{number}": 1 for number in range(10)}
 WALKER = {"height": 1, "orientations": 14, "velocity": 9, **DUMMIES}
+HUMANOID = {
+    "com_velocity": 3,
+    "extremities": 12,
+    "head_height": 1,
+    "joint_angles": 21,
+    "torso_vertical": 3,
+    "velocity": 27,
+}
 STEPS = 1000
 
 
@@ -31,5 +41,17 @@ def walker_folder(root: Path) -> Path:
     folder = root / "combined_challenge_easy/walker/walk/offline_rl_challenge_hard"
     if not folder.exists():
         rd.save(walker(2000), folder, num_shards=40)
+        (folder / "rwrl_data.json").unlink()
+    return folder
+
+
+def humanoid_folder(root: Path, count: int, num_shards: int) -> Path:
+    """Without a manifest. It is written episode by episode, from 50 different ones."""
+    folder = root / f"humanoid_{count}"
+    if not folder.exists():
+        some = rd.Episodes.from_episodes(episodes(50, HUMANOID, 21))
+        raw = ((some.leaves_of(n % 50), some.catalog.entry(0)) for n in range(count))
+        options = {"episodes_per_shard": even_counts(count, num_shards), "compress": False}
+        write_dataset(raw, some.layout, {}, Location.of(folder), overwrite=False, **options)
         (folder / "rwrl_data.json").unlink()
     return folder

@@ -16,6 +16,7 @@ from rwrl_data.formats.opening import load
 from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.mixing import mix
+from rwrl_data.loading.stream import stream
 from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
@@ -65,6 +66,7 @@ __all__ = [
     "save",
     "scaled",
     "serve",
+    "stream",
     "table_signature",
     "tf_dataset",
     "tf_sequences",

@@ -225,6 +225,19 @@ def header(length):
     return struct.pack("<QI", length, ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
 
+def replay_errors(episode):
+    """Sets our cartpole to each observation, and compares the velocity after that step's action."""
+    env, errors = rd.environment(None, "cartpole", "swingup"), []
+    position, velocity = episode.observation["position"], episode.observation["velocity"]
+    env.reset()
+    for t, action in enumerate(episode.action):
+        with env.physics.reset_context():
+            env.physics.data.qpos[:] = position[t, 0], np.arctan2(position[t, 2], position[t, 1])
+            env.physics.data.qvel[:] = velocity[t]
+        errors.append(np.abs(env.step(action).observation["velocity"] - velocity[t + 1]).max())
+    return np.array(errors)
+
+
 def run_python(code, *arguments, **options):
     """The output of a fresh interpreter."""
     command = [sys.executable, "-c", code, *map(str, arguments)]

@@ -6,11 +6,22 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from rwrl_data.cli import bench, demo, evaluate, inspect, record, report, serve
+from rwrl_data.cli import (
+    bench,
+    convert,
+    demo,
+    download,
+    evaluate,
+    inspect,
+    record,
+    report,
+    serve,
+    validate,
+)
 from rwrl_data.core.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
-_COMMANDS = (demo, inspect, report, bench, record, evaluate, serve)
+_COMMANDS = (demo, download, inspect, validate, report, convert, bench, record, evaluate, serve)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,9 +8,13 @@ from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.opening import open_dataset
 
 
-def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
+def add_path(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
     parser.add_argument("path", metavar=metavar, help="a folder, a file, a quoted glob or a URL")
     parser.add_argument("--split", help="which set of shards, where the folder holds several")
+
+
+def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
+    add_path(parser, metavar)
     parser.add_argument(
         "--allow-missing", action="store_true", help="read what is there if shards are missing"
     )

@@ -58,7 +58,7 @@ def pack(
     closes = terminal | ended
     closes[-1] = True
     for path, array in following.items():
-        closes[:-1] |= _rows_differ(array[:-1], columns[path][1:])
+        closes[:-1] |= rows_differ(array[:-1], columns[path][1:])
     ends = np.flatnonzero(closes)
     endings = np.select([terminal[ends], ended[ends]], [TERMINATED, TRUNCATED], UNFINISHED)
     catalog = Catalog(
@@ -131,11 +131,17 @@ def _take_following(columns: dict[Path, Array]) -> dict[Path, Array]:
     }
 
 
-def _rows_differ(first: Array, second: Array) -> Array:
+def rows_differ(first: Array, second: Array) -> Array:
     differs = first != second
+    if not differs.any():
+        return np.zeros(len(first), bool)
+    # Few values differ, so they are found at once, rather than by a reduction along each row.
+    where = np.unravel_index(np.flatnonzero(differs), differs.shape)
+    changed = where[0]
     if first.dtype.kind == "f":  # A dropped sensor's NaN is no break in the episode.
-        differs &= ~(np.isnan(first) & np.isnan(second))
-    rows: Array = differs.any(axis=tuple(range(1, differs.ndim)))
+        changed = changed[~(np.isnan(first[where]) & np.isnan(second[where]))]
+    rows = np.zeros(len(first), bool)
+    rows[changed] = True
     return rows
 
 

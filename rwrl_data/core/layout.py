@@ -40,6 +40,10 @@ class Leaf:
     def width(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_image(self) -> bool:
+        return self.dtype == np.uint8 and len(self.shape) >= 2
+
     def describe(self) -> str:
         kind = "text" if self.dtype == TEXT else str(self.dtype)
         aligned = " per observation" if self.per_observation and self.path[0] == "extras" else ""

@@ -49,6 +49,10 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
     if isinstance(nest, Mapping):
         return {key: map_leaves(function, value) for key, value in nest.items()}
     if isinstance(nest, tuple):
-        fields = [map_leaves(function, value) for value in nest]
-        return type(nest)(*fields) if hasattr(nest, "_fields") else tuple(fields)
+        return rebuilt(nest, (map_leaves(function, value) for value in nest))
     return function(nest)
+
+
+def rebuilt(like: tuple[Any, ...], fields: Iterable[Any]) -> Any:
+    """A tuple of the same class, named or plain."""
+    return getattr(like, "_make", tuple)(fields)

@@ -57,7 +57,9 @@ class Normalizer:
     def fit(cls, episodes: Episodes, *, keys: Names | None = None) -> "Normalizer":
         """Measures the leaves that `keys` picks. The others, and text, will pass unchanged."""
         if not isinstance(episodes, Episodes):
-            raise TypeError(f"Expected Episodes, not a {type(episodes).__name__}.")
+            raise TypeError(
+                f"Expected Episodes, not a {type(episodes).__name__}. A buffer has .episodes()."
+            )
         leaves = episodes.layout.under(*_ROOT)
         chosen = [leaf for leaf in select(leaves, keys, flat=False) if leaf.dtype != TEXT]
         moments = {leaf.path: leaf_moments(episodes, leaf) for leaf in chosen}
@@ -91,6 +93,14 @@ class Normalizer:
                     if (*_ROOT, *path[1:]) not in self._untouched:
                         leaf[~np.asarray(data.mask)] = 0  # Padding stays zero.
             return sample._replace(**fields)
+        if isinstance(data, tuple) and data and all(hasattr(x, "observation") for x in data):
+            return nests.rebuilt(data, map(self, data))  # A pair.
+        if hasattr(data, "sample") or (
+            isinstance(data, list) and any(isinstance(x, tuple) for x in data[:1])
+        ):
+            raise TypeError(
+                f"Normalize a batch, not a {type(data).__name__}; or else the Episodes."
+            )
         if isinstance(data, Mapping) and self._is_batch(data):
             return {**data, **self._fields(data)}
         return self._observation(data)

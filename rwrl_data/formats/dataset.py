@@ -26,6 +26,7 @@ class Dataset(abc.ABC):
     layout: Layout
     metadata: Mapping[str, Any]
 
+    losses: Sequence[str] = ()  # What reading changes, in sentences.
     # If set, a damaged episode is reported to this and left out, where the format can go on.
     on_fault: Callable[[DataError], None] | None = None
 

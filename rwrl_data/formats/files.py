@@ -68,8 +68,8 @@ class Location:
     def size(self) -> int:
         return int(self.filesystem.size(self.path))
 
-    def open(self, mode: str = "rb") -> BinaryIO:
-        file: BinaryIO = self.filesystem.open(self.path, mode)
+    def open(self, mode: str = "rb", **options: Any) -> BinaryIO:
+        file: BinaryIO = self.filesystem.open(self.path, mode, **options)
         return file
 
     def move_to(self, target: "Location") -> None:

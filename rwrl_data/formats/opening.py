@@ -1,27 +1,37 @@
 """From a path to the dataset that is there."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.errors import DataError
+from rwrl_data.formats import d4rl, minari, rlds
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike, listing
 from rwrl_data.formats.manifest import MANIFEST
+from rwrl_data.formats.rl_unplugged import RlUnplugged, is_rl_unplugged
 from rwrl_data.formats.rwrl_shards import RwrlShards
-from rwrl_data.formats.shard_names import choose_shards
+from rwrl_data.formats.shard_names import choose_shards, is_shard
+from rwrl_data.formats.sharded import first_features
+
+_FORMATS = (
+    "Name a folder that directly holds TFRecord shards, a Minari or an RLDS dataset, "
+    "or a D4RL file that ends in .hdf5, .h5 or .npz."
+)
 
 
 def load(
-    path: PathLike,
+    path: PathLike | Mapping[str, Any],
     *,
     split: str | None = None,
     allow_missing: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Episodes:
-    """Reads a dataset into memory, verifying every checksum.
+    """Reads a dataset of any format into memory, verifying every checksum.
 
     Args:
-        path: a folder, a file, a glob or an fsspec URL.
+        path: a folder, a file, a glob or an fsspec URL; or a dict of D4RL's arrays.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         storage_options: for the URL's fsspec file system.
@@ -30,6 +40,8 @@ def load(
         FileNotFoundError: no dataset is there.
         DataError: a file is damaged, missing from its set, or at odds with the others.
     """
+    if isinstance(path, Mapping):
+        return d4rl.from_dict(path).read()
     location = Location.of(path, storage_options)
     return open_dataset(location, split=split, allow_missing=allow_missing).read()
 
@@ -40,18 +52,51 @@ def open_dataset(
     split: str | None = None,
     allow_missing: bool = False,
     num_shards: int | None = None,
+    on_fault: Callable[[DataError], None] | None = None,
 ) -> Dataset:
     """Finds the files and the spec, and reads nothing more."""
     given = Location.of(path)
     if given.name == MANIFEST:
         given = given.parent
+    dataset = _recognised(given, split, allow_missing) or _sharded(
+        given, split, allow_missing, num_shards, lenient=bool(on_fault)
+    )
+    dataset.on_fault = on_fault
+    return dataset
+
+
+def _recognised(given: Location, split: str | None, allow_missing: bool) -> Dataset | None:
+    """The formats that a folder's or a file's name gives away."""
+    files = given.matches()
+    if not given.exists() and len(files) == 1:
+        given = files[0]
+    if dataset := rlds.find(given, split=split, allow_missing=allow_missing):
+        return dataset
+    dataset = minari.find(given) or (
+        None if given.exists() and given.is_folder() else d4rl.find(given)
+    )
+    if dataset and split is not None:
+        raise ValueError(f"{given} is {dataset.format} data, which has no splits.")
+    return dataset
+
+
+def _sharded(
+    given: Location, split: str | None, allow_missing: bool, num_shards: int | None, lenient: bool
+) -> Dataset:
     files = given.matches()
     shards = choose_shards(
         given, files, split=split, num_shards=num_shards, allow_missing=allow_missing
     )
     if not shards:
-        raise FileNotFoundError(
-            f"{given} holds no dataset, only: {listing(files)}. Name the folder that directly "
-            "holds the shards, such as episodes.tfrecord-00000-of-00002."
-        )
-    return RwrlShards(shards)
+        raise FileNotFoundError(f"{given} holds no dataset, only: {listing(files)}. {_FORMATS}")
+    first = functools.cache(lambda: first_features(shards, lenient=lenient))
+    try:
+        if not (shards[0].parent / MANIFEST).exists() and is_rl_unplugged(first()[2]):
+            return RlUnplugged(shards, first())
+        return RwrlShards(shards, first)
+    except DataError as error:
+        if is_shard(shards[0].name):
+            raise
+        raise DataError(
+            f"{given} is of an unknown format. {_FORMATS} As a shard: {error}"
+        ) from None

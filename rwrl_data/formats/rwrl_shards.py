@@ -1,6 +1,6 @@
 """Reading RWRL shards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, in_record
@@ -11,7 +11,7 @@ from rwrl_data.formats.files import Location
 from rwrl_data.formats.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl_record import RecordCodec
 from rwrl_data.formats.shard_names import STEM, ShardName
-from rwrl_data.formats.sharded import Shard, ShardedDataset, first_features
+from rwrl_data.formats.sharded import FirstRecord, Shard, ShardedDataset
 
 
 class RwrlShards(ShardedDataset):
@@ -19,7 +19,7 @@ class RwrlShards(ShardedDataset):
 
     format = "RWRL"
 
-    def __init__(self, files: Sequence[Location], *, lenient: bool = False) -> None:
+    def __init__(self, files: Sequence[Location], first: Callable[[], FirstRecord]) -> None:
         self.files = files
         manifests = {folder: Manifest.of_folder(folder) for folder in {f.parent for f in files}}
         entries = {folder: x.entries_by_shard() for folder, x in manifests.items() if x}
@@ -33,9 +33,7 @@ class RwrlShards(ShardedDataset):
                 described.append((file.parent, manifest))
             shards.append(shard)
         self.metadata = agreed(manifest.metadata for manifest in dict(described).values())
-        self.codec = (
-            RecordCodec(described[0][1].layout) if described else _inferred_codec(files, lenient)
-        )
+        self.codec = RecordCodec(described[0][1].layout) if described else _inferred_codec(first())
         self.layout = self.codec.layout
         for folder, manifest in dict(described).items():
             if difference := self.layout.difference(manifest.layout):
@@ -45,8 +43,8 @@ class RwrlShards(ShardedDataset):
         return self.codec.decode(features, entry)
 
 
-def _inferred_codec(files: Sequence[Location], lenient: bool) -> RecordCodec:
-    name, number, features = first_features(files, lenient=lenient)
+def _inferred_codec(first: FirstRecord) -> RecordCodec:
+    name, number, features = first
     with in_record(name, number):
         return RecordCodec.inferred(features)
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rwrl_data.core.errors import DataError, counted, unknown_name
@@ -10,6 +10,7 @@ from rwrl_data.formats.files import Location, listing
 
 STEM = "episodes.tfrecord"
 
+_MOST_COUNTED = 10_000
 # NAME.data-00000-of-00001 is a TensorFlow checkpoint.
 _NUMBERED = re.compile(r"([^.].*)(?<!\.data)-(\d{5,9})-of-(\d{5,9})(?:\.gz)?", re.ASCII)
 _UNNUMBERED = re.compile(r"[^.].*\.tfrecords?(?:\.gz)?")
@@ -70,9 +71,19 @@ def choose_shards(
     for folder, group in itertools.groupby(named, lambda pair: pair[0].parent):
         names = [name for _, name in group]
         _check_one_set(folder, names)
-        if not allow_missing and list(files) != [given]:
-            _check_none_missing(folder, names[0])
-    return [file for file, _ in named]
+    chosen = [file for file, _ in named]
+    if not allow_missing and list(files) != [given]:
+        _check_none_missing(chosen)
+    return chosen
+
+
+def missing_shards(files: Sequence[Location]) -> Iterator[Location]:
+    """What the sets of these files lack on disk. A pattern may leave shards out on purpose."""
+    names = ((file.parent, ShardName.parse(file.name)) for file in files)
+    for folder, first in dict.fromkeys((f, name._replace(number=0)) for f, name in names if name):
+        present = {ShardName.parse(file.name) for file in folder.children()}
+        wanted = (first._replace(number=number) for number in range(first.total))
+        yield from (folder / str(name) for name in wanted if name not in present)
 
 
 def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
@@ -89,16 +100,13 @@ def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
             raise DataError(f"{folder / str(name)}: shards count from 0, so this one can't be.")
 
 
-def _check_none_missing(folder: Location, example: ShardName) -> None:
-    # A pattern may leave shards out on purpose, so it is the folder that must be whole.
-    present = {ShardName.parse(file.name) for file in folder.children()}
-    count = sum(1 for name in present if name and name._replace(number=example.number) == example)
-    if count < example.total:
-        names = (example._replace(number=number) for number in range(example.total))
-        missing = list(itertools.islice((str(name) for name in names if name not in present), 3))
-        more = ", …" if example.total - count > len(missing) else ""
+def _check_none_missing(files: Sequence[Location]) -> None:
+    missing = list(itertools.islice(missing_shards(files), _MOST_COUNTED))
+    if missing:
+        count = f"{len(missing):,}{' or more' * (len(missing) == _MOST_COUNTED)}"
+        total = int(missing[0].name.rpartition("-")[2])
         raise DataError(
-            f"{folder} lacks {example.total - count:,} of its {counted(example.total, 'shard')}: "
-            f"{', '.join(missing)}{more}. Fetch what is missing, or read what is there with "
+            f"{missing[0].parent} lacks {count} of its {counted(total, 'shard')}: "
+            f"{listing(missing, 3)}. Fetch what is missing, or read what is there with "
             "allow_missing=True (--allow-missing on the command line)."
         )

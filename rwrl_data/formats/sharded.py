@@ -13,6 +13,8 @@ from rwrl_data.formats.files import Location
 from rwrl_data.formats.manifest import MANIFEST
 from rwrl_data.formats.tfrecord import RecordFile
 
+FirstRecord = tuple[str, int, Mapping[str, Feature]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
@@ -90,9 +92,7 @@ class ShardedDataset(Dataset):
         return sum(shard.size for shard in self.shards) // self.layout.row_bytes
 
 
-def first_features(
-    files: Sequence[Location], *, lenient: bool = False
-) -> tuple[str, int, dict[str, Feature]]:
+def first_features(files: Sequence[Location], *, lenient: bool = False) -> FirstRecord:
     """The file, number and features of the first record; if `lenient`, of the first sound one."""
     faults: list[DataError] = []
 

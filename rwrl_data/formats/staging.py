@@ -71,7 +71,7 @@ def _dataset_files(folder: Location, overwrite: bool) -> list[Location]:
     if files and not overwrite:
         raise FileExistsError(
             f"{folder} already holds a dataset ({listing(files, 3)}). Name another folder, or "
-            "replace it with overwrite=True."
+            "replace it with overwrite=True (--overwrite)."
         )
     return files
 

@@ -5,7 +5,7 @@ import gzip
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
 import google_crc32c
 
@@ -29,12 +29,12 @@ def write_record(file: BinaryIO, record: bytes) -> None:
 class RecordFile(contextlib.ExitStack):
     """An open shard, plain or gzipped. Iterating gives its records, both checksums verified."""
 
-    def __init__(self, location: Location) -> None:
+    def __init__(self, location: Location, **open_options: Any) -> None:
         super().__init__()
         self.name, self.size = str(location), location.size()
         self.number = 0  # Of the next record.
         self.is_broken = False  # Whether the rest of the file can't be read.
-        self._raw = self._stream = self.enter_context(location.open())
+        self._raw = self._stream = self.enter_context(location.open(**open_options))
         try:
             self._opening = self._raw.read(64)
             self._raw.seek(0)
@@ -76,15 +76,22 @@ class RecordFile(contextlib.ExitStack):
         """How far into the file, as stored, reading has come."""
         return self._raw.tell()
 
-    def skip(self) -> int | None:
-        """Passes over a record, unverified, and returns its length; None at the end."""
+    def skip(self) -> tuple[int, int] | None:
+        """Passes over a record, unverified. Returns its length and checksum; None at the end."""
         length = self._read_length()
-        if length is not None:
-            with self._decompressing():
-                self._stream.seek(length, 1)
-            self._read(_FOOTER.size, "checksum")
-            self.number += 1
-        return length
+        if length is None:
+            return None
+        with self._decompressing():
+            self._stream.seek(length, 1)
+        [checksum] = _FOOTER.unpack(self._read(_FOOTER.size, "checksum"))
+        self.number += 1
+        return length, checksum
+
+    def seek(self, number: int, content_before: int) -> None:
+        """Goes to a record, given the lengths of those before it in all."""
+        with self._decompressing():
+            self._stream.seek(content_before + number * (_HEADER.size + _FOOTER.size))
+        self.number = number
 
     def skip_to_end(self) -> int:
         """The number of records in the file, by their headers."""

@@ -1,11 +1,10 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
-import dataclasses
 import functools
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,8 +37,8 @@ def batches(
 ) -> "Batches[Sample]":
     """An iterator of batches. Each epoch is a fresh permutation of all the reader's samples.
 
-    A store that grows has no epochs. There an endless, shuffled run draws each batch afresh, with
-    replacement; any other run is an error once the store changes.
+    A store that grows has no epochs. There an endless, shuffled run of one reader draws each batch
+    afresh; any other run is an error once the store changes.
 
     Args:
         view: from `transitions` or `windows`.
@@ -105,9 +104,7 @@ class Batches(Iterator[Sample]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Goes on from a saved position. A state of other data or options is refused."""
-        order = self._order
-        if self._drawn_seed and isinstance(state, Mapping) and type(state.get("seed")) is int:
-            order = dataclasses.replace(order, seed=state["seed"])
+        order = self._order.resuming(state) if self._drawn_seed else self._order
         [delivered] = check_state(
             state, {**order.identity(), **self._view.identity()}, ("batches",)
         )
@@ -161,6 +158,16 @@ def read_batches(
     full, short = divmod(len(indices), batch_size)
     found = list(_split(view.draw(indices[: full * batch_size], entropy), full)) if full else []
     return [*found, view.draw(indices[-short:], entropy.spawn(1)[0])] if short else found
+
+
+def joined(parts: Sequence[Nest]) -> Nest:
+    """Batches of one structure as one."""
+    first = parts[0]
+    if isinstance(first, np.ndarray):
+        return np.concatenate(parts)
+    if isinstance(first, dict):
+        return {key: joined([part[key] for part in parts]) for key in first}
+    return nests.rebuilt(first, map(joined, zip(*parts, strict=True)))
 
 
 def _split(chunk: Nest, parts: int) -> Iterable[Nest]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import real_number, seed_or_drawn, whole_number
-from rwrl_data.loading.batches import batches
+from rwrl_data.loading.batches import batches, joined
 from rwrl_data.views.view import Sample, View
 
 
@@ -45,20 +45,21 @@ def mix(
                     f"{name!r} is {kinds[0].get(name, 'missing')} in view 0, but "
                     f"{kind.get(name, 'missing')} in view {number}."
                 )
-    return Mixture(parts)
+    return Mixture(parts, [view for view, count in zip(views, counts, strict=True) if count])
 
 
 class Mixture(Iterator[Sample]):
     """See `mix`."""
 
-    def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts = parts
+    def __init__(self, parts: Sequence[Any], views: Sequence[View[Sample]]) -> None:
+        self._parts, self._views = parts, views
 
     def __next__(self) -> Sample:
-        import tree
-
-        joined: Sample = tree.map_structure(lambda *x: np.concatenate(x), *map(next, self._parts))
-        return joined
+        for view in self._views:
+            if not len(view):  # Found before any part moves on, so that none loses a batch.
+                raise ValueError(f"There is nothing to draw from: {view!r} is empty.")
+        batch: Sample = joined([next(part) for part in self._parts])
+        return batch
 
     def get_state(self) -> dict[str, Any]:
         return {"parts": [part.get_state() for part in self._parts]}

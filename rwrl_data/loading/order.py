@@ -1,6 +1,7 @@
 """Which indices come next."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,11 @@ class Order:
             "shard": list(self.shard),
             "drop_remainder": self.drop_remainder,
         }
+
+    def resuming(self, state: object) -> "Order":
+        """With the seed of a saved state, for an iterator that drew its own."""
+        seed = state.get("seed") if isinstance(state, Mapping) else None
+        return dataclasses.replace(self, seed=seed) if type(seed) is int and seed >= 0 else self
 
     def entropy(self, *key: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(self.shard[0], *key))

@@ -23,6 +23,7 @@ class ReadAhead(Generic[Result]):
         self._pending: dict[int, concurrent.futures.Future[Result]] = {}
         self._pool: concurrent.futures.ThreadPoolExecutor | None = None
         self._process = os.getpid()
+        self.cancelled = threading.Event()  # For a long job to look at; it is replaced once set.
 
     def result(self, number: int, job_for: Callable[[int], Job[Result] | None]) -> Result | None:
         """The result of job `number`. `job_for` gives None past the last job, and so does this."""
@@ -50,18 +51,21 @@ class ReadAhead(Generic[Result]):
         """Drops the work in hand and ends the threads. A later `result` starts afresh."""
         self._pending.clear()
         if self._pool:
-            self._pool = None
+            self._pool, self.cancelled = None, threading.Event()
             self._stop()
 
     def _running_pool(self) -> concurrent.futures.ThreadPoolExecutor:
         if self._pool is None:
             self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "rwrl_data")
-            self._stop = weakref.finalize(self, _stop, self._pool, self._process)
+            self._stop = weakref.finalize(self, _stop, self._pool, self.cancelled, self._process)
         return self._pool
 
 
-def _stop(pool: concurrent.futures.ThreadPoolExecutor, process: int) -> None:
+def _stop(
+    pool: concurrent.futures.ThreadPoolExecutor, cancelled: threading.Event, process: int
+) -> None:
     if process == os.getpid():
+        cancelled.set()
         # The garbage collector may call this on a worker, which can't wait for itself.
         on_worker = threading.current_thread().name.startswith("rwrl_data")
         pool.shutdown(wait=not on_worker, cancel_futures=True)

@@ -1,5 +1,6 @@
 """`ReplayBuffer`."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +19,14 @@ from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.manifest import Manifest
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.saving import write_dataset
+from rwrl_data.replay.collector import ENVIRONMENT
 from rwrl_data.replay.fitting import Fitter, fitted_blocks, layout_of
 from rwrl_data.replay.ring import Ring
 from rwrl_data.views.transitions import transitions
 from rwrl_data.views.view import Rng
 
 _KEY = "replay_buffer"
-# In an episode's info: which of a collector's environments it is from, and that it was not joined.
-_ENVIRONMENT, _APART = "environment", "apart"
+_APART = "replay_buffer_apart"  # In a saved episode's info: it was not joined to the one before.
 
 
 class ReplayBuffer(Ring):
@@ -44,6 +45,7 @@ class ReplayBuffer(Ring):
         first = example_transition
         layout = first.layout if isinstance(first, Episodes) else layout_of(first)
         super().__init__(layout, whole_number("capacity", capacity))
+        self.metadata = dict(first.metadata) if isinstance(first, Episodes) else {}
         self._environment: Any = None
         self._prepare()
         if isinstance(first, Episodes):
@@ -86,10 +88,14 @@ class ReplayBuffer(Ring):
         """
         if not isinstance(episodes, Episodes):
             raise TypeError(f"extend takes Episodes, not a {type(episodes).__name__}.")
+        overflows = episodes.num_transitions > self.capacity
+        if overflows:  # Episodes that would be evicted at once aren't worth casting.
+            ends = episodes.catalog.transition_offsets[1:]
+            episodes = episodes[int((ends <= episodes.num_transitions - self.capacity).sum()) :]
         blocks, catalog = fitted_blocks(episodes, self.layout), episodes.catalog
         observed = [self.layout.view(blocks, x) for x in self.layout.leaves if x.per_observation]
         evicted = max(episodes.num_transitions - self.capacity, 0)
-        if evicted:
+        if overflows:
             self.clear()
         for index in np.flatnonzero(catalog.transition_offsets[1:] > evicted):
             skipped = max(evicted - int(catalog.transition_offsets[index]), 0)
@@ -99,9 +105,10 @@ class ReplayBuffer(Ring):
                 continue
             step = int(catalog.first_steps[index]) + skipped
             info = catalog.info[index]
-            is_same_stream = info.get(_ENVIRONMENT) == self._environment and not info.get(_APART)
+            environment = info.get(ENVIRONMENT) if type(info.get(ENVIRONMENT)) is int else None
+            is_same_stream = environment == self._environment and info.get(_APART) is not True
             goes_on = self._is_open and is_same_stream and step == self._next_step()
-            self._environment = info.get(_ENVIRONMENT)
+            self._environment = environment
             if not (goes_on and self._continues([rows[row, ...] for rows in observed])):
                 self._begin_episode(step)
             self._write_run([block[row : row + count + 1] for block in blocks])
@@ -112,11 +119,17 @@ class ReplayBuffer(Ring):
         """One-step transitions with the stored extras, drawn uniformly with replacement."""
         return self._view.sample(batch_size, rng=self._rng if rng is None else rng)
 
+    def episodes(self) -> Episodes:
+        """A copy of all that is held, oldest first, with the buffer's `metadata`."""
+        held = self._copy(0, self._catalog())
+        held.metadata = dict(self.metadata)
+        return held
+
     def clear(self) -> None:
         self._forget()
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Writes a folder of shards, whole or not at all. `rd.load` reads it too.
+        """Writes a folder of shards, whole or not at all. A long episode is cut into pieces.
 
         An earlier buffer there is replaced; any other dataset only with `overwrite`.
         """
@@ -129,7 +142,7 @@ class ReplayBuffer(Ring):
         write_dataset(
             self._raw_episodes(),
             self.layout,
-            {_KEY: {"capacity": self.capacity}},
+            {**self.metadata, _KEY: {"capacity": self.capacity}},
             target,
             episodes_per_shard=None,
             overwrite=overwrite or (found is not None and _KEY in found.metadata),
@@ -148,9 +161,13 @@ class ReplayBuffer(Ring):
                 "Use rd.ReplayBuffer(rd.load(path), capacity)."
             )
         buffer = cls(Episodes(dataset.layout, dataset.layout.allocate(0), Catalog.of([])), capacity)
+        buffer.metadata = {key: x for key, x in dataset.metadata.items() if key != _KEY}
         for piece in dataset.pieces():
             buffer.extend(piece)
         return buffer
+
+    def __copy__(self) -> "ReplayBuffer":
+        return copy.deepcopy(self)  # Two buffers on the same rows would ruin each other.
 
     def __getstate__(self) -> dict[str, Any]:
         # For a DataLoader's workers. A copied view of a block would no longer be one.
@@ -198,13 +215,17 @@ class ReplayBuffer(Ring):
         for block, run in zip(self.blocks, runs, strict=True):
             block[rows] = run
         self._advance(len(rows) - 1)
-        self._rewards[self._closing_row] = self._discounts[self._closing_row] = 0
+        # If the source lacks its final observation, this row held a step that isn't kept.
+        closing = self._closing_row
+        self._rewards[closing] = self._discounts[closing] = 0
+        for values, filler in self._stepped:
+            values[closing, ...] = values[closing - 1] if filler is None else filler
 
     def _raw_episodes(self) -> Iterator[RawEpisode]:
         """A long episode comes in pieces, which fit a record, and which `extend` joins again."""
         most, transition = max(PIECE_BYTES // self.layout.row_bytes, 1), 0
         for entry in self._catalog().entries():
-            info = {_ENVIRONMENT: self._environment, _APART: True}
+            info = {ENVIRONMENT: self._environment, _APART: True}
             while entry.length:
                 count = min(entry.length, most)
                 # A discount of 0 at a piece's end would read as a termination.

@@ -15,12 +15,13 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import counted
+from rwrl_data.core.flat_arrays import rows_differ
 from rwrl_data.core.json_values import from_json, to_json
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.packing import Packer
 from rwrl_data.core.samples import Transition
-from rwrl_data.replay.step_fitting import fitted, flags, leaves_of, same_rows, scalars
+from rwrl_data.replay.step_fitting import fitted, flags, leaves_of, scalars
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
 from rwrl_data.replay.step_queue import StepQueue
 from rwrl_data.replay.vector_steps import (
@@ -31,6 +32,7 @@ from rwrl_data.replay.vector_steps import (
     split_infos,
 )
 
+ENVIRONMENT = "environment"  # In an episode's info: which of several it is from.
 _OBSERVATION, _ACTION, _STATE = ("observation",), ("action",), ("extras", POLICY_STATE)
 _FLOAT = np.dtype(np.float32)
 _Fields = dict[Path, dict[Path, Leaf]]
@@ -168,13 +170,17 @@ class Collector:
         if self._autoreset == NEXT_STEP:
             self._resetting = ended
 
-    def take(self, *, steps: int | None = None) -> Episodes:
+    def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
         """Hands over the oldest `steps` steps, by default all, and keeps the rest.
 
         Episodes are ordered by environment, then by time. One that is cut is unfinished, and goes
         on in a later round with the right `first_step`. With `num_envs`, an episode's info has its
-        `environment`.
+        `environment`. With `ended`, only episodes that can't go on are handed over, so none is cut.
         """
+        if ended:
+            if steps is not None:
+                raise ValueError("Take either a number of steps or the ended episodes, not both.")
+            steps = self._put_ended_first()
         count = len(self) if steps is None else whole_number("steps", steps, minimum=0)
         if count > len(self):
             raise ValueError(f"Can't take {counted(count, 'step')}: {self!r} has too few.")
@@ -218,6 +224,16 @@ class Collector:
         for env in np.flatnonzero(flags(mask, "mask", self._width)):
             self._open[env], self._resetting[env] = None, False
 
+    def _put_ended_first(self) -> int:
+        """Reorders the steps that wait, and returns the number of those in ended episodes."""
+        is_open = np.array([run is self._open[run.env] for run, _ in self._steps], bool)
+        if is_open.any() and not is_open.all():
+            order = np.argsort(is_open, kind="stable")
+            for column in self._queue.front(len(self)).values():
+                column[...] = column[order]
+            self._steps = [self._steps[row] for row in order]
+        return int((~is_open).sum())
+
     def _split(self, infos: Any, name: str, envs: Array) -> list[Mapping[str, Any]]:
         if self._num_envs is None and not isinstance(infos, Mapping | None):
             raise TypeError(f"{name} must be a dict, not {type(infos).__name__}.")
@@ -246,7 +262,7 @@ class Collector:
         """A copy that can be saved, with arrays for tensors."""
         if not episode_info:
             return {}
-        if self._num_envs is not None and "environment" in episode_info:
+        if self._num_envs is not None and ENVIRONMENT in episode_info:
             raise ValueError("'episode_info:environment' is a reserved name.")
         plain = nests.map_leaves(
             lambda x: as_array(x, "episode_info") if hasattr(x, "__array__") else x, episode_info
@@ -262,7 +278,7 @@ class Collector:
         }
         same = {"observation": np.ones(len(envs), bool), "extras": np.ones(len(envs), bool)}
         for path, latest in self._latest.items():
-            same[path[0]] &= same_rows(latest[envs], before[path])
+            same[path[0]] &= ~rows_differ(latest[envs], before[path])
             latest[envs] = after[path]
         runs = []
         for row, env in enumerate(envs.tolist()):
@@ -270,7 +286,7 @@ class Collector:
             if run is None or not same["extras"][row]:
                 opening = {path: x[row : row + 1].copy() for path, x in before.items()}
                 if run is None:
-                    run = _Run(env, opening, 0, {"environment": env} if self._num_envs else {})
+                    run = _Run(env, opening, 0, {ENVIRONMENT: env} if self._num_envs else {})
                 else:  # An observation has room for one policy state, so the episode is cut here.
                     run = _Run(env, opening, run.first_step + run.length, dict(run.info))
                 self._open[env] = run

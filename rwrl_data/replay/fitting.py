@@ -8,6 +8,7 @@ import numpy as np
 from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array, as_array
 from rwrl_data.core.casting import cast
+from rwrl_data.core.columns import check_paths
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
@@ -90,7 +91,7 @@ class Fitter:
     def _check_keys(self, transition: Transition) -> None:
         fields = {**transition._asdict(), "extras": transition.extras or {}}
         given = nests.flatten(fields).keys() - {REWARD, DISCOUNT}
-        _check_paths(list(given), self._paths)
+        check_paths(given, self._paths)
 
 
 def fitted_blocks(episodes: Episodes, layout: Layout) -> Sequence[Array]:
@@ -99,7 +100,7 @@ def fitted_blocks(episodes: Episodes, layout: Layout) -> Sequence[Array]:
         return episodes.blocks
     given = {leaf.path: leaf for leaf in episodes.layout.leaves}
     wanted = [leaf.path for leaf in layout.leaves]
-    _check_paths([path for path in given if path[0] != "extras" or path in wanted], wanted)
+    check_paths([path for path in given if path[0] != "extras" or path in wanted], wanted)
     blocks = layout.allocate(len(episodes.blocks[0]))
     for leaf in layout.leaves:
         theirs = given[leaf.path]
@@ -108,15 +109,6 @@ def fitted_blocks(episodes: Episodes, layout: Layout) -> Sequence[Array]:
         rows = episodes.layout.view(episodes.blocks, theirs)
         layout.view(blocks, leaf)[...] = cast(rows, rows.shape, leaf.dtype, leaf.name)
     return blocks
-
-
-def _check_paths(given: Sequence[Path], wanted: Sequence[Path]) -> None:
-    faults = [f"{nests.path_name(path)!r} is missing" for path in wanted if path not in given]
-    faults += [f"{nests.path_name(path)!r} is unexpected" for path in given if path not in wanted]
-    if faults:
-        raise ValueError(
-            f"{' and '.join(faults[:4])}: keys must be those of the buffer's example."
-        ) from None
 
 
 def _as_transition(value: Any) -> Transition:

@@ -1,10 +1,13 @@
 """The newest transitions of one stream, on a ring of packed rows."""
 
+import itertools
+
 import numpy as np
 
 from rwrl_data.core.arrays import Array, offsets, ranges
 from rwrl_data.core.catalog import UNFINISHED, Catalog
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.fingerprint import fingerprint
 from rwrl_data.core.layout import REWARD, Layout
 from rwrl_data.core.returns import discounted_sums
 from rwrl_data.core.source import Places, Source
@@ -68,11 +71,13 @@ class Ring(Source):
 
     @property
     def fingerprint(self) -> str:
-        return self.episodes().fingerprint
-
-    def episodes(self) -> Episodes:
-        """A copy of all that is held, oldest first."""
-        return self._copy(0, self._catalog())
+        catalog, size = self._catalog(), len(self.blocks[0])
+        first = self.rows_of(np.zeros(1, np.intp))[0]
+        rows = (first + np.arange(catalog.row_offsets[-1])) % size
+        parts = np.array_split(rows, 1 + len(rows) * self.layout.row_bytes // 2**24)
+        values = (block.take(part, axis=0) for block in self.blocks for part in parts)
+        columns = (catalog.lengths, catalog.endings, catalog.first_steps)
+        return fingerprint([x.name for x in self.layout.leaves], itertools.chain(columns, values))
 
     def _copy(self, transition: int, catalog: Catalog) -> Episodes:
         """The episodes of `catalog`, which start at this transition."""

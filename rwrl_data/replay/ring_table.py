@@ -30,7 +30,7 @@ class RingTable(Records):
             path: np.empty((self._capacity, *leaf.shape), leaf.dtype)
             for path, leaf in leaves_of_dict(example, "The example").items()
         }
-        self._added = 0
+        self._added = self._cleared = 0
 
     @classmethod
     def from_table(cls, table: Records | Mapping[str, Nest], capacity: int) -> "RingTable":
@@ -46,6 +46,10 @@ class RingTable(Records):
     @property
     def capacity(self) -> int:
         return self._capacity
+
+    @property
+    def version(self) -> int:
+        return self._cleared + self._added
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
@@ -65,7 +69,7 @@ class RingTable(Records):
 
     def clear(self) -> None:
         """Forgets all records."""
-        self._added = 0
+        self._added, self._cleared = 0, self.version + 1
 
     def read(self, indices: Array) -> dict[str, Any]:
         return super().read(self._slots(indices))

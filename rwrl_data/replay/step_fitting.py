@@ -8,6 +8,7 @@ import numpy as np
 from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array, as_array
 from rwrl_data.core.casting import cast
+from rwrl_data.core.columns import check_paths
 from rwrl_data.core.layout import Leaf
 from rwrl_data.core.nests import Nest, Path
 
@@ -28,10 +29,7 @@ def fitted(
 ) -> dict[Path, Array]:
     """A row for each of `envs`, by the leaf's path. `leaves` is keyed by the path within `nest`."""
     given = {} if nest is None else nests.flatten(nest)
-    for path in (*leaves, *given):
-        if path not in given or path not in leaves:
-            fault = "unexpected" if path in given else "missing"
-            raise ValueError(f"{nests.path_name((name, *path))!r} is {fault}.")
+    check_paths([(name, *path) for path in given], [(name, *path) for path in leaves])
     rows = {}
     for path, leaf in leaves.items():
         value, label = given[path], nests.path_name((name, *path))
@@ -61,12 +59,3 @@ def flags(value: Any, name: str, count: int) -> Array:
     if isinstance(value, bool):
         return np.full(count, value)
     return cast(scalars(value, name, count), (count,), np.dtype(bool), name)
-
-
-def same_rows(first: Array, second: Array) -> Array:
-    """A mask of the rows that are equal. NaN equals NaN."""
-    equal = first == second
-    if first.dtype.kind == "f" and not equal.all():
-        equal |= np.isnan(first) & np.isnan(second)
-    same: Array = np.all(equal, axis=tuple(range(1, first.ndim)))
-    return same

@@ -1,7 +1,7 @@
 """Views on views, for learning from pixels. They change the batch, never the stored frames."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.casting import cast
 from rwrl_data.core.errors import unknown_name
+from rwrl_data.core.layout import Leaf
+from rwrl_data.core.samples import Window
 from rwrl_data.core.selection import Names, as_names
 from rwrl_data.views.view import Rng, View
 
@@ -24,6 +26,13 @@ class Pair(NamedTuple):
 
 def paired(view: View[Any]) -> View[Pair]:
     """Each of the view's samples, and a second one drawn uniformly, as a `Pair`."""
+    inner = view
+    while isinstance(inner, _Augmented):
+        if isinstance(inner, _Distracted):
+            raise ValueError(
+                "Pair first, so that both get one patch: distracted(paired(view), ...)."
+            )
+        inner = inner.inner
     return _Paired(view, {"paired": True})
 
 
@@ -51,9 +60,9 @@ def distracted(
         size: the patch's side, in pixels.
         value: a number, or one for each channel.
         position: the (row, column) of its top left corner. By default each row draws one.
-        keys: the leaves to change. By default all images.
+        keys: the leaves to change. By default the uint8 images, or else those of three axes.
         axes: those of height and width, from the end. By default (-3, -2), and for an image
-            of two axes (-2, -1), which stacked grey or channel-first images also need.
+            of two axes (-2, -1), which channel-first images also need.
     """
     return _Distracted(view, whole_number("size", size), value, position, keys, axes)
 
@@ -62,20 +71,23 @@ class _Augmented(View[Any]):
     def __init__(self, view: View[Any], options: dict[str, Any]) -> None:
         if not isinstance(view, View):
             raise TypeError(f"Expected a view, such as rd.transitions gives, not {view!r}.")
-        self._view, self._options, self.is_fixed = view, options, view.is_fixed
+        self.stored_leaves: Sequence[Leaf] = getattr(view, "stored_leaves", ())
+        if not self.stored_leaves and not isinstance(self, _Paired):
+            raise TypeError(f"Expected transitions or windows with flat=False, not {view!r}.")
+        self.inner, self._options, self.is_fixed = view, options, view.is_fixed
 
     @abc.abstractmethod
     def _change(self, batch: Any, size: int, rng: np.random.Generator) -> Any: ...
 
     def __len__(self) -> int:
-        return len(self._view)
+        return len(self.inner)
 
     @property
     def version(self) -> int:
-        return self._view.version
+        return self.inner.version
 
     def identity(self) -> dict[str, Any]:
-        inner = self._view.identity()
+        inner = self.inner.identity()
         return {**inner, "augmentations": [*inner.get("augmentations", []), self._options]}
 
     def read(self, indices: Array) -> Any:
@@ -83,16 +95,16 @@ class _Augmented(View[Any]):
 
     def draw(self, indices: Array, rng: Rng | np.random.SeedSequence) -> Any:
         generator = np.random.default_rng(rng)
-        return self._change(self._view.draw(indices, generator), len(indices), generator)
+        return self._change(self.inner.draw(indices, generator), len(indices), generator)
 
     def sample(self, batch_size: int, *, rng: Rng = None) -> Any:
         generator = np.random.default_rng(rng)
-        return self._change(self._view.sample(batch_size, rng=generator), batch_size, generator)
+        return self._change(self.inner.sample(batch_size, rng=generator), batch_size, generator)
 
 
 class _Paired(_Augmented):
     def _change(self, batch: Any, size: int, rng: np.random.Generator) -> Pair:
-        return Pair(batch, self._view.sample(size, rng=rng) if size else batch)
+        return Pair(batch, self.inner.sample(size, rng=rng) if size else batch)
 
 
 class _Scaled(_Augmented):
@@ -100,13 +112,21 @@ class _Scaled(_Augmented):
         if isinstance(batch, Pair):
             return Pair(*(self._change(part, size, rng) for part in batch))
 
-        def scale(leaf: Array) -> Array:
-            is_image = leaf.dtype == np.uint8 and leaf.ndim - batch.reward.ndim >= 2
-            return np.divide(leaf, 255, dtype=np.float32) if is_image else leaf
+        images = {leaf.path[1:] for leaf in self.stored_leaves if leaf.is_image}
 
-        names = ("observation", "next_observation")
+        def scale(observation: Any) -> Any:
+            return nests.unflatten(
+                (
+                    path,
+                    np.divide(x, 255, dtype=np.float32)
+                    if path in images and x.dtype == np.uint8
+                    else x,
+                )
+                for path, x in nests.flatten(observation).items()
+            )
+
         return batch._replace(
-            **{name: nests.map_leaves(scale, getattr(batch, name)) for name in names}
+            observation=scale(batch.observation), next_observation=scale(batch.next_observation)
         )
 
 
@@ -149,19 +169,24 @@ class _Distracted(_Augmented):
         return batch
 
     def _images(self, batch: Any) -> Iterator[tuple[str, Array, int]]:
-        """Each image's name, array and number of axes within a step."""
+        """Each image's name, array and number of axes as stored. Afterwards, padding is blanked."""
         if isinstance(batch, Pair):
             for part in batch:
                 yield from self._images(part)
             return
+        possible = {nests.path_name(x.path[1:]): x for x in self.stored_leaves if len(x.shape) >= 2}
+        names = (
+            self._keys
+            or [n for n, x in possible.items() if x.is_image]
+            or [n for n, x in possible.items() if len(x.shape) == 3]
+        )
+        if not names:
+            raise ValueError("The observation has no image. Name a leaf with keys=.")
         for observation in (batch.observation, batch.next_observation):
-            leaves = {nests.path_name(p): x for p, x in nests.flatten(observation).items()}
-            ranks = {name: leaf.ndim - batch.reward.ndim for name, leaf in leaves.items()}
-            possible = [name for name, rank in ranks.items() if rank >= 2]
-            usual = [name for name in possible if leaves[name].dtype == np.uint8 or ranks[name] > 2]
-            if not possible:
-                raise ValueError("No leaf of the observation is an image, with at least two axes.")
-            for name in self._keys or usual or possible:
+            for name in names:
                 if name not in possible:
                     raise unknown_name("image", name, possible)
-                yield name or "observation", leaves[name], ranks[name]
+                image = nests.flatten(observation)[possible[name].path[1:]]
+                yield name or "observation", image, len(possible[name].shape)
+                if isinstance(batch, Window):
+                    image[~batch.mask] = 0

@@ -77,12 +77,9 @@ class Transitions(View[Transition]):
         self._observation = (flat_reader if fields.flat else nest_reader)(
             layout, fields.observation
         )
-        self._images = {
-            x.path[1:]
-            for x in fields.observation.leaves
-            if x.dtype == np.uint8 and len(x.shape) >= 2
-        }
-        if frames and (fields.flat or not self._images):
+        self.stored_leaves = () if fields.flat else fields.observation.leaves
+        self._images = {leaf.path[1:] for leaf in self.stored_leaves if leaf.is_image}
+        if frames and not self._images:
             raise ValueError("frame_stack needs a uint8 image in the observation, and flat=False.")
         self._action = nest_reader(layout, fields.action)
         self._reward = leaf_reader(layout, *layout.under(*REWARD))

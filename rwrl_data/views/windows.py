@@ -50,6 +50,7 @@ def without_last_steps(view: Transitions) -> View[Transition]:
 class _FromStarts(View[Sample]):
     def __init__(self, steps: Transitions, starts: Starts, /, **options: Any) -> None:
         self.source, self.is_fixed = steps.source, steps.is_fixed
+        self.stored_leaves = steps.stored_leaves
         self._steps, self._starts, self._options = steps, starts, options
 
     @abc.abstractmethod

@@ -75,7 +75,9 @@ def list_sets(
         require(_CLIENTS[scheme], "download", f"Reading {source}")
     root = Location.of(source)
     top = _entries(root)
-    found = {(name,): top[name] for name in top if name.startswith(CHALLENGE_PREFIX)}
+    found: dict[tuple[str, ...], Location] = {
+        (name,): top[name] for name in top if name.startswith(CHALLENGE_PREFIX)
+    }
     if not found:
         raise FileNotFoundError(
             f"{root} has no {CHALLENGE_PREFIX}* folder. It holds: {listing(top.values())}."

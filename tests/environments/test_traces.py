@@ -7,6 +7,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.environments.simulator import mujoco
+from tests.support import replay_errors
 
 
 @pytest.fixture(scope="module")
@@ -47,19 +48,6 @@ def test_the_suites_traces_are_met(traces, domain):
         assert len(missed) <= 2
         missed = [name for name in missed if "insert_peg" not in name]
     assert errors and not missed, errors
-
-
-def replay_errors(episode):
-    """Sets our cartpole to each observation, and compares the velocity after that step's action."""
-    env, errors = rd.environment(None, "cartpole", "swingup"), []
-    position, velocity = episode.observation["position"], episode.observation["velocity"]
-    env.reset()
-    for t, action in enumerate(episode.action):
-        with env.physics.reset_context():
-            env.physics.data.qpos[:] = position[t, 0], np.arctan2(position[t, 2], position[t, 1])
-            env.physics.data.qvel[:] = velocity[t]
-        errors.append(np.abs(env.step(action).observation["velocity"] - velocity[t + 1]).max())
-    return np.array(errors)
 
 
 def test_the_real_episode_replays(real_rwrl):

@@ -145,13 +145,16 @@ def test_a_draw_does_no_more_work_in_a_large_buffer():
 @given(st.integers(0, 10**6), st.integers(1, 60))
 def test_any_episodes_keep_their_newest_transitions_through_a_save(seed, capacity):
     listed = random_episodes(seed)
-    extras = [x for x in extras_of(listed) if x not in ("episode_index", "return_to_go")]
+    extras = [
+        x for x in extras_of(listed) if x not in ("episode_index", "return_to_go", "next_action")
+    ]
     buffer = rd.ReplayBuffer(rd.Episodes.from_episodes(listed), capacity)
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setattr("rwrl_data.replay.buffer.PIECE_BYTES", 3 * buffer.layout.row_bytes)
         buffer.save(folder)
         loaded = rd.ReplayBuffer.load(folder)
     assert_same_episodes(loaded.episodes(), buffer.episodes())
+    assert loaded.fingerprint == buffer.fingerprint
     expected = list(itertools.chain(*reference_transitions(listed, 3, extras=extras)))[-capacity:]
     found, expected = rd.transitions(buffer, n_step=3, extras=extras)[:], stack(expected)
     for batch in (found, expected):  # A cut at a discount of 0 makes an episode terminated.

@@ -156,3 +156,17 @@ def test_a_failed_first_step_fixes_no_spec_and_too_many_steps_are_refused():
     with pytest.raises(ValueError, match="Can't take 2 steps"):
         collector.take(steps=2)
     assert collector.take().num_transitions == 1
+
+
+def test_ended_episodes_reach_a_buffer_whole():
+    collector, buffer = (
+        rd.Collector(num_envs=2),
+        rd.ReplayBuffer(rd.Transition(0.0, 0.0, 0, 1, 0.0), 99),
+    )
+    for t in range(12):
+        x = np.array([t, 100.0 + t])
+        collector.add(x, x, [1, 100], x + 1, truncated=[t % 4 == 3, t % 5 == 4])
+        buffer.extend(collector.take(ended=True))
+    assert list(buffer.episodes().returns()) == [4, 500, 4, 500, 4]
+    assert buffer.episodes()[3].action.tolist() == [105, 106, 107, 108, 109]
+    assert collector.take()[0].observation.tolist() == [110, 111, 112]

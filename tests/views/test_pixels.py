@@ -91,3 +91,14 @@ def test_random_views_resume_exactly(source):
 def test_a_bad_patch_is_refused(source, options, message):
     with pytest.raises(ValueError, match=message):
         rd.distracted(rd.transitions(source), **{"size": 2, "value": 0, **options})
+
+
+def test_a_patch_finds_stacked_grey_frames_and_spares_states_and_padding():
+    observation = {"grey": np.zeros((3, 8, 8), np.uint8), "state": np.zeros((3, 3, 3), "f4")}
+    episodes = rd.Episodes.from_episodes([rd.Episode(observation, [0, 0], [0, 0], [1, 1])])
+    view = rd.scaled(rd.windows(episodes, 3, pad=True, frame_stack=4))
+    found = rd.distracted(view, 2, 1.0)[0].observation
+    assert found["grey"].sum((2, 3)).tolist() == [[4] * 4, [4] * 4, [0] * 4]
+    assert not found["state"].any()
+    with pytest.raises(ValueError, match="Pair first"):
+        rd.paired(rd.distracted(view, 2, 1.0))

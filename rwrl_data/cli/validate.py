@@ -1,0 +1,25 @@
+"""Report every fault of a dataset with its place, and exit with 1 if there is any."""
+
+import argparse
+
+from rwrl_data.cli import options
+from rwrl_data.core.errors import counted
+from rwrl_data.workflows.validation import validate
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_path(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    faults = 0
+
+    def report(fault: str) -> None:
+        nonlocal faults
+        faults += 1
+        print(fault)
+
+    episodes = validate(arguments.path, report, split=arguments.split)
+    found = counted(faults, "fault") if faults else "No faults"
+    print(f"{found}; {counted(episodes, 'episode')} read.")
+    return int(faults > 0)

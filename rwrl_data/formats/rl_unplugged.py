@@ -1,0 +1,67 @@
+"""RL Unplugged's Control Suite and Locomotion episodes.
+
+They are RWRL records but for three things: '/' separates levels, some features are single values
+or camera frames, and row t holds the action that is *taken at* observation t.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.arrays import text_array
+from rwrl_data.core.catalog import Entry
+from rwrl_data.core.errors import DataError, in_record
+from rwrl_data.core.layout import Layout, Leaf
+from rwrl_data.core.nests import DELIMITER
+from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.formats.example import Feature
+from rwrl_data.formats.files import Location
+from rwrl_data.formats.rwrl_record import RecordCodec, count_rows
+from rwrl_data.formats.sharded import FirstRecord, Shard, ShardedDataset
+
+_FRAME = (64, 64, 3)
+_STEP_FIELDS = ("observation", "action", "reward", "discount", "step_type")
+
+
+def is_rl_unplugged(features: Mapping[str, Feature]) -> bool:
+    return any(key.startswith("observation/") for key in features)
+
+
+class RlUnplugged(ShardedDataset):
+    format = "RL Unplugged"
+
+    def __init__(self, files: Sequence[Location], first: FirstRecord) -> None:
+        self.files, self.metadata = files, {}
+        self.shards = [Shard(file, file.size()) for file in files]
+        name, number, features = first
+        with in_record(name, number):
+            steps, _ = _split(features)
+            cameras = [key for key, values in steps.items() if isinstance(values, list)]
+            numbers = RecordCodec.inferred({k: x for k, x in steps.items() if k not in cameras})
+        frames = [
+            Leaf(tuple(key.split(DELIMITER)), _FRAME, np.dtype(np.uint8), True) for key in cameras
+        ]
+        self.layout = Layout([*numbers.layout.leaves, *frames])
+        self._codec = RecordCodec(self.layout, numbers.keys)
+
+    def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
+        steps, info = _split(features)
+        leaves, found = self._codec.decode(steps, None)
+        return leaves, found._replace(info=info)
+
+
+def _split(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], dict[str, Any]]:
+    """The features of steps as an RWRL record would hold them, and the episode's single values."""
+    rows, steps, info = count_rows(features), {}, {}
+    for key, values in features.items():
+        field = key.split("/")[0]
+        if field not in _STEP_FIELDS and len(values) == 1:
+            info[key] = (text_array(values) if isinstance(values, list) else values).item()
+        elif isinstance(values, list) and values and field != "observation":
+            raise DataError(f"{key!r} is a list of bytes, but no camera of the observation.")
+        elif any(values) if isinstance(values, list) else len(values):  # Some are empty.
+            if field == "action" and not isinstance(values, list):
+                values = np.roll(values, len(values) // rows)
+            steps[key.replace("/", DELIMITER)] = values
+    return steps, info

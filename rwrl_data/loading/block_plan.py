@@ -1,0 +1,82 @@
+"""Which episodes a stream holds together, within its budget of memory."""
+
+import math
+import re
+import threading
+
+import numpy as np
+
+from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.arrays import TEXT, Array
+from rwrl_data.loading.order import Order
+from rwrl_data.loading.record_index import RecordIndex
+
+_UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
+_UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
+
+# Two blocks are held at once. The rest is for batches, the record in hand and the allocator.
+_BLOCK_SHARE = 0.4
+# Beside its values, each step has a place in the order, and each episode an entry.
+_STEP_BYTES, _EPISODE_BYTES = 24, 600
+
+
+def parse_bytes(memory: str | int) -> int:
+    """'1GB', '1.5 GiB' or a number of bytes."""
+    if not isinstance(memory, str):
+        return whole_number("memory", int(memory) if isinstance(memory, float) else memory)
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([KMGT]I?|)B?\s*", memory.upper())
+    if not match:
+        raise ValueError(
+            f"memory must be like '1GB', '512 MiB' or a number of bytes, not {memory!r}."
+        )
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+class BlockPlan:
+    """Each epoch deals the reader's episodes, at random, into blocks of about equal size."""
+
+    def __init__(self, index: RecordIndex, order: Order, memory: int) -> None:
+        self._order = order
+        reader, readers = order.shard
+        self._records = np.arange(reader, len(index.lengths), readers)
+        order.refuse_empty_share(len(self._records), "episodes")
+        self.rows, self._sizes = _rows_and_sizes(index, self._records)
+        limit, largest = int(memory * _BLOCK_SHARE), int(self._sizes.max(initial=0))
+        if 2 * largest > limit:
+            raise ValueError(
+                f"memory is {memory:,} bytes, but episodes of {largest:,} bytes need at least "
+                f"{math.ceil(2 * largest / _BLOCK_SHARE):,}."
+            )
+        total = int(self._sizes.sum())
+        self.blocks_per_epoch = 1 if total <= limit else math.ceil(total / (limit - largest))
+        # A gzipped shard is read from its start each time, so its records travel in runs: few
+        # enough to bound that work, and small enough to mix.
+        passed = np.cumsum(self._sizes) // max(limit // 32, 1)
+        shards = index.shard_of[self._records]
+        opens_run = (np.diff(passed, prepend=-1) != 0) | (np.diff(shards, prepend=-1) != 0)
+        self._run_of = np.cumsum(opens_run | ~index.is_gzipped[self._records]) - 1
+        self._dealt: tuple[int, Array, Array] | None = None
+
+    def block(self, number: int) -> tuple[Array, int]:
+        """The records of a block, ascending, and about how many rows they take."""
+        epoch, within = divmod(number, self.blocks_per_epoch)
+        if self._dealt is None or self._dealt[0] != epoch:
+            places = self._order.permutation(int(self._run_of.max(initial=0)) + 1, epoch)
+            dealt = np.argsort(places[self._run_of], kind="stable")
+            before = np.cumsum(self._sizes[dealt]) - self._sizes[dealt]
+            self._dealt = epoch, dealt, before * self.blocks_per_epoch // max(self._sizes.sum(), 1)
+        _, dealt, block_of = self._dealt
+        members = np.sort(dealt[slice(*np.searchsorted(block_of, [within, within + 1]))])
+        return self._records[members], int(self.rows[members].sum())
+
+
+def _rows_and_sizes(index: RecordIndex, records: Array) -> tuple[Array, Array]:
+    """What each record takes in memory, going by the longest one's rows for each byte."""
+    if not len(records):
+        return records, records
+    layout, lengths = index.dataset.layout, index.lengths[records]
+    [(_, entry)] = index.episodes(records[[lengths.argmax()]], threading.Event())
+    rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
+    strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
+    text = lengths + rows * strings * 64 if strings else 0
+    return rows, rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text

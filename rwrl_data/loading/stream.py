@@ -1,0 +1,239 @@
+"""NumPy batches from shards that are larger than memory."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rwrl_data.core.arrays import Array
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.selection import Names
+from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.sharded import ShardedDataset
+from rwrl_data.loading.batches import joined, read_batches, sample_bytes
+from rwrl_data.loading.block_plan import BlockPlan, parse_bytes
+from rwrl_data.loading.order import Order
+from rwrl_data.loading.read_ahead import Job, ReadAhead
+from rwrl_data.loading.record_index import RecordIndex
+from rwrl_data.loading.state import check_state
+from rwrl_data.views.transitions import transitions
+from rwrl_data.views.view import View
+from rwrl_data.views.windows import windows
+
+_CHUNK_BYTES = 2**22
+
+
+def stream(
+    path: PathLike,
+    batch_size: int,
+    *,
+    memory: str | int = "1GB",
+    n_step: int = 1,
+    gamma: float = 0.99,
+    flat: bool = False,
+    keys: Names | None = None,
+    extras: Names = (),
+    frame_stack: int | None = None,
+    length: int | None = None,
+    stride: int = 1,
+    pad: bool = False,
+    seed: int | None = 0,
+    shuffle: bool = True,
+    epochs: int | None = None,
+    shard: tuple[int, int] = (0, 1),
+    drop_remainder: bool = False,
+    split: str | None = None,
+    allow_missing: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> "Stream":
+    """An iterator of batches from shards, within a budget of `memory`.
+
+    Each epoch deals all episodes at random into blocks. One block is shuffled and consumed while a
+    thread reads the next. With `length` the samples are windows, and otherwise transitions. The
+    options are those of `transitions`, `windows`, `batches` and `load`; readers get whole episodes.
+    """
+    order = Order.checked(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    shared: dict[str, Any] = {
+        "gamma": gamma,
+        "flat": flat,
+        "keys": keys,
+        "extras": extras,
+        "frame_stack": frame_stack,
+    }
+    if length is None and (stride != 1 or pad):
+        raise ValueError("stride and pad are for windows, and need length.")
+    if length is not None and n_step != 1:
+        raise ValueError("n_step is for transitions. Leave out either it or length.")
+    make_view: Callable[[Episodes], View[Any]] = functools.partial(
+        transitions, n_step=n_step, **shared
+    )
+    if length is not None:
+        make_view = functools.partial(windows, length=length, stride=stride, pad=pad, **shared)
+    budget, location = parse_bytes(memory), Location.of(path, storage_options)
+    dataset = open_dataset(location, split=split, allow_missing=allow_missing)
+    if not isinstance(dataset, ShardedDataset):
+        raise ValueError(
+            f"{location} is {dataset.format} data. Make shards with `rwrl-data convert`."
+        )
+    return Stream(dataset, make_view, order, budget, drawn_seed=seed is None)
+
+
+class _Block(NamedTuple):
+    view: View[Any]
+    records: Array
+
+
+class Stream(Iterator[Any]):
+    """See `stream`. Its thread ends with it, on an error, and on `close`."""
+
+    _ready: Iterator[Any]
+    _held: tuple[_Block, Array] | None
+
+    def __init__(
+        self,
+        dataset: ShardedDataset,
+        make_view: Callable[[Episodes], View[Any]],
+        order: Order,
+        memory: int,
+        drawn_seed: bool,
+    ) -> None:
+        self._make_view, self._order, self._memory = make_view, order, memory
+        self._drawn_seed, self._empty_view = drawn_seed, make_view(dataset.pack([], 0))
+        batch_bytes = sample_bytes(self._empty_view) * order.batch_size
+        self._chunk = max(min(_CHUNK_BYTES, memory // 40) // batch_bytes, 1) * order.batch_size
+        self._index = RecordIndex(dataset)
+        self._plan = BlockPlan(self._index, order, memory)
+        self._blocks: ReadAhead[_Block] = ReadAhead(threads=1, depth=1)
+        self._seek(0, 0)
+
+    def __next__(self) -> Any:
+        batch = next(self._ready, None)
+        if batch is not None:
+            self._position += self._order.batch_size
+            return batch
+        before = self._number, self._position
+        try:
+            return self._refill()
+        except StopIteration:
+            self.close()
+            raise
+        except BaseException:
+            self._seek(*before)  # So that no sample is lost if the caller tries again.
+            raise
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the blocks and ends the thread. Iterating again reads them anew."""
+        self._seek(self._number, self._position)
+
+    def get_state(self) -> dict[str, Any]:
+        """The position, as a small JSON-safe dict."""
+        return {**self._identity(self._order), "block": self._number, "position": self._position}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved position, by reading one block. Another run's state is refused."""
+        order = self._order.resuming(state) if self._drawn_seed else self._order
+        counters = check_state(state, self._identity(order), ("block", "position"))
+        self._order, self._plan = order, BlockPlan(self._index, order, self._memory)
+        self._seek(*counters)
+
+    def _identity(self, order: Order) -> dict[str, Any]:
+        own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-1"}
+        return {**order.identity(), **self._empty_view.identity(), **own}
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        return self._index.fingerprint()
+
+    def _seek(self, number: int, position: int) -> None:
+        self._blocks.close()
+        self._number, self._position, self._held, self._ready = number, position, None, iter(())
+
+    def _refill(self) -> Any:
+        """Reads some batches and gives the first, which may be made of several blocks."""
+        parts: list[Any] = []
+        size, empty_blocks = self._order.batch_size, 0
+        missing = size
+        while missing and self._hold():
+            assert self._held
+            left = len(self._held[1]) - self._position
+            if left >= size and not parts:
+                self._ready = iter(self._read(min(self._chunk, left - left % size), size))
+                self._position += size
+                return next(self._ready)
+            if left > 0:
+                count = min(left, missing)
+                parts += self._read(count, count)
+                self._position, missing = self._position + count, missing - count
+                continue
+            empty_blocks = 0 if len(self._held[1]) else empty_blocks + 1
+            if empty_blocks >= 2 * self._plan.blocks_per_epoch:  # That holds a whole epoch.
+                self._order.refuse_empty_share(0, "samples")
+            self._next_block()
+        if not parts or (missing and self._order.drop_remainder):
+            raise StopIteration
+        return joined(parts)
+
+    def _next_block(self) -> None:
+        self._number, self._position = self._number + 1, 0
+        if self._held and self._plan.blocks_per_epoch == 1 and self._job_is_due(self._number):
+            self._held = self._shuffled(self._held[0])  # The whole share is in memory already.
+        else:
+            self._held = None
+
+    def _hold(self) -> bool:
+        """Makes sure that the current block is in memory; false past the last one."""
+        if self._held is None:
+            block = self._blocks.result(self._number, self._job)
+            self._held = self._shuffled(block) if block else None
+        return self._held is not None
+
+    def _shuffled(self, block: _Block) -> tuple[_Block, Array]:
+        key = divmod(self._number, self._plan.blocks_per_epoch)
+        return block, self._order.permutation(len(block.view), *key)
+
+    def _read(self, count: int, batch_size: int) -> list[Any]:
+        assert self._held
+        (view, records), order = self._held
+        batches = read_batches(
+            view, order[self._position : self._position + count], batch_size, _NO_ENTROPY
+        )
+        for batch in batches:
+            if "episode_index" in batch.extras:
+                numbers = records[batch.extras["episode_index"]] * getattr(batch, "mask", 1)
+                batch.extras["episode_index"] = numbers
+        return batches
+
+    def _job_is_due(self, number: int) -> bool:
+        epochs = self._order.epochs
+        return epochs is None or number < epochs * self._plan.blocks_per_epoch
+
+    def _job(self, number: int) -> Job[_Block] | None:
+        is_needless = self._plan.blocks_per_epoch == 1 and number > self._number
+        if is_needless or not self._job_is_due(number):
+            return None
+        records, rows = self._plan.block(number)
+        return functools.partial(
+            _load, self._index, records, rows, self._make_view, self._blocks.cancelled
+        )
+
+
+_NO_ENTROPY = np.random.SeedSequence(0)  # These views draw nothing.
+
+
+def _load(
+    index: RecordIndex,
+    records: Array,
+    rows: int,
+    make_view: Callable[[Episodes], View[Any]],
+    cancelled: threading.Event,
+) -> _Block:
+    return _Block(make_view(index.dataset.pack(index.episodes(records, cancelled), rows)), records)

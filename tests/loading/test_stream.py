@@ -1,0 +1,180 @@
+import gc
+import itertools
+import json
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+import tree
+
+import rwrl_data as rd
+from tests.support import (
+    assert_same,
+    counter_values,
+    counters,
+    extras_of,
+    http_server,
+    join,
+    random_episodes,
+    run_python,
+)
+
+LENGTHS = [1, 7, 40] * 20
+SMALL = 30_000  # About ten blocks.
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "gzipped"])
+def folder(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("shards")
+    rd.save(counters(*LENGTHS), path, num_shards=6, compress=request.param)
+    return path
+
+
+def values(batches):
+    return [int(x) for batch in batches for x in batch.observation["x"][:, 0]]
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("rwrl_data")]
+
+
+@pytest.mark.parametrize("memory", [SMALL, "1GB"])
+def test_each_epoch_gives_each_transition_once(folder, memory):
+    batches = list(rd.stream(folder, 50, memory=memory, epochs=3))
+    assert [len(batch.reward) for batch in batches] == [50] * 57 + [30]
+    epochs = np.reshape(values(batches), (3, -1)).tolist()
+    assert all(sorted(epoch) == counter_values(*LENGTHS) for epoch in epochs)
+    assert epochs[0] != epochs[1] != epochs[2]
+    assert len({x // 100_000 for x in epochs[0][:200]}) >= 3  # Shards.
+    assert values(rd.stream(folder, 50, memory=memory, epochs=1, shuffle=False)) == counter_values(
+        *LENGTHS
+    )
+    assert len(list(rd.stream(folder, 50, memory=memory, epochs=1, drop_remainder=True))) == 19
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_it_agrees_with_the_views(tmp_path, seed):
+    listed = random_episodes(seed, text=seed % 2 == 0) * 9
+    rd.save(listed, tmp_path, num_shards=3)
+    episodes, extras = rd.load(tmp_path), extras_of(listed)
+    if seed % 2:
+        options, view = {"n_step": 3}, rd.transitions(episodes, n_step=3, extras=extras)
+    else:
+        options, view = {"length": 4, "pad": True}, rd.windows(episodes, 4, pad=True, extras=extras)
+    memory = 6 * 42 * (episodes.layout.row_bytes + 1500)
+    found = join(rd.stream(tmp_path, 5, memory=memory, epochs=1, extras=extras, **options))
+    keys = [
+        found.extras[name].reshape(len(view), -1)[:, 0] for name in ("timestep", "episode_index")
+    ]
+    assert_same(tree.map_structure(lambda x: x[np.lexsort(keys)], found), view[:])
+
+
+def test_readers_share_every_transition_once(folder):
+    shares = [
+        values(rd.stream(folder, 8, memory=SMALL, epochs=1, seed=n, shard=(n, 7))) for n in range(7)
+    ]
+    assert sorted(itertools.chain(*shares)) == counter_values(*LENGTHS)
+    assert list(rd.stream(folder, 8, epochs=1, shard=(70, 71))) == []
+
+
+@pytest.mark.parametrize("memory", [SMALL, "1 MiB"])
+def test_resume_at_every_position(folder, memory):
+    def make():
+        return rd.stream(folder, 130, memory=memory, epochs=2, seed=None)
+
+    original = make()
+    states, batches = [original.get_state()], []
+    for batch in original:
+        batches.append(batch)
+        states.append(original.get_state())
+    for position, state in enumerate(states):
+        resumed = make()
+        resumed.set_state(json.loads(json.dumps(state)))
+        assert values(resumed) == values(batches[position:])
+    assert len(json.dumps(states[-1])) < 500
+
+
+def test_a_state_of_other_data_or_options_is_refused(folder, tmp_path):
+    state = rd.stream(folder, 8).get_state()
+    rd.save(counters(*LENGTHS).replace(reward=np.negative), tmp_path, num_shards=6)
+    for message, other in {
+        "other data": rd.stream(tmp_path, 8),
+        "memory": rd.stream(folder, 8, memory=SMALL),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            other.set_state(state)
+
+
+def test_http(folder):
+    with http_server(folder) as server:
+        found = values(rd.stream(server.url, 64, memory=4 * SMALL, epochs=1))
+    assert found == values(rd.stream(folder, 64, memory=4 * SMALL, epochs=1))
+
+
+def test_it_stays_within_its_budget(tmp_path):
+    rd.save(counters(*[200] * 200).replace(observation=lambda o: np.tile(o["x"], 100)), tmp_path)
+    tracemalloc.start()
+    assert (
+        sum(len(batch.reward) for batch in rd.stream(tmp_path, 32, memory="4MB", epochs=2))
+        == 80_000
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4e6
+
+
+def test_a_workers_error_reaches_the_caller_and_no_thread_stays(tmp_path):
+    gc.collect()
+    before = our_threads()
+    rd.save(counters(*LENGTHS), tmp_path)
+    dropped = rd.stream(tmp_path, 8, memory=SMALL)
+    next(dropped)
+    assert len(our_threads()) == len(before) + 1
+    del dropped
+    assert our_threads() == before
+
+    [path] = tmp_path.glob("episodes*")
+    sound = path.read_bytes()
+    path.write_bytes(sound[:-20] + b"\xff" + sound[-19:])
+    iterator, seen = rd.stream(tmp_path, 8, memory=SMALL, epochs=1), []
+    with pytest.raises(rd.DataError, match="record 59: the record's checksum"):
+        seen.extend(iterator)
+    assert our_threads() == before
+    path.write_bytes(sound)
+    assert sorted(values([*seen, *iterator])) == counter_values(*LENGTHS)
+
+
+def test_many_shards_few_descriptors_an_interrupt_and_an_exit(tmp_path):
+    rd.save(counters(*[3] * 769), tmp_path, num_shards=769)
+    code = """
+import resource, signal, sys, threading, rwrl_data as rd
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+print(sum(len(x.reward) for x in rd.stream(sys.argv[1], 9, epochs=1)), len(rd.load(sys.argv[1])))
+try:
+    for _ in rd.stream(sys.argv[1], 9, memory="100kB"):
+        signal.getitimer(0)[0] or signal.setitimer(0, 0.05)
+except KeyboardInterrupt:
+    pass
+print(threading.active_count(), "tensorflow" in sys.modules)
+kept = rd.stream(sys.argv[1], 9, memory="100kB")
+next(kept)
+print(sum(len(x.data.reward) for x in rd.tf_dataset(sys.argv[1], 9, epochs=1)))
+"""
+    assert run_python(code, tmp_path).split() == ["2307", "769", "1", "False", "2307"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": "lots"}, "like '1GB'"),
+        ({"memory": 1000}, "need at least"),
+        ({"length": 41}, "no samples"),
+        ({"length": 2, "n_step": 2}, "either"),
+        ({"pad": True}, "need length"),
+    ],
+)
+def test_a_bad_option_is_refused(folder, options, message):
+    with pytest.raises(ValueError, match=message):
+        next(rd.stream(folder, 4, **options))
