@@ -61,7 +61,7 @@ comma := ,
 	$(call environment,$(PYTHON),test$(comma)lint)
 
 .venv-interop/ready: constraints/current.txt pyproject.toml
-	$(call environment,$(PYTHON),test$(comma)interop$(comma)notebooks)
+	$(call environment,$(PYTHON),test$(comma)interop$(comma)minari$(comma)rlds$(comma)notebooks)
 
 .venv-reverb/ready: constraints/reverb.txt pyproject.toml
 	$(call environment,$(PYTHON_REVERB),test$(comma)reverb)

@@ -18,18 +18,24 @@ def run(root: Path) -> None:
     write(path)
     first_batch(path)
     batches(path)
-    loading(path)
+    loading(path, "uncompressed")
+    write(path, compression="gzip")
+    loading(path, "gzipped as published")
 
 
-def write(path: Path) -> None:
+def write(path: Path, compression: str | None = None) -> None:
     rng = np.random.default_rng(0)
     path.parent.mkdir(parents=True, exist_ok=True)
+    arrays = {
+        "observations": rng.standard_normal((STEPS, OBSERVATION), np.float32),
+        "actions": np.tanh(rng.standard_normal((STEPS, ACTION), np.float32)),
+        "rewards": rng.random(STEPS, np.float32),
+        "terminals": np.zeros(STEPS, bool),
+        "timeouts": np.arange(1, STEPS + 1) % EPISODE_STEPS == 0,
+    }
     with h5py.File(path, "w") as file:
-        file["observations"] = rng.standard_normal((STEPS, OBSERVATION), np.float32)
-        file["actions"] = np.tanh(rng.standard_normal((STEPS, ACTION), np.float32))
-        file["rewards"] = rng.random(STEPS, np.float32)
-        file["terminals"] = np.zeros(STEPS, bool)
-        file["timeouts"] = np.arange(1, STEPS + 1) % EPISODE_STEPS == 0
+        for key, array in arrays.items():
+            file.create_dataset(key, data=array, compression=compression)
 
 
 def read(path: Path) -> dict[str, np.ndarray]:
@@ -115,7 +121,7 @@ def batches(path: Path) -> None:
     )
 
 
-def loading(path: Path) -> None:
+def loading(path: Path, kind: str) -> None:
     rates = calls_per_second({"ours": lambda: rd.load(path), "h5py": lambda: read(path)})
     ours, theirs = 1000 / rates["ours"], 1000 / rates["h5py"]
-    report("`rd.load` of a million D4RL steps", ours, "h5py's read", theirs, "ms", at_most=2)
+    report(f"`rd.load`, a million D4RL steps, {kind}", ours, "h5py's read", theirs, "ms", at_most=2)
