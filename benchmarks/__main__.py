@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", default=SECTIONS, help=f"of: {', '.join(SECTIONS)}")
     parser.add_argument("--data", type=Path, help="keep the generated datasets in this folder")
     parser.add_argument("--here", action="store_true", help="run in this process, for a profiler")
+    parser.add_argument("--write", action="store_true", help="put the figures into docs/")
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with tempfile.TemporaryDirectory() as scratch:
@@ -25,12 +26,16 @@ def main() -> None:
             if arguments.here:
                 importlib.import_module(f"benchmarks.{section}").run(root)
                 continue
-            print(
-                f"\n| {section} | Measured | Baseline | Ratio | Target |\n{'|---' * 5}|", flush=True
-            )
             python = INTERPRETERS.get(section, sys.executable)
             command = [python, "-m", "benchmarks", section, "--here", "--data", str(root)]
-            subprocess.run(command, check=True)
+            result = subprocess.run(command, capture_output=True, text=True)
+            if result.returncode:
+                sys.exit(result.stderr)
+            rows = [line for line in result.stdout.splitlines(True) if line.startswith("| ")]
+            table = f"| | Measured | Baseline | Ratio | Target |\n{'|---' * 5}|\n{''.join(rows)}"
+            print(f"\n{section}\n{table}", end="", flush=True)
+            if arguments.write:
+                importlib.import_module("benchmarks.publish").publish(section, table)
 
 
 if __name__ == "__main__":

@@ -89,12 +89,17 @@ def returns(episodes: rd.Episodes) -> None:
             totals.append(total)
         return totals
 
-    # A fresh slice each time, so that nothing is cached.
-    rates = calls_per_second({"ours": lambda: episodes[:].returns(gamma=0.99), "loop": loop})
-    report(
-        "Discounted returns of 1,000 episodes",
-        rates["ours"],
-        "a loop over steps",
-        rates["loop"],
-        at_least=50,
-    )
+    # The first call also copies the rewards out of the rows; a fresh slice repeats that.
+    ways = {
+        "first call": lambda: episodes[:].returns(gamma=0.99),
+        "later calls": lambda: episodes.returns(gamma=0.99),
+    }
+    rates = calls_per_second({**ways, "loop": loop})
+    for name in ways:
+        report(
+            f"Discounted returns of 1,000 episodes, {name}",
+            rates[name],
+            "a loop over steps",
+            rates["loop"],
+            at_least=50,
+        )

@@ -50,7 +50,7 @@ def tensorflow_paths(root: Path, folder: Path) -> float:
     datasets = {
         PLAIN: plain_loader(sorted(map(str, folder.iterdir())), BATCH_SIZE),
         "`rwrl.dataset(...).batch(256)`": drop_in.batch(BATCH_SIZE),
-        "The same, through single samples": tf.data.Dataset.batch(drop_in, BATCH_SIZE),
+        "`rwrl.dataset`, through single samples": tf.data.Dataset.batch(drop_in, BATCH_SIZE),
         "`rd.tf_dataset`, nested": rd.tf_dataset(folder, BATCH_SIZE),
         "`rd.tf_dataset`, flat": rd.tf_dataset(folder, BATCH_SIZE, flat=True),
     }

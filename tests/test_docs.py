@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import rwrl_data as rd
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -18,3 +20,8 @@ def test_snippets_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         exec(code, names) if language == "python" else ast.parse(code)
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link
+
+
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in rd.__all__ if f"`{name}`" not in text] == []

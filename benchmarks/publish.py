@@ -1,0 +1,35 @@
+"""Puts a run's tables and its chart into docs/."""
+
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def publish(section: str, table: str) -> None:
+    page = DOCS / "performance.md"
+    marked = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(marked.sub(lambda found: f"{found[1]}{table}{found[2]}", page.read_text()))
+    if section == "loaders":
+        chart(table)
+
+
+def chart(table: str) -> None:
+    rates: dict[str, float] = {}
+    for ours, value, theirs, baseline in re.findall(
+        r"\| (.+) \| ([\d,]+)/s \| (.+): ([\d,]+)/s", table
+    ):
+        rates[ours], rates[theirs] = (float(x.replace(",", "")) for x in (value, baseline))
+    names = sorted(rates, key=rates.__getitem__)
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    colours = ["tab:blue" if "`" in name else "silver" for name in names]
+    bars = axes.barh(
+        [name.replace("`", "") for name in names], [rates[n] for n in names], color=colours
+    )
+    axes.bar_label(bars, [f"{rates[name]:,.0f}" for name in names], padding=3)
+    axes.set(xscale="log", xlim=(1e3, 6e7), xlabel="transitions a second (logarithmic)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "performance.png", dpi=110)
