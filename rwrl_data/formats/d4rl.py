@@ -30,6 +30,7 @@ _FIELDS = {
     "next_observations": "next",
     "infos": "extras",
 }
+_LIKE_TIMEOUTS = {"timeout", "time_outs", "truncated", "truncateds", "truncation", "truncations"}
 _CACHED_BYTES = 2**21
 
 Opener = Callable[[], contextlib.AbstractContextManager[Mapping[str, Any]]]
@@ -56,9 +57,16 @@ class D4rl(Dataset):
 
     def __init__(self, name: str, opener: Opener, files: Sequence[Location]) -> None:
         self._name, self._opener, self.files = name, opener, files
+        self._wrong_flags: set[tuple[str, int]] = set()
         with self._opened() as arrays:
             self._rows = self._count_rows(arrays)
             self._paths = {key: path for key in arrays if (path := self._path(key, arrays[key]))}
+            for key in [key for key in self._paths if key.startswith("infos/")]:
+                if (
+                    key.removeprefix("infos/") in self._paths
+                    and self._paths[key.removeprefix("infos/")] == self._paths[key]
+                ):
+                    self._paths[key] = ("extras", *key.split("/"))
             rest = (
                 (key.removeprefix("metadata/"), x)
                 for key, x in arrays.items()
@@ -111,8 +119,10 @@ class D4rl(Dataset):
                 ends[-1] |= start + size >= self._rows
                 for path in [path for path in columns if path[0] == "next"]:
                     own = columns[("observation", *path[1:])]
+                    narrower = min(own.dtype, columns[path].dtype, key=lambda x: x.itemsize)
+                    pair = (x.astype(narrower, copy=False) for x in (columns[path][:-1], own[1:]))
+                    ends[:-1] |= rows_differ(*pair)
                     columns[path] = columns[path].astype(own.dtype, copy=False)
-                    ends[:-1] |= rows_differ(columns[path][:-1], own[1:])
                 done = 0
                 for last in np.flatnonzero(ends).tolist():
                     ending = Ending.TRUNCATED if timeouts[last] else Ending.UNFINISHED
@@ -151,6 +161,8 @@ class D4rl(Dataset):
                     f"{self._name} has no {name!r}, so it is no D4RL data. "
                     f"Its keys are: {', '.join(sorted(fields)[:20]) or 'none'}."
                 )
+        for name in sorted(fields & _LIKE_TIMEOUTS) if "timeouts" not in arrays else ():
+            raise DataError(f"{self._name} has {name!r}, but time limits need the key 'timeouts'.")
         for name in _SCALARS:
             if name in arrays and (
                 not arrays[name].shape or arrays[name].shape[1:] not in ((), (1,))
@@ -178,9 +190,13 @@ class D4rl(Dataset):
             {p[1:]: x.shape for p, x in examples.items() if p[0] == f}
             for f in ("observation", "next")
         )
-        if following and following != own:
+        kinds = [
+            {p[1:]: x.dtype.kind for p, x in examples.items() if p[0] == f}
+            for f in ("observation", "next")
+        ]
+        if following and (following != own or kinds[0] != kinds[1]):
             raise DataError(
-                f"{self._name}: 'next_observations' and 'observations' differ in shape."
+                f"{self._name}: 'next_observations' and 'observations' differ in shape or kind."
             )
         leaves = [
             Leaf(path, x.shape[1:], x.dtype, per_observation=path[0] == "observation")
@@ -192,10 +208,14 @@ class D4rl(Dataset):
     def _flags(self, columns: dict[Path, Array], name: str, start: int) -> Array:
         values = columns.pop((name,), np.zeros(len(columns[REWARD]), bool)).reshape(-1)
         wrong = np.flatnonzero((values != 0) & (values != 1))
-        if len(wrong):
-            raise DataError(
-                f"{self._name}, row {start + wrong[0]}: {name!r} is {values[wrong[0]]}, not 0 or 1."
-            )
+        for row in wrong.tolist():
+            if (name, start + row) not in self._wrong_flags:  # A row may be read more than once.
+                self.fault(
+                    DataError(
+                        f"{self._name}, row {start + row}: {name!r} is {values[row]}, not 0 or 1."
+                    )
+                )
+                self._wrong_flags.add((name, start + row))
         flags: Array = values != 0
         return flags
 

@@ -102,6 +102,9 @@ class _Rows:
         main = [x for x in numbers if not x.is_image] or numbers[:1] or leaves[:1]
         names = ", ".join(nests.path_name(leaf.path[1:]) for leaf in main)
         self.notes.append(f"The {leaves[0].path[0]} loses its names, and is one array of: {names}.")
+        if len({leaf.dtype for leaf in main}) > 1:
+            common = np.result_type(*(leaf.dtype for leaf in main))
+            self.notes.append(f"Those leaves all become {common}, which may round large integers.")
         for leaf in leaves:
             if leaf not in main:
                 self._infos["/".join(("infos", *leaf.path))] = leaf

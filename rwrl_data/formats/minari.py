@@ -61,6 +61,14 @@ class MinariDataset(DecodedDataset):
         with blaming(folder / _METADATA):
             self._storage = storages.MinariStorage.read(folder.path)
         self.files = [folder / _HDF5] if self._kind == "hdf5" else self._table_files()
+        present = self._count_present()
+        if (
+            not present <= self.num_episodes <= present + 1000
+        ):  # Reading names a few that are missing.
+            raise DataError(
+                f"{folder / _METADATA} states {counted(self.num_episodes, 'episode')}, "
+                f"but {present:,} are stored."
+            )
         try:
             self.layout = self.first_layout(folder)
         except DataError as error:
@@ -88,6 +96,14 @@ class MinariDataset(DecodedDataset):
             fields = minari_arrow.read_episode(self._folder / str(stored), self._storage)
         [attributes] = self._storage.get_episode_metadata([stored])
         return _episode(fields, attributes)
+
+    def _count_present(self) -> int:
+        if self._kind != "hdf5":
+            return len({file.parent for file in self.files})
+        import h5py
+
+        with blaming(self.files[0]), h5py.File(self.files[0].path, "r") as file:
+            return sum(name.startswith("episode_") for name in file)
 
     def _table_files(self) -> list[Location]:
         folders = [x for x in self._folder.children() if x.name.isdigit() and x.is_folder()]

@@ -7,7 +7,7 @@ from rwrl_data.core.names import TASK_PREFIX, challenge_name, task_name
 from rwrl_data.formats.files import Location
 
 CHALLENGE_PREFIX = "combined_challenge_"
-_SIZE_PREFIX = "offline_rl_challenge_"
+SIZE_PREFIX = "offline_rl_challenge_"
 
 
 def published_folder(
@@ -16,7 +16,7 @@ def published_folder(
     """Where a set goes. 'easy' is offline_rl_challenge_easy, and '1_percent' is 1_percent."""
     if not re.fullmatch(r"\w[\w .-]*", difficulty):
         raise ValueError(f"difficulty names one folder, such as '5_percent', not {difficulty!r}.")
-    size = _SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
+    size = SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
     return root / (CHALLENGE_PREFIX + challenge) / domain / task / size
 
 
@@ -40,7 +40,7 @@ def find_folder(
         "combined_challenge": (challenge_name(combined_challenge), CHALLENGE_PREFIX),
         "domain": (domain, ""),
         "task": (task_name(task), TASK_PREFIX),
-        "difficulty": (difficulty, _SIZE_PREFIX),
+        "difficulty": (difficulty, SIZE_PREFIX),
     }
     folder = root
     for argument, (name, prefix) in levels.items():

@@ -1,6 +1,6 @@
 """Work done on threads ahead of the caller, with the results in order."""
 
-import concurrent.futures
+import concurrent.futures.thread
 import os
 import threading
 import weakref
@@ -9,6 +9,17 @@ from typing import Generic, TypeVar
 
 Result = TypeVar("Result")
 Job = Callable[[], Result]
+
+_RUNNING: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+
+
+def _cancel_all() -> None:
+    for cancelled in list(_RUNNING):
+        cancelled.set()
+
+
+# At exit, pools wait for their jobs before any `atexit` function runs. Only this hook is earlier.
+threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]
 
 
 class ReadAhead(Generic[Result]):
@@ -57,6 +68,7 @@ class ReadAhead(Generic[Result]):
     def _running_pool(self) -> concurrent.futures.ThreadPoolExecutor:
         if self._pool is None:
             self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "rwrl_data")
+            _RUNNING.add(self.cancelled)
             self._stop = weakref.finalize(self, _stop, self._pool, self.cancelled, self._process)
         return self._pool
 

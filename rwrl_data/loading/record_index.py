@@ -46,15 +46,15 @@ class RecordIndex:
             with RecordFile(shard.location, block_size=_RECORD_READ) as file:
                 for record in group:
                     if cancelled.is_set():
-                        return
+                        raise concurrent.futures.CancelledError
                     file.seek(
                         record - first,
                         int(self._content_before[record] - self._content_before[first]),
                     )
-                    content = next(iter(file), b"")
-                    if len(content) != self.lengths[record]:
+                    content = next(iter(file), None) if file.size == shard.size else None
+                    if content is None or file.checksum != self._checksums[record]:
                         with in_record(file.name, record - first):
-                            raise DataError("the file has changed since it was opened.")
+                            raise DataError("the file has changed since the stream was opened.")
                     yield self.dataset.decode(shard, record - first, content)
 
 

@@ -103,6 +103,11 @@ class Stream(Iterator[Any]):
         self._make_view, self._order, self._memory = make_view, order, memory
         self._drawn_seed, self._empty_view = drawn_seed, make_view(dataset.pack([], 0))
         batch_bytes = sample_bytes(self._empty_view) * order.batch_size
+        if batch_bytes > memory // 5:
+            raise ValueError(
+                f"memory is {memory:,} bytes, but batches of {batch_bytes:,} "
+                f"need at least {5 * batch_bytes:,}."
+            )
         self._chunk = max(min(_CHUNK_BYTES, memory // 40) // batch_bytes, 1) * order.batch_size
         self._index = RecordIndex(dataset)
         self._plan = BlockPlan(self._index, order, memory)
@@ -176,7 +181,7 @@ class Stream(Iterator[Any]):
                 continue
             empty_blocks = 0 if len(self._held[1]) else empty_blocks + 1
             if empty_blocks >= 2 * self._plan.blocks_per_epoch:  # That holds a whole epoch.
-                self._order.refuse_empty_share(0, "samples")
+                self._order.refuse_empty_share(0, "samples, or no episode as long as a window")
             self._next_block()
         if not parts or (missing and self._order.drop_remainder):
             raise StopIteration

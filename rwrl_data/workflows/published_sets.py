@@ -10,7 +10,7 @@ from rwrl_data.core.names import TASK_PREFIX
 from rwrl_data.core.optional import require
 from rwrl_data.formats.files import PUBLIC_BUCKET, Location, PathLike, listing
 from rwrl_data.formats.manifest import MANIFEST
-from rwrl_data.formats.published import CHALLENGE_PREFIX
+from rwrl_data.formats.published import CHALLENGE_PREFIX, SIZE_PREFIX
 from rwrl_data.formats.shard_names import ShardName
 from rwrl_data.workflows.transfer import is_http
 
@@ -22,7 +22,7 @@ _LEVELS = {
     "challenge": CHALLENGE_PREFIX,
     "domain": "",
     "task": TASK_PREFIX,
-    "size": "offline_rl_challenge_",
+    "size": SIZE_PREFIX,
 }
 
 

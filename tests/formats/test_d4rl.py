@@ -101,6 +101,7 @@ def test_episodes_dont_depend_on_how_much_is_read_at_once(monkeypatch, read_byte
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"timeouts": None, "truncations": np.zeros(6)}, "need the key 'timeouts'"),
         ({"actions": None}, "has no 'actions'"),
         ({"actions": np.zeros(5)}, "'actions' has 5 rows, but 'rewards' has 6"),
         ({"infos/qpos": np.zeros(7)}, "'infos/qpos' has 7 rows"),
@@ -139,3 +140,22 @@ def test_truncated_pickled_and_unknown_files_are_refused(real_data, tmp_path):
 def test_a_url(real_data):
     with http_server(real_data / "d4rl") as server:
         assert list(rd.load(f"{server.url}/hopper_medium.hdf5").lengths) == [211, 313]
+
+
+def test_next_observations_of_another_precision_make_no_false_breaks():
+    values = np.arange(7) * 0.1
+    arrays = rows(
+        observations=values[:-1], next_observations=values[1:].astype("f4"), timeouts=None
+    )
+    assert list(rd.load(arrays).lengths) == [6]
+
+
+def test_an_info_and_an_array_of_one_name_are_both_kept():
+    extras = rd.load(rows(goal=np.zeros(6), infos={"goal": np.ones(6)}))[0].extras
+    assert_same(extras, {"goal": np.zeros(3), "infos": {"goal": np.ones(3)}})
+
+
+def test_validation_goes_on_past_a_bad_flag(tmp_path, capsys):
+    np.savez(tmp_path / "a.npz", **rows(terminals=[0, 0, 2, 0, 0, 3], rewards=[np.nan] + [0] * 5))
+    assert main(["validate", str(tmp_path / "a.npz")]) == 1
+    assert capsys.readouterr().out.endswith("3 faults; 2 episodes read.\n")

@@ -81,7 +81,7 @@ def test_readers_share_every_transition_once(folder):
 @pytest.mark.parametrize("memory", [SMALL, "1 MiB"])
 def test_resume_at_every_position(folder, memory):
     def make():
-        return rd.stream(folder, 130, memory=memory, epochs=2, seed=None)
+        return rd.stream(folder, 90, memory=memory, epochs=2, seed=None)
 
     original = make()
     states, batches = [original.get_state()], []
@@ -169,7 +169,8 @@ print(sum(len(x.data.reward) for x in rd.tf_dataset(sys.argv[1], 9, epochs=1)))
     ("options", "message"),
     [
         ({"memory": "lots"}, "like '1GB'"),
-        ({"memory": 1000}, "need at least"),
+        ({"memory": 1000}, "batches of 256 need at least 1,280"),
+        ({"memory": 2000}, "episodes of .* need at least"),
         ({"length": 41}, "no samples"),
         ({"length": 2, "n_step": 2}, "either"),
         ({"pad": True}, "need length"),
@@ -178,3 +179,12 @@ print(sum(len(x.data.reward) for x in rd.tf_dataset(sys.argv[1], 9, epochs=1)))
 def test_a_bad_option_is_refused(folder, options, message):
     with pytest.raises(ValueError, match=message):
         next(rd.stream(folder, 4, **options))
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, LENGTHS[1:]])
+def test_a_dataset_that_is_replaced_meanwhile_is_refused(tmp_path, lengths):
+    rd.save(counters(*LENGTHS), tmp_path)
+    iterator = rd.stream(tmp_path, 8, memory=SMALL, epochs=1)
+    rd.save(counters(*lengths).replace(reward=np.negative), tmp_path, overwrite=True)
+    with pytest.raises(rd.DataError, match="has changed since"):
+        next(iterator)
