@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import sys
 from typing import Any
 
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.skipping import Skipped
 
 
 def add_path(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
@@ -18,11 +20,18 @@ def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
     parser.add_argument(
         "--allow-missing", action="store_true", help="read what is there if shards are missing"
     )
+    parser.add_argument(
+        "--skip-damaged", action="store_true", help="leave damaged records out, and count them"
+    )
 
 
 def dataset(arguments: argparse.Namespace) -> Dataset:
+    skipped = Skipped(lambda line: print(f"rwrl-data: warning: {line}", file=sys.stderr))
     return open_dataset(
-        arguments.path, split=arguments.split, allow_missing=arguments.allow_missing
+        arguments.path,
+        split=arguments.split,
+        allow_missing=arguments.allow_missing,
+        on_fault=skipped if arguments.skip_damaged else None,
     )
 
 

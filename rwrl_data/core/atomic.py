@@ -5,6 +5,7 @@ import ctypes
 import errno
 import glob
 import os
+import re
 import secrets
 import sys
 from collections.abc import Iterator
@@ -17,6 +18,11 @@ _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 def partial_name(name: str) -> str:
     """A hidden, unique name for what will be called `name` once it is whole."""
     return f".{name[:100]}.{secrets.token_hex(4)}.partial"
+
+
+def is_partial(name: str) -> bool:
+    """Whether `partial_name` made this name."""
+    return bool(re.fullmatch(r"\..*\.[0-9a-f]{8}\.partial", name, re.DOTALL))
 
 
 def remove_partials(path: Path) -> None:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 class DataError(ValueError):
     """Something is wrong with a file's content."""
 
+    records_lost: int | None = 1  # If reading goes on; None where that is unknown.
+
 
 def record_place(path: str, number: int) -> str:
     """Names a record of a file. Records count from 0."""
@@ -20,7 +22,7 @@ def in_record(path: str, number: int) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"{record_place(path, number)}: {error}") from None
+        raise type(error)(f"{record_place(path, number)}: {error}") from None
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:

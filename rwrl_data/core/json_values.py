@@ -1,11 +1,13 @@
 """Users' values as strict JSON and back. What JSON lacks is tagged, never pickled."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rwrl_data.core import limits
 from rwrl_data.core.arrays import TEXT, as_array
 
 
@@ -40,7 +42,11 @@ def from_json(value: Any) -> Any:
     """The inverse of `to_json`. A NumPy scalar comes back as one."""
     match value:
         case {"$array": [str(dtype), list(shape), list(values)]}:
-            return np.array(from_json(values), parse_dtype(dtype)).reshape(shape)[()]
+            kinds = str if parse_dtype(dtype) == TEXT else int | float
+            items = from_json(values)
+            if not all(isinstance(item, kinds) for item in items):
+                raise ValueError(f"an array of {dtype} holds values of another kind")
+            return np.array(items, dtype).reshape(shape)[()]
         case {"$float": str(text)}:
             return float(text)
         case {"$bytes": str(text)}:
@@ -54,6 +60,21 @@ def from_json(value: Any) -> Any:
         case list():
             return [from_json(item) for item in value]
     return value
+
+
+def parse_json(content: bytes, name: str) -> Any:
+    """`json.loads`, within the limit on nesting."""
+    try:
+        document = json.loads(content)
+    except RecursionError:
+        raise limits.DEPTH.error(name) from None
+    level = [document]
+    for _ in range(limits.DEPTH.value + 1):
+        nested = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+        if not nested:
+            return document
+        level = [item for items in nested for item in items]
+    raise limits.DEPTH.error(name)
 
 
 def agreed(mappings: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

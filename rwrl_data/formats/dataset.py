@@ -9,6 +9,7 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import Layout
+from rwrl_data.core.limits import LimitError
 from rwrl_data.core.nests import Path
 from rwrl_data.core.packing import Packer
 from rwrl_data.formats.files import Location
@@ -43,7 +44,7 @@ class Dataset(abc.ABC):
 
     def fault(self, error: DataError) -> None:
         """Raises `error`, unless `on_fault` takes it."""
-        if self.on_fault is None:
+        if self.on_fault is None or isinstance(error, LimitError):
             raise error
         self.on_fault(error)
 

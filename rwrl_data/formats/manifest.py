@@ -3,23 +3,26 @@
 import dataclasses
 import itertools
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
+from rwrl_data.core import limits, nests
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.errors import DataError
-from rwrl_data.core.json_values import from_json, parse_dtype, to_json
+from rwrl_data.core.json_values import from_json, parse_dtype, parse_json, to_json
 from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
 from rwrl_data.core.versioning import check_version
 from rwrl_data.formats.files import Location
 
 MANIFEST = "rwrl_data.json"
 _FORMAT, _VERSION = "rwrl_data.shards", 1
+_MOST_DIMENSIONS = 63 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 31  # Beside time.
+_MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,20 +48,24 @@ class Manifest:
             "episodes": None if self.entries is None else entries_to_json(self.entries),
         }
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
-        return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        content = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        self.decode(content, f"Can't save: {MANIFEST}")  # What is written must be readable.
+        return content
 
     @classmethod
     def decode(cls, content: bytes, name: str) -> "Manifest":
         remedy = "Restore it from where the dataset came."
         try:
-            document = json.loads(content)
+            limits.RECORD_BYTES.check(len(content), name)
+            document = parse_json(content, name)
             check_version(document, _FORMAT, _VERSION, name)
-            counts = [whole_number("a count", n, 0) for n in document["episodes_per_shard"]]
+            limits.SHARDS.check(len(document["episodes_per_shard"]), name)
+            counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
             listed = document["episodes"]
             entries = None if listed is None else entries_from_json(listed)
             if entries is not None and len(entries) != sum(counts):
                 raise ValueError(f"it lists {len(entries):,} episodes of {sum(counts):,}")
-            layout = layout_from_json(document["leaves"])
+            layout = layout_from_json(document["leaves"], name)
             return cls(layout, counts, entries, dict(from_json(document["metadata"])))
         except DataError:
             raise
@@ -73,6 +80,7 @@ class Manifest:
         location = folder / MANIFEST
         if not location.exists():
             return None
+        limits.RECORD_BYTES.check(location.size(), str(location))
         with location.open() as file:
             return cls.decode(file.read(), str(location))
 
@@ -81,7 +89,8 @@ def layout_to_json(layout: Layout) -> list[dict[str, Any]]:
     return [{**dataclasses.asdict(leaf), "dtype": leaf.dtype.name} for leaf in layout.leaves]
 
 
-def layout_from_json(listed: Any) -> Layout:
+def layout_from_json(listed: Any, name: str) -> Layout:
+    limits.FEATURES.check(len(listed), name)
     leaves = [
         Leaf(
             tuple(leaf["path"]),
@@ -92,6 +101,11 @@ def layout_from_json(listed: Any) -> Layout:
         for leaf in listed
     ]
     for leaf in leaves:
+        limits.DEPTH.check(len(leaf.path), f"{name}: a leaf")
+        if len(leaf.shape) > _MOST_DIMENSIONS:
+            raise ValueError(f"a leaf has {len(leaf.shape):,} dimensions, more than NumPy allows")
+        if math.prod(max(size, 1) for size in leaf.shape) > _MOST_COUNTED:
+            raise ValueError(f"no record can hold a leaf of the shape {list(leaf.shape)}")
         field = leaf.path[0] if leaf.path and all(isinstance(p, str) for p in leaf.path) else None
         aligned = {"observation": True, "extras": leaf.per_observation}.get(field or "", False)
         if field not in FIELDS or leaf.per_observation != aligned or leaf.path == ("extras",):
@@ -102,7 +116,9 @@ def layout_from_json(listed: Any) -> Layout:
             raise ValueError(f"{path[0]!r} is not a float32 scalar")
     if not {"observation", "action"} <= fields.keys():
         raise ValueError("the observation or the action is missing")
-    return Layout(leaves)
+    layout = Layout(leaves)
+    limits.RECORD_BYTES.check(layout.row_bytes, f"{name}: one step")
+    return layout
 
 
 def entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
@@ -115,7 +131,7 @@ def entries_from_json(columns: Any) -> list[Entry]:
     rows = zip(*(columns[name] for name in Entry._fields), strict=True)
     return [
         Entry(
-            int(np.int64(whole_number("a length", length))),
+            _count("a length", length, 1),
             Ending(ending),
             int(np.int64(whole_number("a first step", first_step, 0))),
             bool(has_final_observation),
@@ -123,3 +139,10 @@ def entries_from_json(columns: Any) -> list[Entry]:
         )
         for length, ending, first_step, has_final_observation, info in rows
     ]
+
+
+def _count(name: str, value: object, minimum: int) -> int:
+    count = whole_number(name, value, minimum)
+    if count > _MOST_COUNTED:
+        raise ValueError(f"{name} of {count:,} is impossible")
+    return count

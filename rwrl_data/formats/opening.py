@@ -1,9 +1,12 @@
 """From a path to the dataset that is there."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rwrl_data.core import limits
+from rwrl_data.core.atomic import is_partial
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.formats import d4rl, minari, rlds
@@ -12,8 +15,9 @@ from rwrl_data.formats.files import Location, PathLike, listing
 from rwrl_data.formats.manifest import MANIFEST
 from rwrl_data.formats.rl_unplugged import RlUnplugged, is_rl_unplugged
 from rwrl_data.formats.rwrl_shards import RwrlShards
-from rwrl_data.formats.shard_names import choose_shards, is_shard
+from rwrl_data.formats.shard_names import ShardName, choose_shards, is_shard
 from rwrl_data.formats.sharded import first_features
+from rwrl_data.formats.skipping import Skipped
 
 _FORMATS = (
     "Name a folder that directly holds TFRecord shards, a Minari or an RLDS dataset, "
@@ -26,6 +30,7 @@ def load(
     *,
     split: str | None = None,
     allow_missing: bool = False,
+    skip_damaged: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Episodes:
     """Reads a dataset of any format into memory, verifying every checksum.
@@ -34,16 +39,26 @@ def load(
         path: a folder, a file, a glob or an fsspec URL; or a dict of D4RL's arrays.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
+        skip_damaged: leave damaged records out, with a warning. Their number is then in the
+            result's `metadata["skipped_records"]`.
         storage_options: for the URL's fsspec file system.
 
     Raises:
         FileNotFoundError: no dataset is there.
-        DataError: a file is damaged, missing from its set, or at odds with the others.
+        DataError: a file is damaged, missing from its set, past a limit, or unlike the others.
     """
     if isinstance(path, Mapping):
         return d4rl.from_dict(path).read()
-    location = Location.of(path, storage_options)
-    return open_dataset(location, split=split, allow_missing=allow_missing).read()
+    location, skipped = Location.of(path, storage_options), Skipped()
+    on_fault = skipped if skip_damaged else None
+    dataset = open_dataset(location, split=split, allow_missing=allow_missing, on_fault=on_fault)
+    episodes = dataset.read()
+    if skip_damaged:
+        episodes.metadata["skipped_records"] = skipped.records
+    if skipped.faults:
+        first = next(iter(skipped.faults))
+        warnings.warn(f"Skipped {skipped} of {location}. The first fault: {first}", stacklevel=2)
+    return episodes
 
 
 def open_dataset(
@@ -58,11 +73,20 @@ def open_dataset(
     given = Location.of(path)
     if given.name == MANIFEST:
         given = given.parent
+    if _is_leftover(given):
+        raise DataError(
+            f"{given} is from a write that didn't finish, so it may not be whole. Read the "
+            "dataset beside it, or write that again."
+        )
     dataset = _recognised(given, split, allow_missing) or _sharded(
         given, split, allow_missing, num_shards, lenient=bool(on_fault)
     )
     dataset.on_fault = on_fault
     return dataset
+
+
+def _is_leftover(location: Location) -> bool:
+    return is_partial(location.name) or is_partial(location.parent.name)
 
 
 def _recognised(given: Location, split: str | None, allow_missing: bool) -> Dataset | None:
@@ -83,19 +107,22 @@ def _recognised(given: Location, split: str | None, allow_missing: bool) -> Data
 def _sharded(
     given: Location, split: str | None, allow_missing: bool, num_shards: int | None, lenient: bool
 ) -> Dataset:
-    files = given.matches()
+    files = [file for file in given.matches() if not _is_leftover(file)]  # '*/*' finds them.
     shards = choose_shards(
         given, files, split=split, num_shards=num_shards, allow_missing=allow_missing
     )
     if not shards:
         raise FileNotFoundError(f"{given} holds no dataset, only: {listing(files)}. {_FORMATS}")
+    for shard in shards:
+        if name := ShardName.parse(shard.name):
+            limits.SHARDS.check(name.total, f"{shard}: its set")
     first = functools.cache(lambda: first_features(shards, lenient=lenient))
     try:
         if not (shards[0].parent / MANIFEST).exists() and is_rl_unplugged(first()[2]):
             return RlUnplugged(shards, first())
         return RwrlShards(shards, first)
     except DataError as error:
-        if is_shard(shards[0].name):
+        if is_shard(shards[0].name) or isinstance(error, limits.LimitError):
             raise
         raise DataError(
             f"{given} is of an unknown format. {_FORMATS} As a shard: {error}"

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rwrl_data.core import nests
+from rwrl_data.core import limits, nests
 from rwrl_data.core.arrays import TEXT, Array, blank, text_array, text_bytes
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.errors import DataError, counted
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import DELIMITER, Path
-from rwrl_data.formats.example import Feature, kind_of
+from rwrl_data.formats.example import Feature, check_key_depths, kind_of
 
 STEP_TYPE = "step_type"
 FIRST, MIDDLE, LAST = 0, 1, 2
@@ -42,7 +42,10 @@ class RecordCodec:
                     f"Can't save {leaf.path}: in the files {DELIMITER!r} separates the levels of a "
                     "name. Rename the key, for example with episodes.replace."
                 )
-        return cls(layout)
+        codec = cls(layout)
+        limits.FEATURES.check(len(codec._known), "Can't save an episode: its record")
+        check_key_depths(codec._known)
+        return codec
 
     @classmethod
     def inferred(cls, features: Mapping[str, Feature]) -> "RecordCodec":
@@ -87,7 +90,7 @@ class RecordCodec:
     ) -> tuple[dict[Path, Array], Entry]:
         """The episode's leaves and entry. `entry` is what the manifest says, if anything."""
         rows = count_rows(features)
-        stored = {leaf.path: self._rows(features, leaf, rows) for leaf in self.layout.leaves}
+        stored = self.stored_rows(features, rows)
         if not features.keys() <= self._known:
             raise DataError(
                 f"{min(features.keys() - self._known)!r} is not among the dataset's features. "
@@ -113,6 +116,9 @@ class RecordCodec:
                 f"{entry.ending}. The shards and the manifest don't belong together."
             )
         return stored, entry
+
+    def stored_rows(self, features: Mapping[str, Feature], rows: int) -> dict[Path, Array]:
+        return {leaf.path: self._rows(features, leaf, rows) for leaf in self.layout.leaves}
 
     def _rows(self, features: Mapping[str, Feature], leaf: Leaf, rows: int) -> Array:
         key = self.keys[leaf.path]

@@ -9,9 +9,11 @@ from rwrl_data.formats.dataset import RawEpisode
 from rwrl_data.formats.example import Feature
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.manifest import MANIFEST, Manifest
-from rwrl_data.formats.rwrl_record import RecordCodec
+from rwrl_data.formats.rwrl_record import RecordCodec, count_rows
 from rwrl_data.formats.shard_names import STEM, ShardName
 from rwrl_data.formats.sharded import FirstRecord, Shard, ShardedDataset
+
+_PLAUSIBLE_ROW_BYTES = 2**22
 
 
 class RwrlShards(ShardedDataset):
@@ -38,6 +40,11 @@ class RwrlShards(ShardedDataset):
         for folder, manifest in dict(described).items():
             if difference := self.layout.difference(manifest.layout):
                 raise DataError(f"{folder} differs from {described[0][0]}: {difference}.")
+        # Readers allocate by the layout, so a record must bear out a manifest's wide rows first.
+        if self.layout.row_bytes > _PLAUSIBLE_ROW_BYTES and any(x.num_episodes for x in shards):
+            name, number, features = first()
+            with in_record(name, number):
+                self.codec.stored_rows(features, count_rows(features))
 
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
         return self.codec.decode(features, entry)

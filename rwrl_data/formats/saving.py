@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
+from rwrl_data.core import limits
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Episode
@@ -71,7 +72,8 @@ def save(
 
 def even_counts(episodes: int, num_shards: int) -> list[int]:
     """How many episodes each shard gets."""
-    least, larger = divmod(episodes, whole_number("num_shards", num_shards))
+    limits.SHARDS.check(whole_number("num_shards", num_shards), "Can't save: the dataset")
+    least, larger = divmod(episodes, int(num_shards))
     return [least + (number < larger) for number in range(num_shards)]
 
 

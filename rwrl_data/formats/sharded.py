@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, counted, in_record, record_place
+from rwrl_data.core.limits import LimitError
 from rwrl_data.core.progress import progress
 from rwrl_data.formats.dataset import Dataset, RawEpisode
 from rwrl_data.formats.example import Feature, decode_example
@@ -44,6 +45,10 @@ class Shard:
                     f"{counted(self.num_episodes, 'episode')}, so it is cut short. Fetch it again."
                 )
 
+    def records_from(self, number: int) -> int | None:
+        """How many records the manifest expects from this one on."""
+        return None if self.num_episodes is None else max(self.num_episodes - number, 0)
+
     def count_episodes(self) -> int:
         """From the manifest, or else from the records' headers."""
         if self.num_episodes is not None:
@@ -73,7 +78,13 @@ class ShardedDataset(Dataset):
     ) -> Iterator[tuple[str, RawEpisode]]:
         with RecordFile(shard.location) as file:
             done = 0
-            for record in file.records(self.fault):
+
+            def framing_fault(error: DataError) -> None:
+                if file.is_broken:
+                    error.records_lost = shard.records_from(file.number)
+                self.fault(error)
+
+            for record in file.records(framing_fault):
                 try:
                     episode = self.decode(shard, file.number - 1, record)
                 except DataError as error:
@@ -86,6 +97,7 @@ class ShardedDataset(Dataset):
                 if not file.is_broken:
                     shard.check_count(file.number)
             except DataError as error:
+                error.records_lost = shard.records_from(file.number)
                 self.fault(error)
 
     def expected_rows(self) -> int:
@@ -97,7 +109,7 @@ def first_features(files: Sequence[Location], *, lenient: bool = False) -> First
     faults: list[DataError] = []
 
     def fault(error: DataError) -> None:
-        if not lenient:
+        if not lenient or isinstance(error, LimitError):
             raise error
         faults.append(error)
 

@@ -9,6 +9,7 @@ from typing import Any, BinaryIO, cast
 
 import google_crc32c
 
+from rwrl_data.core import limits
 from rwrl_data.core.errors import DataError, record_place
 from rwrl_data.formats.files import Location
 
@@ -20,6 +21,7 @@ _REFETCH = "Fetch or copy the file again."
 
 
 def write_record(file: BinaryIO, record: bytes) -> None:
+    limits.RECORD_BYTES.check(len(record), "Can't save an episode: its record")
     length = len(record).to_bytes(8, "little")
     file.write(_HEADER.pack(len(record), _checksum(length)))
     file.write(record)
@@ -34,6 +36,7 @@ class RecordFile(contextlib.ExitStack):
         self.name, self.size = str(location), location.size()
         self.number = 0  # Of the next record.
         self.is_broken = False  # Whether the rest of the file can't be read.
+        self._most_bytes = limits.RECORD_BYTES.value
         self._raw = self._stream = self.enter_context(location.open(**open_options))
         try:
             self._opening = self._raw.read(64)
@@ -62,6 +65,7 @@ class RecordFile(contextlib.ExitStack):
                 self.is_broken = True
                 on_fault(error)
                 return
+            self.checksum = checksum  # Of the latest record.
             is_sound = checksum == _checksum(record)
             if not is_sound:
                 on_fault(
@@ -113,6 +117,9 @@ class RecordFile(contextlib.ExitStack):
                 f"the record's length is given as {length:,} bytes, but only {left:,} follow, "
                 f"so the file is cut short or damaged. {_REFETCH}"
             )
+        if length > self._most_bytes:  # Before any of it is read or inflated.
+            subject = f"{record_place(self.name, self.number)}: the record"
+            raise limits.RECORD_BYTES.error(subject, f"{length:,}")
         if length > _MAX_RECORD_BYTES:
             raise self._error(f"the record's length of {length:,} bytes is impossible. {_REFETCH}")
         return length

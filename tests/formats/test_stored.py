@@ -1,0 +1,106 @@
+"""Files that every release must open."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rwrl_data as rd
+from tests.support import assert_same, assert_same_episodes
+
+STORED = Path(__file__).parents[1] / "stored"
+VALUES = {
+    "bool": [True, False, True],
+    "int8": [-128, 0, 127],
+    "int16": [-32768, 1, 32767],
+    "int32": [-(2**31), 2, 2**31 - 1],
+    "int64": [-(2**63), 3, 2**63 - 1],
+    "uint8": [0, 4, 255],
+    "uint16": [0, 5, 65535],
+    "uint32": [0, 6, 2**32 - 1],
+    "uint64": [0, 7, 2**64 - 1],
+    "float16": [-0.5, 8, 65504],
+    "float32": [-1.5, 9, np.inf],
+    "float64": [0.1, 1e300, np.nan],
+    "object": ["größer", "", "a\0b"],
+}
+METADATA = {"task": "walk", "gamma": 0.99, "bounds": (-np.inf, 1)}
+
+
+def episode(last_discount, ending, rows=3, **options):
+    observation = {
+        "kinds": {name: np.array(values[:rows], name) for name, values in VALUES.items()},
+        "pixels": np.arange(12, dtype=np.uint8).reshape(3, 2, 2)[:rows],
+    }
+    extras = {"log_prob": np.float32([-1, -2]), "state": np.float32([10, 20, 30])}
+    action = np.float32([[1, 2], [3, 4]])
+    fields = observation, action, [0.5, -2], [1, last_discount]
+    return rd.Episode(*fields, extras=extras, ending=ending, **options)
+
+
+def expected_episodes():
+    info = {"seed": 7, "tag": ("a", None), "raw": b"\xff", "goal": np.float32([1, 2]), "by": {1: 2}}
+    return [
+        episode(0, "terminated", info=info),
+        episode(1, "truncated", first_step=5),
+        episode(0.5, "unfinished"),
+    ]
+
+
+def test_dataset():
+    episodes = rd.load(STORED / "dataset")
+    assert_same_episodes(episodes, expected_episodes())
+    assert episodes.metadata == METADATA
+
+
+def test_gzipped_dataset_without_final_observations():
+    episodes = rd.load(STORED / "gzipped")
+    assert [x.observation.tolist() for x in episodes] == [[1, 2], [3, 4]]
+    assert [x.action.tolist() for x in episodes] == [[5, 6], [7, 8]]
+    assert [x.reward.tolist() for x in episodes] == [[0.5, 1.5], [2.5, 3.5]]
+    assert [x.ending for x in episodes] == ["terminated", "truncated"]
+    assert not any(x.has_final_observation for x in episodes)
+
+
+def test_buffer():
+    buffer = rd.ReplayBuffer.load(STORED / "buffer")
+    assert (len(buffer), buffer.capacity) == (4, 4)
+    fields = [[1], [2], [3], [4]], [[-1], [-2], [-3], [-4]], [0.5, 1, 1.5, 2], [1, 0, 1, 1]
+    expected = rd.Transition(*map(np.float32, fields), np.float32([[2], [3], [4], [5]]), ())
+    assert_same(rd.transitions(buffer)[np.arange(4)], expected)
+    assert [(x.first_step, x.ending) for x in buffer.episodes()] == [
+        (1, "terminated"),
+        (0, "unfinished"),
+    ]
+
+
+def test_normalizer():
+    normalizer = rd.Normalizer.load(STORED / "normalizer.json")
+    assert_same(normalizer.mean, {"x": np.array([2.0, 20.0])})
+    assert_same(normalizer.std, {"x": np.array([1.0, 10.0])})
+
+
+def test_discretizer():
+    discretizer = rd.Discretizer.load(STORED / "discretizer.json")
+    assert discretizer.edges.tolist() == [[0, 1, 2, 3, 4], [-8, -4, 0, 4, 8]]
+    assert discretizer.encode(np.float32([[0.5, 7], [2.5, -3]])).tolist() == [[0, 3], [2, 1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("dataset", rd.load),
+        ("buffer", rd.ReplayBuffer.load),
+        ("normalizer.json", rd.Normalizer.load),
+        ("discretizer.json", rd.Discretizer.load),
+    ],
+)
+def test_a_newer_version_is_refused_by_name(tmp_path, name, load):
+    path = shutil.copytree(STORED, tmp_path / "stored", copy_function=shutil.copyfile) / name
+    file = path / "rwrl_data.json" if path.is_dir() else path
+    kind = json.loads(file.read_text())["format"]
+    file.write_text(json.dumps({"format": kind, "version": 99}))
+    with pytest.raises(rd.DataError, match=f"{name}.* version 99 of the format '{kind}'.*Upgrade"):
+        load(path)
