@@ -30,7 +30,7 @@ def main() -> None:
             command = [python, "-m", "benchmarks", section, "--here", "--data", str(root)]
             result = subprocess.run(command, capture_output=True, text=True)
             if result.returncode:
-                sys.exit(result.stderr)
+                sys.exit(result.stderr[-3000:])
             rows = [line for line in result.stdout.splitlines(True) if line.startswith("| ")]
             table = f"| | Measured | Baseline | Ratio | Target |\n{'|---' * 5}|\n{''.join(rows)}"
             print(f"\n{section}\n{table}", end="", flush=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 import sys
 from typing import Any, TypeAlias
 
@@ -13,9 +12,9 @@ from rwrl_data.core.arrays import TEXT, Array, as_array, read_only
 from rwrl_data.core.atomic import atomic_file
 from rwrl_data.core.bin_edges import STRATEGIES
 from rwrl_data.core.bin_search import Grid, bisect, thresholds
-from rwrl_data.core.errors import DataError, counted, unknown_name
+from rwrl_data.core.errors import counted, unknown_name
 from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.versioning import check_version
+from rwrl_data.core.versioning import saved_document
 
 ColumnRange: TypeAlias = slice | range | tuple[int, int] | None
 
@@ -141,19 +140,11 @@ class Discretizer:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Discretizer":
         """Reads what `save` wrote. A damaged or newer file is a `DataError`."""
-        content = pathlib.Path(path).expanduser().read_bytes()
-        try:
-            document = json.loads(content)
-            check_version(document, _FORMAT, _VERSION, str(path))
+        with saved_document(path, _FORMAT, _VERSION) as document:
             loaded = cls(document["edges"], dtype=document["dtype"])
             if loaded.fingerprint != document["digest"]:
                 raise ValueError("its edges don't match their digest")
             return loaded
-        except DataError:
-            raise
-        except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise DataError(f"{path} is damaged: {cause}. Fit and save it again.") from None
 
     def _range(self, columns: ColumnRange) -> slice:
         if columns is None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,12 +12,11 @@ from rwrl_data.core.arrays import TEXT, Array, as_array, read_only
 from rwrl_data.core.atomic import atomic_file
 from rwrl_data.core.columns import check_paths
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import DataError
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.samples import Window
 from rwrl_data.core.selection import Names, select
 from rwrl_data.core.statistics import leaf_moments
-from rwrl_data.core.versioning import check_version
+from rwrl_data.core.versioning import saved_document
 
 _FORMAT, _VERSION = "rwrl_data.normalizer", 1
 _ROOT: Path = ("observation",)
@@ -119,18 +117,10 @@ class Normalizer:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
         """Reads what `save` wrote. A damaged or newer file is a `DataError`."""
-        content = pathlib.Path(path).expanduser().read_bytes()
-        try:
-            document = json.loads(content)
-            check_version(document, _FORMAT, _VERSION, str(path))
+        with saved_document(path, _FORMAT, _VERSION) as document:
             leaves = [(_path(x["path"]), _stored_moments(x)) for x in document["leaves"]]
             nests.unflatten(leaves)  # Refuses paths that clash.
             return cls(dict(leaves), map(_path, document["untouched"]))
-        except DataError:
-            raise
-        except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
-            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise DataError(f"{path} is damaged: {cause}. Fit and save it again.") from None
 
     def _is_batch(self, data: Mapping[str, Any]) -> bool:
         # An observation may itself have a key "observation", as goal-conditioned ones do.

@@ -17,5 +17,9 @@ def open_source(source: GraphSource | Location, **options: Any) -> Episodes | Rw
     if not isinstance(source, Episodes | Dataset):
         location = source if isinstance(source, Location) else tensorflow_location(source)
         source = open_dataset(location, **options)
+    if isinstance(source, RwrlShards) and source.on_fault:
+        raise ValueError(
+            "tf.data can't skip damaged records. Make a sound copy with `rwrl-data convert`."
+        )
     # The graph parses only RWRL shards; any other format goes through memory.
     return source if isinstance(source, Episodes | RwrlShards) else source.read()

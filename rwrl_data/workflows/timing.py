@@ -51,6 +51,7 @@ def time_dataset(
         from rwrl_data.pipelines.transitions import tf_dataset
 
         is_streamed = isinstance(dataset, RwrlShards) and dataset.files[0].is_local
+        is_streamed = is_streamed and not dataset.on_fault
         source = dataset if is_streamed else episodes
         ways["rd.tf_dataset"] = lambda flat: tf_dataset(source, batch_size, flat=flat)
     has_text = any(leaf.dtype == TEXT for leaf in episodes.layout.under("observation"))
