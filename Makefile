@@ -4,6 +4,8 @@ PYTHON ?= python3
 PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
 PYTEST = -m pytest -n 2 $(ARGS)
+# Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-reverb test-acme test-interop test-notebooks test-wheel test-bazel lint format bench clean
 .DELETE_ON_ERROR:
