@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,12 @@ def _start_upright(physics: Any, random: np.random.RandomState) -> None:
     from rwrl_data.environments.simulator import PhysicsError
 
     heading = random.uniform(0, 2 * np.pi)
+    # The toes graze the floor at 0.52, so the last bit counts; NumPy's varies with its release.
+    orientation = math.cos(heading / 2), 0, 0, math.sin(heading / 2)
     for height in itertools.accumulate(itertools.repeat(0.01), initial=0.0):
         # Deep in the floor, there may be more contacts than MuJoCo has room for.
         with contextlib.suppress(PhysicsError), physics.reset_context():
-            physics.data.qpos[:7] = 0, 0, height, np.cos(heading / 2), 0, 0, np.sin(heading / 2)
+            physics.data.qpos[:7] = 0, 0, height, *orientation
         if physics.data.ncon == 0:
             return
         if height > 100:
