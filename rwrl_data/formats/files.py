@@ -49,6 +49,10 @@ class Location:
         return isinstance(self.filesystem, LocalFileSystem)
 
     @property
+    def is_http(self) -> bool:
+        return "http" in self.filesystem.protocol
+
+    @property
     def name(self) -> str:
         return posixpath.basename(self.path)
 
@@ -60,7 +64,7 @@ class Location:
         return bool(self.filesystem.exists(self.path))
 
     def is_folder(self) -> bool:
-        if "http" in self.filesystem.protocol:  # There, isdir would download the file.
+        if self.is_http:  # There, isdir would download the file.
             is_page = self.filesystem.info(self.path).get("mimetype") == "text/html"
             return bool(is_page) and "-of-" not in self.name
         return bool(self.filesystem.isdir(self.path))

@@ -78,8 +78,9 @@ def open_dataset(
             f"{given} is from a write that didn't finish, so it may not be whole. Read the "
             "dataset beside it, or write that again."
         )
-    dataset = _recognised(given, split, allow_missing) or _sharded(
-        given, split, allow_missing, num_shards, lenient=bool(on_fault)
+    files = given.matches()
+    dataset = _recognised(given, files, split, allow_missing) or _sharded(
+        given, files, split, allow_missing, num_shards, lenient=bool(on_fault)
     )
     dataset.on_fault = on_fault
     return dataset
@@ -89,9 +90,10 @@ def _is_leftover(location: Location) -> bool:
     return is_partial(location.name) or is_partial(location.parent.name)
 
 
-def _recognised(given: Location, split: str | None, allow_missing: bool) -> Dataset | None:
+def _recognised(
+    given: Location, files: list[Location], split: str | None, allow_missing: bool
+) -> Dataset | None:
     """The formats that a folder's or a file's name gives away."""
-    files = given.matches()
     if not given.exists() and len(files) == 1:
         given = files[0]
     if dataset := rlds.find(given, split=split, allow_missing=allow_missing):
@@ -105,9 +107,14 @@ def _recognised(given: Location, split: str | None, allow_missing: bool) -> Data
 
 
 def _sharded(
-    given: Location, split: str | None, allow_missing: bool, num_shards: int | None, lenient: bool
+    given: Location,
+    files: list[Location],
+    split: str | None,
+    allow_missing: bool,
+    num_shards: int | None,
+    lenient: bool,
 ) -> Dataset:
-    files = [file for file in given.matches() if not _is_leftover(file)]  # '*/*' finds them.
+    files = [file for file in files if not _is_leftover(file)]  # '*/*' finds them.
     shards = choose_shards(
         given, files, split=split, num_shards=num_shards, allow_missing=allow_missing
     )

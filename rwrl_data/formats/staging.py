@@ -16,10 +16,9 @@ def staged(target: Location, overwrite: bool) -> Iterator[Location]:
     """Yields an empty folder, whose files become the dataset at `target` if the block succeeds."""
     if target.is_local:
         target = Location(target.filesystem, os.path.realpath(target.path))
-    is_free = not _dataset_files(target, overwrite) and not target.exists()
+    old = _dataset_files(target, overwrite)
     # A folder that is in use, or remote, can't be renamed; it is filled from within.
-    by_rename = target.is_local and (is_free or bool(_dataset_files(target, overwrite)))
-    by_rename = by_rename and not _is_pinned(target)
+    by_rename = target.is_local and (bool(old) or not target.exists()) and not _is_pinned(target)
     stage = _new_partial_folder(target.parent if by_rename else target, target.name)
     try:
         yield stage

@@ -12,7 +12,6 @@ from rwrl_data.formats.files import PUBLIC_BUCKET, Location, PathLike, listing
 from rwrl_data.formats.manifest import MANIFEST
 from rwrl_data.formats.published import CHALLENGE_PREFIX, SIZE_PREFIX
 from rwrl_data.formats.shard_names import ShardName
-from rwrl_data.workflows.transfer import is_http
 
 DEFAULT_SOURCE = f"{PUBLIC_BUCKET}/rwrl"
 
@@ -133,7 +132,7 @@ def _entries(folder: Location) -> dict[str, Location]:
         return {}
     except FileNotFoundError:
         raise FileNotFoundError(f"{folder}: nothing is there.") from None
-    named = {urllib.parse.unquote(x.name) if is_http(x) else x.name: x for x in children}
+    named = {urllib.parse.unquote(x.name) if x.is_http else x.name: x for x in children}
     return {
         name: child
         for name, child in named.items()

@@ -26,10 +26,6 @@ _HASHES: dict[str, Callable[[], Any]] = {
 }
 
 
-def is_http(location: Location) -> bool:
-    return "http" in location.filesystem.protocol
-
-
 class SourceFile:
     """A file as its store describes it now."""
 
@@ -50,7 +46,7 @@ class SourceFile:
     @contextlib.contextmanager
     def stream(self, start: int) -> Iterator[tuple[int, BinaryIO]]:
         """The content, and where it starts: at `start`, or at 0 if the server ignores ranges."""
-        if not is_http(self.location):
+        if not self.location.is_http:
             with self.location.open() as file:
                 file.seek(start)
                 yield start, file
