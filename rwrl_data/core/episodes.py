@@ -302,3 +302,8 @@ class Episodes(Source):
             first_step=entry.first_step,
             has_final_observation=entry.has_final_observation,
         )
+
+
+def no_episodes(layout: Layout) -> Episodes:
+    """An empty set with this spec."""
+    return Episodes(layout, layout.allocate(0), Catalog.of([]))

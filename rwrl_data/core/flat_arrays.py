@@ -13,6 +13,7 @@ from rwrl_data.core.columns import check_paths, common_length, leaves_of_dict
 from rwrl_data.core.errors import counted
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
+from rwrl_data.core.packing import Packed
 from rwrl_data.core.presence import stack_infos
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def pack(
     extras: Mapping[str, Nest] | Infos | None,
     next_extras: Mapping[str, Nest] | None,
     info: Infos | None,
-) -> tuple[Layout, list[Array], Catalog]:
+) -> Packed:
     """What `Episodes` is made of. See `Episodes.from_arrays`."""
     required = {
         "observation": observation,

@@ -9,13 +9,14 @@ from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array, blank
 from rwrl_data.core.catalog import Catalog
 from rwrl_data.core.layout import Layout, Leaf
+from rwrl_data.core.packing import Packed
 from rwrl_data.core.presence import mask_path
 
 if TYPE_CHECKING:
     from rwrl_data.core.episodes import Episodes
 
 
-def joined(first: "Episodes", second: "Episodes") -> tuple[Layout, list[Array], Catalog]:
+def joined(first: "Episodes", second: "Episodes") -> Packed:
     """What `first + second` is made of."""
     layout = _common_layout(first.layout, second.layout)
     parts = zip(_widened(first, layout), _widened(second, layout), strict=True)

@@ -1,15 +1,20 @@
 """Writing episodes into packed rows."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from rwrl_data.core.arrays import Array, blank
 from rwrl_data.core.catalog import Catalog, Entry
 from rwrl_data.core.episode import Episode
+from rwrl_data.core.fresh_pages import FreshPages
 from rwrl_data.core.layout import Layout
 from rwrl_data.core.nests import Path
+
+RawEpisode: TypeAlias = tuple[Mapping[Path, Array], Entry]
+Packed: TypeAlias = tuple[Layout, list[Array], Catalog]
 
 # Growing zero-fills, and so occupies, all that it adds.
 _GROWTH = 1.2
@@ -20,36 +25,44 @@ class Packer:
 
     def __init__(self, layout: Layout, expected_rows: int = 0) -> None:
         self.layout = layout
-        self.rows = 0
+        self.rows = self._used_rows = 0
         self._blocks = layout.allocate(expected_rows)
         self._entries: list[Entry] = []
-        self._plans = [_Plan.of(layout, block) for block in range(len(self._blocks))]
+        self._writers = [_Writer(layout, block) for block in range(len(self._blocks))]
 
     def append(self, leaves: Mapping[Path, Array], entry: Entry) -> None:
         """Adds an episode whose leaves fit the layout, and have the rows that `Episode` asks."""
-        steps = entry.length
-        first, last = self.rows, self.rows + steps
-        if last >= len(self._blocks[0]):
-            self._resize(max(last + 1, int(len(self._blocks[0]) * _GROWTH)))
-        for block, plan in zip(self._blocks, self._plans, strict=True):
-            parts = [_as_matrix(leaves[path]) for path in plan.paths]
-            np.concatenate([part[:steps] for part in parts], axis=1, out=block[first:last])
-            np.concatenate([part[-1] for part in parts], out=block[last])
-            block[last, plan.blank_columns] = blank(block.dtype)
+        stop = self.rows + entry.length + 1
+        if stop > len(self._blocks[0]):
+            self._resize(max(stop, int(len(self._blocks[0]) * _GROWTH)))
+        for block, writer in zip(self._blocks, self._writers, strict=True):
+            writer.write(leaves, block[self.rows : stop])
         self._entries.append(entry)
-        self.rows = last + 1
+        self.rows = stop
 
-    def finish(self) -> tuple[Layout, list[Array], Catalog]:
+    def finish(self) -> Packed:
         """Hands over what `Episodes` is made of. The packer is not to be used again."""
         self._resize(self.rows)
         return self.layout, self._blocks, Catalog.of(self._entries)
+
+    def refill(self, episodes: Iterable[RawEpisode]) -> Packed:
+        """Packs these in place of what it held, and lends them until the next `refill`.
+
+        Memory that is used again takes no page faults.
+        """
+        self._used_rows, self.rows, self._entries = max(self._used_rows, self.rows), 0, []
+        with contextlib.closing(FreshPages(self._blocks, self._used_rows)) as pages:
+            for leaves, entry in episodes:
+                pages.wait_for(self.rows + entry.length + 1)
+                self.append(leaves, entry)
+        return self.layout, [x[: self.rows] for x in self._blocks], Catalog.of(self._entries)
 
     def _resize(self, rows: int) -> None:
         for block in self._blocks:
             block.resize((rows, block.shape[1]), refcheck=False)
 
 
-def packed(episodes: Iterable[Episode]) -> tuple[Layout, list[Array], Catalog]:
+def packed(episodes: Iterable[Episode]) -> Packed:
     """What `Episodes` is made of. Each episode must have the first one's spec."""
     packer = None
     for number, episode in enumerate(episodes):
@@ -64,18 +77,26 @@ def packed(episodes: Iterable[Episode]) -> tuple[Layout, list[Array], Catalog]:
     return packer.finish()
 
 
-class _Plan(NamedTuple):
-    """A block's leaves, and the columns that an episode's closing row leaves blank."""
+class _Writer:
+    """Puts the leaves of one block side by side."""
 
-    paths: list[Path]
-    blank_columns: Array
-
-    @classmethod
-    def of(cls, layout: Layout, block: int) -> "_Plan":
+    def __init__(self, layout: Layout, block: int) -> None:
         leaves = [leaf for leaf in layout.leaves if layout.columns[leaf.path].block == block]
-        kept = [leaf.per_observation or leaf.path[0] == "action" for leaf in leaves]
-        blanks = np.flatnonzero(~np.repeat(kept, [leaf.width for leaf in leaves]))
-        return cls([leaf.path for leaf in leaves], blanks)
+        self._paths = [leaf.path for leaf in leaves]
+        self._blank_at_close = [
+            slice(*layout.columns[leaf.path][1:])
+            for leaf in leaves
+            if not leaf.per_observation and leaf.path[0] != "action"
+        ]
+
+    def write(self, leaves: Mapping[Path, Array], rows: Array) -> None:
+        """Fills an episode's rows, the closing one too."""
+        parts, steps = [_as_matrix(leaves[path]) for path in self._paths], len(rows) - 1
+        np.concatenate([part[:steps] for part in parts], axis=1, out=rows[:steps])
+        closing = rows[steps]
+        np.concatenate([part[-1] for part in parts], out=closing)
+        for columns in self._blank_at_close:
+            closing[columns] = blank(rows.dtype)
 
 
 def _as_matrix(rows: Array) -> Array:

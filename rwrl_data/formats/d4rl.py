@@ -16,8 +16,9 @@ from rwrl_data.core.errors import DataError, counted
 from rwrl_data.core.flat_arrays import rows_differ
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Path
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
-from rwrl_data.formats.dataset import PIECE_BYTES, Dataset, RawEpisode
+from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
 from rwrl_data.formats.files import Location
 
 HDF5_SUFFIXES = (".hdf5", ".h5")

@@ -14,7 +14,8 @@ from rwrl_data.core.atomic import atomic_path
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.errors import counted
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.formats.dataset import PIECE_BYTES, RawEpisode
+from rwrl_data.core.packing import RawEpisode
+from rwrl_data.formats.dataset import PIECE_BYTES
 
 
 def write_d4rl(

@@ -1,20 +1,15 @@
 """What every format offers once it is opened."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import Layout
 from rwrl_data.core.limits import LimitError
-from rwrl_data.core.nests import Path
-from rwrl_data.core.packing import Packer
+from rwrl_data.core.packing import Packer, RawEpisode
 from rwrl_data.formats.files import Location
-
-RawEpisode: TypeAlias = tuple[Mapping[Path, Array], Entry]
 
 PIECE_BYTES = 32 * 2**20
 
@@ -53,7 +48,9 @@ class Dataset(abc.ABC):
         return 0
 
     def read(self) -> Episodes:
-        return self.pack(self.raw_episodes(), self.expected_rows())
+        packer = Packer(self.layout, self.expected_rows())
+        packer.refill(self.raw_episodes())
+        return Episodes(*packer.finish(), self.metadata)
 
     def pieces(self) -> Iterator[Episodes]:
         """All episodes in order, a few tens of megabytes at a time."""
@@ -65,9 +62,3 @@ class Dataset(abc.ABC):
                 packer = Packer(self.layout, rows)
             packer.append(leaves, entry)
         yield Episodes(*packer.finish(), self.metadata)
-
-    def pack(self, episodes: Iterable[RawEpisode], expected_rows: int) -> Episodes:
-        packer = Packer(self.layout, expected_rows)
-        for leaves, entry in episodes:
-            packer.append(leaves, entry)
-        return Episodes(*packer.finish(), self.metadata)

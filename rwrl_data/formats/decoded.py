@@ -10,8 +10,9 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import Layout
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
-from rwrl_data.formats.dataset import Dataset, RawEpisode
+from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location
 
 OnFault: TypeAlias = Callable[[DataError], None]

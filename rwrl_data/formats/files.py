@@ -5,7 +5,7 @@ import glob
 import os
 import posixpath
 from collections.abc import Iterable, Mapping
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -70,11 +70,12 @@ class Location:
         return bool(self.filesystem.isdir(self.path))
 
     def size(self) -> int:
-        return int(self.filesystem.size(self.path))
+        return os.path.getsize(self.path) if self.is_local else int(self.filesystem.size(self.path))
 
     def open(self, mode: str = "rb", **options: Any) -> BinaryIO:
-        file: BinaryIO = self.filesystem.open(self.path, mode, **options)
-        return file
+        if self.is_local:  # fsspec's wrapper costs as much as reading a small episode.
+            return cast(BinaryIO, open(self.path, mode))
+        return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
 
     def move_to(self, target: "Location") -> None:
         if self.is_local:

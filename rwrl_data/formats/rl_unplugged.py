@@ -14,7 +14,7 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, in_record
 from rwrl_data.core.layout import Layout, Leaf
 from rwrl_data.core.nests import DELIMITER
-from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.example import Feature
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.rwrl_record import RecordCodec, count_rows

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, in_record
 from rwrl_data.core.json_values import agreed
-from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.example import Feature
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.manifest import MANIFEST, Manifest

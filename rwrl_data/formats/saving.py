@@ -12,8 +12,8 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.layout import Layout
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
-from rwrl_data.formats.dataset import RawEpisode
 from rwrl_data.formats.example import encode_example
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.manifest import MANIFEST, Manifest

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.errors import DataError, counted, in_record, record_place
 from rwrl_data.core.limits import LimitError
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
-from rwrl_data.formats.dataset import Dataset, RawEpisode
+from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.example import Feature, decode_example
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.manifest import MANIFEST

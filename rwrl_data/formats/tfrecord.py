@@ -5,13 +5,15 @@ import gzip
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 import google_crc32c
 
 from rwrl_data.core import limits
 from rwrl_data.core.errors import DataError, record_place
 from rwrl_data.formats.files import Location
+
+_Result = TypeVar("_Result")
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -85,16 +87,14 @@ class RecordFile(contextlib.ExitStack):
         length = self._read_length()
         if length is None:
             return None
-        with self._decompressing():
-            self._stream.seek(length, 1)
+        self._guarded(self._stream.seek, length, 1)
         [checksum] = _FOOTER.unpack(self._read(_FOOTER.size, "checksum"))
         self.number += 1
         return length, checksum
 
     def seek(self, number: int, content_before: int) -> None:
         """Goes to a record, given the lengths of those before it in all."""
-        with self._decompressing():
-            self._stream.seek(content_before + number * (_HEADER.size + _FOOTER.size))
+        self._guarded(self._stream.seek, content_before + number * (_HEADER.size + _FOOTER.size))
         self.number = number
 
     def skip_to_end(self) -> int:
@@ -104,8 +104,7 @@ class RecordFile(contextlib.ExitStack):
         return self.number
 
     def _read_length(self) -> int | None:
-        with self._decompressing():
-            header = self._stream.read(_HEADER.size)
+        header = self._guarded(self._stream.read, _HEADER.size)
         if not header:
             return None
         if not _is_header(header):
@@ -125,16 +124,14 @@ class RecordFile(contextlib.ExitStack):
         return length
 
     def _read(self, count: int, part: str) -> bytes:
-        with self._decompressing():
-            content = self._stream.read(count)
+        content = self._guarded(self._stream.read, count)
         if len(content) < count:
             raise self._error(f"the file is cut short within the {part}. {_REFETCH}")
         return content
 
-    @contextlib.contextmanager
-    def _decompressing(self) -> Iterator[None]:
+    def _guarded(self, operation: Callable[..., _Result], *arguments: int) -> _Result:
         try:
-            yield
+            return operation(*arguments)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise self._error(
                 f"the gzip data is cut short or damaged ({error}). {_REFETCH}"

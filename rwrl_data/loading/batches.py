@@ -12,8 +12,8 @@ import numpy as np
 from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.nests import Nest
+from rwrl_data.core.read_ahead import Job, ReadAhead
 from rwrl_data.loading.order import Order
-from rwrl_data.loading.read_ahead import Job, ReadAhead
 from rwrl_data.loading.state import check_state
 from rwrl_data.views.view import Sample, View
 
@@ -21,7 +21,7 @@ from rwrl_data.views.view import Sample, View
 _CHUNK_BYTES = 640_000
 # Past the caches, a gather mostly waits for memory, and two threads wait side by side.
 _LARGE_VIEW_BYTES = 64 * 2**20
-_THREADED_CHUNK_BYTES = 2_600_000
+_LARGE_CHUNK_BYTES = 2_600_000
 _DRAWS = 2**32 - 1  # Sets the seeds of random views apart from those of epochs.
 
 
@@ -75,11 +75,13 @@ class Batches(Iterator[Sample]):
             least = len(view) // readers * order.epochs
             self._end = least - least % order.batch_size
         size = sample_bytes(view)
-        threaded = size * len(view) > _LARGE_VIEW_BYTES and (os.cpu_count() or 1) > 1
-        threaded = threaded and view.is_fixed
-        chunk_bytes = _THREADED_CHUNK_BYTES if threaded else _CHUNK_BYTES
+        # A random view's draws go by the chunk, so its size must not depend on the machine.
+        is_large = view.is_fixed and size * len(view) > _LARGE_VIEW_BYTES
+        chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
+        threaded = is_large and (os.cpu_count() or 1) > 1
         self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 * threaded, depth=3)
+        self._orders: ReadAhead[Array] = ReadAhead(threads=int(threaded), depth=1)
         self._seek(0)
 
     def __next__(self) -> Sample:
@@ -113,6 +115,7 @@ class Batches(Iterator[Sample]):
 
     def _seek(self, delivered: int) -> None:
         self._chunks.close()
+        self._orders.close()
         self._delivered = delivered
         self._ready = iter(())
         self._epoch: tuple[int, Array] | None = None
@@ -139,8 +142,14 @@ class Batches(Iterator[Sample]):
     def _epoch_order(self, epoch: int) -> Array:
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch = None  # Frees the old order before the new one is made.
-            self._epoch = epoch, self._order.permutation(self._share, epoch)
+            order = self._orders.result(epoch, self._order_job)
+            assert order is not None
+            self._epoch = epoch, order
         return self._epoch[1]
+
+    def _order_job(self, epoch: int) -> Job[Array] | None:
+        is_due = self._order.epochs is None or epoch < self._order.epochs
+        return functools.partial(self._order.permutation, self._share, epoch) if is_due else None
 
 
 def sample_bytes(view: View[Any]) -> int:

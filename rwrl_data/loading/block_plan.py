@@ -40,7 +40,7 @@ class BlockPlan:
         reader, readers = order.shard
         self._records = np.arange(reader, len(index.lengths), readers)
         order.refuse_empty_share(len(self._records), "episodes")
-        self.rows, self._sizes = _rows_and_sizes(index, self._records)
+        self._sizes = _sizes(index, self._records)
         limit, largest = int(memory * _BLOCK_SHARE), int(self._sizes.max(initial=0))
         if 2 * largest > limit:
             raise ValueError(
@@ -48,6 +48,7 @@ class BlockPlan:
                 f"{math.ceil(2 * largest / _BLOCK_SHARE):,}."
             )
         total = int(self._sizes.sum())
+        self.most_rows = min(total, limit) // index.dataset.layout.row_bytes
         self.blocks_per_epoch = 1 if total <= limit else math.ceil(total / (limit - largest))
         # A gzipped shard is read from its start each time, so its records travel in runs: few
         # enough to bound that work, and small enough to mix.
@@ -57,8 +58,8 @@ class BlockPlan:
         self._run_of = np.cumsum(opens_run | ~index.is_gzipped[self._records]) - 1
         self._dealt: tuple[int, Array, Array] | None = None
 
-    def block(self, number: int) -> tuple[Array, int]:
-        """The records of a block, ascending, and about how many rows they take."""
+    def block(self, number: int) -> Array:
+        """The records of a block, ascending."""
         epoch, within = divmod(number, self.blocks_per_epoch)
         if self._dealt is None or self._dealt[0] != epoch:
             places = self._order.permutation(int(self._run_of.max(initial=0)) + 1, epoch)
@@ -67,16 +68,18 @@ class BlockPlan:
             self._dealt = epoch, dealt, before * self.blocks_per_epoch // max(self._sizes.sum(), 1)
         _, dealt, block_of = self._dealt
         members = np.sort(dealt[slice(*np.searchsorted(block_of, [within, within + 1]))])
-        return self._records[members], int(self.rows[members].sum())
+        records: Array = self._records[members]
+        return records
 
 
-def _rows_and_sizes(index: RecordIndex, records: Array) -> tuple[Array, Array]:
+def _sizes(index: RecordIndex, records: Array) -> Array:
     """What each record takes in memory, going by the longest one's rows for each byte."""
     if not len(records):
-        return records, records
+        return records
     layout, lengths = index.dataset.layout, index.lengths[records]
     [(_, entry)] = index.episodes(records[[lengths.argmax()]], threading.Event())
     rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
     strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
     text = lengths + rows * strings * 64 if strings else 0
-    return rows, rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text
+    sizes: Array = rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text
+    return sizes

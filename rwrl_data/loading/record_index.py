@@ -10,7 +10,7 @@ import numpy as np
 from rwrl_data.core.arrays import Array, offsets
 from rwrl_data.core.errors import DataError, in_record
 from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.sharded import Shard, ShardedDataset
 from rwrl_data.formats.tfrecord import RecordFile
 

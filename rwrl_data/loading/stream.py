@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.arrays import Array
-from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.episodes import Episodes, no_episodes
+from rwrl_data.core.packing import Packer
+from rwrl_data.core.read_ahead import Job, ReadAhead
 from rwrl_data.core.selection import Names
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
@@ -16,14 +18,13 @@ from rwrl_data.formats.sharded import ShardedDataset
 from rwrl_data.loading.batches import joined, read_batches, sample_bytes
 from rwrl_data.loading.block_plan import BlockPlan, parse_bytes
 from rwrl_data.loading.order import Order
-from rwrl_data.loading.read_ahead import Job, ReadAhead
 from rwrl_data.loading.record_index import RecordIndex
 from rwrl_data.loading.state import check_state
 from rwrl_data.views.transitions import transitions
 from rwrl_data.views.view import View
 from rwrl_data.views.windows import windows
 
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**21
 
 
 def stream(
@@ -101,7 +102,7 @@ class Stream(Iterator[Any]):
         drawn_seed: bool,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
-        self._drawn_seed, self._empty_view = drawn_seed, make_view(dataset.pack([], 0))
+        self._drawn_seed, self._empty_view = drawn_seed, make_view(no_episodes(dataset.layout))
         batch_bytes = sample_bytes(self._empty_view) * order.batch_size
         if batch_bytes > memory // 5:
             raise ValueError(
@@ -159,6 +160,7 @@ class Stream(Iterator[Any]):
         return self._index.fingerprint()
 
     def _seek(self, number: int, position: int) -> None:
+        self._packers: dict[int, Packer] = {}
         self._blocks.close()
         self._number, self._position, self._held, self._ready = number, position, None, iter(())
 
@@ -225,9 +227,12 @@ class Stream(Iterator[Any]):
         is_needless = self._plan.blocks_per_epoch == 1 and number > self._number
         if is_needless or not self._job_is_due(number):
             return None
-        records, rows = self._plan.block(number)
+        # Block n + 2 is asked for only once block n is dropped, so they can share their memory.
+        if number % 2 not in self._packers:
+            self._packers[number % 2] = Packer(self._index.dataset.layout, self._plan.most_rows)
+        records, packer = self._plan.block(number), self._packers[number % 2]
         return functools.partial(
-            _load, self._index, records, rows, self._make_view, self._blocks.cancelled
+            _load, self._index, records, packer, self._make_view, self._blocks.cancelled
         )
 
 
@@ -237,8 +242,8 @@ _NO_ENTROPY = np.random.SeedSequence(0)  # These views draw nothing.
 def _load(
     index: RecordIndex,
     records: Array,
-    rows: int,
+    packer: Packer,
     make_view: Callable[[Episodes], View[Any]],
     cancelled: threading.Event,
 ) -> _Block:
-    return _Block(make_view(index.dataset.pack(index.episodes(records, cancelled), rows)), records)
+    return _Block(make_view(Episodes(*packer.refill(index.episodes(records, cancelled)))), records)

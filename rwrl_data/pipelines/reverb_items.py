@@ -10,8 +10,7 @@ import tree
 
 from rwrl_data.core.arguments import real_number
 from rwrl_data.core.arrays import TEXT, Array, text_bytes
-from rwrl_data.core.catalog import Catalog
-from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.errors import unknown_name
 from rwrl_data.core.progress import progress
 from rwrl_data.core.samples import Transition
@@ -28,8 +27,7 @@ _ITEMS_AT_ONCE = 256
 
 def table_signature(source: GraphSource, **options: Any) -> Transition:
     """The signature for a table of `source`'s transitions. `options` are those of `transitions`."""
-    layout = opened(source).layout
-    no_samples = transitions(Episodes(layout, layout.allocate(0), Catalog.of([])), **options)[:]
+    no_samples = transitions(no_episodes(opened(source).layout), **options)[:]
     signature: Transition = tree.map_structure_with_path(
         lambda path, x: tf.TensorSpec(x.shape[1:], tf.as_dtype(x.dtype), "/".join(map(str, path))),
         no_samples,

@@ -10,11 +10,12 @@ from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import TEXT, Array, blank
 from rwrl_data.core.catalog import TERMINATED, TRUNCATED, Catalog
 from rwrl_data.core.episode import Ending
-from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import DISCOUNT, REWARD
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.dataset import PIECE_BYTES, RawEpisode
+from rwrl_data.formats.dataset import PIECE_BYTES
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.manifest import Manifest
 from rwrl_data.formats.opening import open_dataset
@@ -160,7 +161,7 @@ class ReplayBuffer(Ring):
                 f"{path} is a dataset, but no saved buffer. "
                 "Use rd.ReplayBuffer(rd.load(path), capacity)."
             )
-        buffer = cls(Episodes(dataset.layout, dataset.layout.allocate(0), Catalog.of([])), capacity)
+        buffer = cls(no_episodes(dataset.layout), capacity)
         buffer.metadata = {key: x for key, x in dataset.metadata.items() if key != _KEY}
         for piece in dataset.pieces():
             buffer.extend(piece)

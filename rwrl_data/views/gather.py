@@ -11,52 +11,58 @@ from rwrl_data.core.layout import Column, Layout, Leaf
 from rwrl_data.core.nests import Nest
 from rwrl_data.views.fields import Stored
 
+Take = Callable[[Array], Array]
 
-class Cuts(dict[Column, Array]):
-    """Columns of the blocks as vectors of opaque items, each a row's part.
 
-    NumPy gathers those on its fastest loop, with one memcpy a row.
-    """
+class Cuts(dict[Column, Take]):
+    """For columns of the blocks, the quickest function from rows to a new matrix."""
 
     def __init__(self, blocks: Sequence[Array]) -> None:
         self.blocks, self.num_rows = blocks, len(blocks[0])
 
-    def __missing__(self, column: Column) -> Array:
-        part = self.blocks[column.block][:, column.start : column.stop]
-        size = part.shape[1] * part.itemsize
-        items = self[column] = part[:, 0] if part.shape[1] == 1 else part.view(f"V{size}")[:, 0]
-        return items
+    def __missing__(self, column: Column) -> Take:
+        take = self[column] = _taker(self.blocks[column.block], column.start, column.stop)
+        return take
+
+
+def _taker(table: Array, start: int, stop: int) -> Take:
+    part, width = table[:, start:stop], stop - start
+    if width == table.shape[1]:
+        return lambda rows: table.take(rows, axis=0)
+    if width == 0 or table.dtype.hasobject:
+        return lambda rows: table[rows, start:stop]
+    if width == 1:
+        values = part[:, 0]
+        return lambda rows: values[rows].reshape(-1, 1)
+    # NumPy gathers opaque items on its fastest loop, with one memcpy a row.
+    items, vector = part.view(f"V{width * part.itemsize}")[:, 0], np.dtype((part.dtype, (width,)))
+    return lambda rows: items[rows].view(vector)
 
 
 class Rows:
     """Chosen rows of all blocks. As in NumPy, a row may be counted from the end."""
 
     def __init__(self, cuts: Cuts, rows: Array) -> None:
-        self._cuts, self._blocks, self._rows = cuts, cuts.blocks, rows
+        self._cuts, self._rows = cuts, rows
         self._gathered: dict[int, Array] = {}
 
     def gather(self, block: int) -> None:
         """Copies a block's rows, so that many narrow cuts find them side by side in the cache."""
         if block not in self._gathered:
-            self._gathered[block] = self._blocks[block].take(self._rows, axis=0)
+            self._gathered[block] = self._cuts.blocks[block].take(self._rows, axis=0)
 
     def cut(self, column: Column) -> Array:
         """A new matrix of these columns."""
-        block, start, stop = column
-        if block in self._gathered:
-            return self._gathered[block][:, start:stop].copy()
-        table, width = self._blocks[block], stop - start
-        if width == table.shape[1]:
-            return table.take(self._rows, axis=0)
-        if width == 0 or table.dtype.hasobject:
-            return table[self._rows, start:stop]
-        return self._cuts[column][self._rows].view(table.dtype).reshape(-1, width)
+        if column.block in self._gathered:
+            return self._gathered[column.block][:, column.start : column.stop].copy()
+        return self._cuts[column](self._rows)
 
     def scalars(self, column: Column) -> Array:
         """A new vector of one column."""
-        if column.block in self._gathered:
-            return self._gathered[column.block][:, column.start].copy()
-        found: Array = self._cuts[column][self._rows]
+        table = self._gathered.get(column.block)
+        if table is not None:
+            return table[:, column.start].copy()
+        found: Array = self._cuts.blocks[column.block][:, column.start][self._rows]
         return found
 
 

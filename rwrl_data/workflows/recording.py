@@ -12,9 +12,9 @@ import numpy as np
 from rwrl_data.core.arguments import reader_share, whole_number
 from rwrl_data.core.atomic import atomic_file, remove_partials
 from rwrl_data.core.json_values import to_json
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
 from rwrl_data.environments.settings import Settings, seed_number
-from rwrl_data.formats.dataset import RawEpisode
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.manifest import MANIFEST, Manifest
 from rwrl_data.formats.published import published_folder

@@ -16,7 +16,7 @@ from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
-from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.workflows.policies import Actor
 
 

@@ -8,7 +8,7 @@ from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import DISCOUNT
-from rwrl_data.formats.dataset import RawEpisode
+from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.shard_names import missing_shards

@@ -148,3 +148,12 @@ def test_threads_change_nothing_and_end_with_the_iterator():
     assert values([next(iterator)]) == tail[:64]
     del iterator
     assert set(threading.enumerate()) == before
+
+
+def test_a_random_view_draws_the_same_on_one_core_as_on_many(monkeypatch):
+    large = counters(*[1000] * 10).replace(observation=lambda o: {"x": np.tile(o["x"], 1000)})
+    view, found = rd.paired(rd.transitions(large)), []
+    for cores in (1, 8):
+        monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
+        found.append(values(x.second for x in itertools.islice(rd.batches(view, 8), 50)))
+    assert found[0] == found[1]

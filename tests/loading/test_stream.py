@@ -188,3 +188,31 @@ def test_a_dataset_that_is_replaced_meanwhile_is_refused(tmp_path, lengths):
     rd.save(counters(*lengths).replace(reward=np.negative), tmp_path, overwrite=True)
     with pytest.raises(rd.DataError, match="has changed since"):
         next(iterator)
+
+
+def test_large_blocks_that_share_memory_hold_their_own_episodes(tmp_path):
+    # Large enough for the thread that touches fresh pages, which overwrites what it touches.
+    lengths = [1, 999, 30, 2500] * 12
+    wide = counters(*lengths).replace(observation=lambda o: np.repeat(o["x"][:, :1] + 0.1, 800, 1))
+    rd.save(wide, tmp_path)
+    assert (rd.load(tmp_path).blocks[0] == wide.blocks[0]).all()
+    expected = np.float32(counter_values(*lengths)) + np.float32(0.1)
+    batches = list(rd.stream(tmp_path, 500, memory="130MB", epochs=2))
+    assert all((x.observation == x.observation[:, :1]).all() for x in batches)
+    found = np.concatenate([x.observation[:, 0] for x in batches]).reshape(2, -1)
+    assert (np.sort(found) == np.sort(expected)).all()
+
+
+def test_a_forked_child_goes_on_where_its_parent_was(folder):
+    code = """
+import os, sys, rwrl_data as rd
+stream = rd.stream(sys.argv[1], 8, memory=30_000, epochs=1)
+next(stream)
+child = os.fork()
+if child:
+    os.wait()
+print(*[x for batch in stream for x in batch.observation["x"][:, 0]], flush=True)
+"""
+    child, parent = run_python(code, folder).splitlines()
+    assert child == parent
+    assert len(parent.split()) == sum(LENGTHS) - 8
