@@ -51,7 +51,7 @@ def humanoid_folder(root: Path, count: int, num_shards: int) -> Path:
     if not folder.exists():
         some = rd.Episodes.from_episodes(episodes(50, HUMANOID, 21))
         raw = ((some.leaves_of(n % 50), some.catalog.entry(0)) for n in range(count))
-        options = {"episodes_per_shard": even_counts(count, num_shards), "compress": False}
-        write_dataset(raw, some.layout, {}, Location.of(folder), overwrite=False, **options)
+        counts = even_counts(count, num_shards)
+        write_dataset(raw, some.layout, {}, Location.of(folder), episodes_per_shard=counts)
         (folder / "rwrl_data.json").unlink()
     return folder

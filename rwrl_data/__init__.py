@@ -21,11 +21,12 @@ from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
 from rwrl_data.views.augmentations import distracted, paired, scaled
+from rwrl_data.views.from_starts import without_last_steps
 from rwrl_data.views.step_rows import join
 from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import tokens
 from rwrl_data.views.transitions import transitions
-from rwrl_data.views.windows import windows, without_last_steps
+from rwrl_data.views.windows import windows
 from rwrl_data.workflows.matching import environment_for
 
 if TYPE_CHECKING:

@@ -70,9 +70,9 @@ def tf_example_to_feature_description(
     example: "tf.Tensor", num_timesteps: int = DEFAULT_NUM_TIMESTEPS
 ) -> dict[str, Any]:
     """{key: FixedLenFeature([num_timesteps, width])} for a serialized episode. Eager only."""
-    from rwrl_data.pipelines import sarsa
+    from rwrl_data.pipelines import one_example
 
-    return sarsa.feature_description(example, num_timesteps)
+    return one_example.feature_description(example, num_timesteps)
 
 
 def tf_example_to_reverb_sample(
@@ -81,9 +81,9 @@ def tf_example_to_reverb_sample(
     num_timesteps: int = DEFAULT_NUM_TIMESTEPS,
 ) -> "tf.data.Dataset":
     """One serialized episode's samples, in order, as `dataset` gives them."""
-    from rwrl_data.pipelines import sarsa
+    from rwrl_data.pipelines import one_example
 
-    return sarsa.episode_samples(example, feature_description, num_timesteps)
+    return one_example.episode_samples(example, feature_description, num_timesteps)
 
 
 def tree_deflatten_with_delimiter(flat_dict: Mapping[str, Any], delimiter: str = DELIMITER) -> Nest:
@@ -93,13 +93,13 @@ def tree_deflatten_with_delimiter(flat_dict: Mapping[str, Any], delimiter: str =
 
 def get_slice_of_nested(nested: Nest, start: int, end: int) -> Nest:
     """`leaf[start:end]` of each leaf."""
-    from rwrl_data.pipelines import sarsa
+    from rwrl_data.pipelines import one_example
 
-    return sarsa.slice_rows(nested, start, end)
+    return one_example.slice_rows(nested, start, end)
 
 
 def repeat_last_and_append_to_nested(nested: Nest) -> Nest:
     """Each leaf with its last row once more."""
-    from rwrl_data.pipelines import sarsa
+    from rwrl_data.pipelines import one_example
 
-    return sarsa.repeat_last_row(nested)
+    return one_example.repeat_last_row(nested)

@@ -4,6 +4,12 @@ Without ROOT it lists them. The same command resumes a download that was cut off
 """
 
 import argparse
+from collections.abc import Sequence
+
+from rwrl_data.core.errors import counted
+from rwrl_data.formats.published import LEVELS
+from rwrl_data.workflows.download import download
+from rwrl_data.workflows.published_sets import PublishedSet, list_sets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,11 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rwrl_data.workflows.download import download
-    from rwrl_data.workflows.published_sets import list_sets, table
-
     names = {n: getattr(arguments, n) for n in ("source", "domain", "task", "challenge", "size")}
     if arguments.root is None:
-        print(table(list_sets(**names)))
+        print(_table(list_sets(**names)))
     else:
         print(*download(arguments.root, allow_missing=arguments.allow_missing, **names), sep="\n")
+
+
+def _table(sets: Sequence[PublishedSet]) -> str:
+    """One line a set, with the names that select it."""
+    rows = [[*LEVELS, "shards", "MiB"]]
+    for one in sets:
+        names = map(str.removeprefix, one.parts, LEVELS.values())
+        count = f"{one.total:,}" if one.present == one.total else f"{one.present} of {one.total}"
+        size = one.size()
+        rows.append([*names, count, "?" if size is None else f"{size / 2**20:,.1f}"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*lines, counted(len(sets), "set")])

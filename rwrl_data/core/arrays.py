@@ -109,3 +109,18 @@ def ranges(starts: Array, counts: Array) -> Array:
     bounds = offsets(counts)
     joined: Array = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts)
     return joined
+
+
+def rows_differ(first: Array, second: Array) -> Array:
+    """A mask of the rows in which two arrays of one shape differ."""
+    differs = first != second
+    if not differs.any():
+        return np.zeros(len(first), bool)
+    # Few values differ, so they are found at once, rather than by a reduction along each row.
+    where = np.unravel_index(np.flatnonzero(differs), differs.shape)
+    changed = where[0]
+    if first.dtype.kind == "f":  # A dropped sensor's NaN is no break in the episode.
+        changed = changed[~(np.isnan(first[where]) & np.isnan(second[where]))]
+    rows = np.zeros(len(first), bool)
+    rows[changed] = True
+    return rows

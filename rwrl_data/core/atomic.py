@@ -15,14 +15,14 @@ from typing import BinaryIO
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
-def partial_name(name: str) -> str:
-    """A hidden, unique name for what will be called `name` once it is whole."""
-    return f".{name[:100]}.{secrets.token_hex(4)}.partial"
+def partial_name(name: str, mark: str = "") -> str:
+    """A hidden name for what will be `name` once it is whole; unique, unless given a hex `mark`."""
+    return f".{name[:100]}.{mark or secrets.token_hex(4)}.partial"
 
 
 def is_partial(name: str) -> bool:
     """Whether `partial_name` made this name."""
-    return bool(re.fullmatch(r"\..*\.[0-9a-f]{8}\.partial", name, re.DOTALL))
+    return bool(re.fullmatch(r"\..*\.[0-9a-f]{8,}\.partial", name, re.DOTALL))
 
 
 def remove_partials(path: Path) -> None:

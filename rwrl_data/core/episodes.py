@@ -253,11 +253,15 @@ class Episodes(Source):
         )
 
     def returns_to_go(self, transitions: Array, gamma: float) -> Array:
+        return self.returns_by_row(gamma).take(self.rows_of(transitions))
+
+    def returns_by_row(self, gamma: float) -> Array:
+        """The return to go at every row. Those of the latest γ are kept."""
         cached = self._returns_by_row
         if cached is None or cached[0] != gamma:
             sums = sums_by_row(self._rewards, self.catalog.row_offsets, gamma)
             cached = self._returns_by_row = gamma, sums.astype(np.float32)
-        return cached[1].take(self.rows_of(transitions))
+        return cached[1]
 
     @functools.cached_property
     def fingerprint(self) -> str:

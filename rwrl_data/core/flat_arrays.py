@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, blank, offsets, read_only
+from rwrl_data.core.arrays import Array, blank, offsets, read_only, rows_differ
 from rwrl_data.core.casting import cast
 from rwrl_data.core.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
 from rwrl_data.core.columns import check_paths, common_length, leaves_of_dict
@@ -130,20 +130,6 @@ def _take_following(columns: dict[Path, Array]) -> dict[Path, Array]:
         path: cast(given[key], columns[path].shape, columns[path].dtype, nests.path_name(key))
         for key, path in own.items()
     }
-
-
-def rows_differ(first: Array, second: Array) -> Array:
-    differs = first != second
-    if not differs.any():
-        return np.zeros(len(first), bool)
-    # Few values differ, so they are found at once, rather than by a reduction along each row.
-    where = np.unravel_index(np.flatnonzero(differs), differs.shape)
-    changed = where[0]
-    if first.dtype.kind == "f":  # A dropped sensor's NaN is no break in the episode.
-        changed = changed[~(np.isnan(first[where]) & np.isnan(second[where]))]
-    rows = np.zeros(len(first), bool)
-    rows[changed] = True
-    return rows
 
 
 def _episode_infos(info: Infos | None, count: int) -> tuple[dict[str, Any], ...]:

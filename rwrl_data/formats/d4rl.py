@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, as_array
+from rwrl_data.core.arrays import Array, as_array, rows_differ
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.errors import DataError, counted
-from rwrl_data.core.flat_arrays import rows_differ
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Path
 from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
+from rwrl_data.formats.array_files import hdf5_arrays, npz_arrays
 from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
 from rwrl_data.formats.files import Location
 
@@ -39,9 +39,9 @@ Opener = Callable[[], contextlib.AbstractContextManager[Mapping[str, Any]]]
 
 def find(given: Location) -> "D4rl | None":
     if given.name.lower().endswith(HDF5_SUFFIXES):
-        return D4rl(str(given), lambda: _hdf5_arrays(given), [given])
+        return D4rl(str(given), lambda: hdf5_arrays(given), [given])
     if given.name.lower().endswith(".npz"):
-        return D4rl(str(given), lambda: _npz_arrays(given), [given])
+        return D4rl(str(given), lambda: npz_arrays(given), [given])
     return None
 
 
@@ -211,38 +211,14 @@ class D4rl(Dataset):
         wrong = np.flatnonzero((values != 0) & (values != 1))
         for row in wrong.tolist():
             if (name, start + row) not in self._wrong_flags:  # A row may be read more than once.
-                self.fault(
-                    DataError(
-                        f"{self._name}, row {start + row}: {name!r} is {values[row]}, not 0 or 1."
-                    )
+                error = DataError(
+                    f"{self._name}, row {start + row}: {name!r} is {values[row]}, not 0 or 1."
                 )
+                error.records_lost = 0
+                self.fault(error)
                 self._wrong_flags.add((name, start + row))
         flags: Array = values != 0
         return flags
-
-
-@contextlib.contextmanager
-def _hdf5_arrays(location: Location) -> Iterator[Mapping[str, Any]]:
-    import h5py
-
-    with contextlib.ExitStack() as stack:
-        source = location.path if location.is_local else stack.enter_context(location.open())
-        file = stack.enter_context(h5py.File(source, "r"))
-        found: dict[str, Any] = {}
-        file.visititems(found.__setitem__)
-        arrays = {key: item for key, item in found.items() if isinstance(item, h5py.Dataset)}
-        for key, array in arrays.items():
-            if array.external or array.is_virtual:
-                raise DataError(
-                    f"{location}: {key!r} is kept in another file, which is not followed."
-                )
-        yield arrays
-
-
-@contextlib.contextmanager
-def _npz_arrays(location: Location) -> Iterator[Mapping[str, Any]]:
-    with location.open() as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        yield dict(archive)
 
 
 def _value(array: Any, key: str) -> Any:

@@ -5,8 +5,7 @@ feature's floats in one piece, which NumPy reads in place.
 """
 
 import functools
-import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +15,7 @@ from google.protobuf.message import DecodeError
 from rwrl_data.core import limits
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.errors import DataError
+from rwrl_data.formats.feature_count import check_feature_count
 
 # A float32 vector, an int64 vector or a list of byte strings.
 Feature: TypeAlias = Array | list[bytes]
@@ -64,7 +64,7 @@ def decode_example(record: bytes) -> dict[str, Feature]:
     """The features of a serialized example. The arrays are read-only."""
     try:
         if len(record) > _SMALL_RECORD_BYTES:
-            _check_feature_count(record)
+            check_feature_count(record)
         example = _Packed.FromString(record)
         limits.FEATURES.check(len(example.features.feature), "the record")
         features = _features(example)
@@ -88,44 +88,6 @@ def check_key_depths(keys: Collection[str]) -> None:
     for key in keys:
         if len(key) >= most and (depth := max(key.count(":"), key.count("/")) + 1) > most:
             raise limits.DEPTH.error(f"the key {key[:40]!r}…", f"{depth:,}")
-
-
-def _check_feature_count(record: bytes) -> None:
-    """Hops from feature to feature, and stops at the limit. Stray fields count too."""
-    fields = (
-        field
-        for number, start, stop in _fields(record, 0, len(record))
-        for field in itertools.chain([None], _fields(record, start, stop) if number == 1 else ())
-    )
-    if list(itertools.islice(fields, limits.FEATURES.value + 1, limits.FEATURES.value + 2)):
-        raise limits.FEATURES.error("the record")
-
-
-def _fields(record: bytes, position: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """The number of each field of a message, and the bounds of its content, if it has a length."""
-    while position < stop:
-        tag, position = _varint(record, position)
-        wire_type, length = tag & 7, 0
-        if wire_type == 2:
-            length, position = _varint(record, position)
-        elif wire_type == 0:
-            _, position = _varint(record, position)
-        elif wire_type in (1, 5):
-            position += 8 if wire_type == 1 else 4
-        else:
-            raise ValueError(f"a field has the wire type {wire_type}")
-        yield tag >> 3, position, position + length
-        position += length
-
-
-def _varint(record: bytes, position: int) -> tuple[int, int]:
-    """The number at `position`, and the position after it."""
-    value = 0
-    for index, byte in enumerate(record[position : position + 10]):
-        value |= (byte & 0x7F) << 7 * index
-        if byte < 0x80:
-            return value, position + index + 1
-    raise ValueError("a number doesn't end")
 
 
 def _features(example: Any) -> dict[str, Feature]:

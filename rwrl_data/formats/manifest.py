@@ -13,10 +13,9 @@ from rwrl_data.core import limits, nests
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.json_values import from_json, parse_dtype, parse_json, to_json
+from rwrl_data.core.json_values import from_json, parse_dtype, to_json
 from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
-from rwrl_data.core.versioning import check_version
+from rwrl_data.core.versioning import versioned_document
 from rwrl_data.formats.files import Location
 
 MANIFEST = "rwrl_data.json"
@@ -43,9 +42,9 @@ class Manifest:
             "format": _FORMAT,
             "version": _VERSION,
             "metadata": to_json(self.metadata, "metadata"),
-            "leaves": layout_to_json(self.layout),
+            "leaves": _layout_to_json(self.layout),
             "episodes_per_shard": list(self.episodes_per_shard),
-            "episodes": None if self.entries is None else entries_to_json(self.entries),
+            "episodes": None if self.entries is None else _entries_to_json(self.entries),
         }
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
         content = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -55,25 +54,16 @@ class Manifest:
     @classmethod
     def decode(cls, content: bytes, name: str) -> "Manifest":
         remedy = "Restore it from where the dataset came."
-        try:
-            limits.RECORD_BYTES.check(len(content), name)
-            document = parse_json(content, name)
-            check_version(document, _FORMAT, _VERSION, name)
+        limits.RECORD_BYTES.check(len(content), name)
+        with versioned_document(content, name, _FORMAT, _VERSION, remedy) as document:
             limits.SHARDS.check(len(document["episodes_per_shard"]), name)
             counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
             listed = document["episodes"]
-            entries = None if listed is None else entries_from_json(listed)
+            entries = None if listed is None else _entries_from_json(listed)
             if entries is not None and len(entries) != sum(counts):
                 raise ValueError(f"it lists {len(entries):,} episodes of {sum(counts):,}")
-            layout = layout_from_json(document["leaves"], name)
+            layout = _layout_from_json(document["leaves"], name)
             return cls(layout, counts, entries, dict(from_json(document["metadata"])))
-        except DataError:
-            raise
-        except KeyError as error:
-            raise DataError(f"{name} is damaged: {error} is missing. {remedy}") from None
-        except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            cause = str(error).rstrip(".")
-            raise DataError(f"{name} is damaged: {cause}. {remedy}") from None
 
     @classmethod
     def of_folder(cls, folder: Location) -> "Manifest | None":
@@ -85,11 +75,11 @@ class Manifest:
             return cls.decode(file.read(), str(location))
 
 
-def layout_to_json(layout: Layout) -> list[dict[str, Any]]:
+def _layout_to_json(layout: Layout) -> list[dict[str, Any]]:
     return [{**dataclasses.asdict(leaf), "dtype": leaf.dtype.name} for leaf in layout.leaves]
 
 
-def layout_from_json(listed: Any, name: str) -> Layout:
+def _layout_from_json(listed: Any, name: str) -> Layout:
     limits.FEATURES.check(len(listed), name)
     leaves = [
         Leaf(
@@ -121,13 +111,13 @@ def layout_from_json(listed: Any, name: str) -> Layout:
     return layout
 
 
-def entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+def _entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
     columns = {name: [getattr(entry, name) for entry in entries] for name in Entry._fields}
     columns["info"] = [to_json(x, f"Episode {n}'s info") for n, x in enumerate(columns["info"])]
     return columns
 
 
-def entries_from_json(columns: Any) -> list[Entry]:
+def _entries_from_json(columns: Any) -> list[Entry]:
     rows = zip(*(columns[name] for name in Entry._fields), strict=True)
     return [
         Entry(

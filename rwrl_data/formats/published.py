@@ -8,13 +8,16 @@ from rwrl_data.formats.files import Location
 
 CHALLENGE_PREFIX = "combined_challenge_"
 SIZE_PREFIX = "offline_rl_challenge_"
+# Each level of folders, with the prefix that a user may leave out.
+LEVELS = {"challenge": CHALLENGE_PREFIX, "domain": "", "task": TASK_PREFIX, "size": SIZE_PREFIX}
+PLAIN_NAME = re.compile(r"\w[\w .-]*")  # It can't lead out of its folder on any system.
 
 
 def published_folder(
     root: Location, challenge: str, domain: str, task: str, difficulty: str
 ) -> Location:
     """Where a set goes. 'easy' is offline_rl_challenge_easy, and '1_percent' is 1_percent."""
-    if not re.fullmatch(r"\w[\w .-]*", difficulty):
+    if not PLAIN_NAME.fullmatch(difficulty):
         raise ValueError(f"difficulty names one folder, such as '5_percent', not {difficulty!r}.")
     size = SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty
     return root / (CHALLENGE_PREFIX + challenge) / domain / task / size
@@ -36,14 +39,14 @@ def find_folder(
     root: Location, combined_challenge: str | None, domain: str, task: str, difficulty: str
 ) -> Location:
     """The folder of one published set. A wrong name lists what is there."""
-    levels = {
-        "combined_challenge": (challenge_name(combined_challenge), CHALLENGE_PREFIX),
-        "domain": (domain, ""),
-        "task": (task_name(task), TASK_PREFIX),
-        "difficulty": (difficulty, SIZE_PREFIX),
+    names = {
+        "combined_challenge": challenge_name(combined_challenge),
+        "domain": domain,
+        "task": task_name(task),
+        "difficulty": difficulty,
     }
     folder = root
-    for argument, (name, prefix) in levels.items():
+    for (argument, name), prefix in zip(names.items(), LEVELS.values(), strict=True):
         # Names are matched against the listing, and never joined into a path.
         children = {child.name: child for child in folder.matches()}
         found = children.get(prefix + str(name)) or children.get(name)

@@ -18,6 +18,7 @@ from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.decoded import DecodedDataset, OnFault, blaming
 from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.rlds_features import FEATURES, INFO, describe
+from rwrl_data.formats.shard_names import lacking
 from rwrl_data.formats.tfrecord import RecordFile
 
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
@@ -119,11 +120,7 @@ def _present(folder: Location, files: list[Location], allow_missing: bool) -> li
     }
     missing = [file for file in files if file not in there]
     if missing and (not allow_missing or len(missing) == len(files)):
-        raise DataError(
-            f"{folder} lacks {len(missing):,} of its {counted(len(files), 'shard')}: "
-            f"{listing(missing, 3)}. Fetch what is missing, or read what is there with "
-            "allow_missing=True (--allow-missing on the command line)."
-        )
+        raise lacking(folder, missing, len(files))
     return [file for file in files if file in there]
 
 

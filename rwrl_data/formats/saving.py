@@ -83,9 +83,9 @@ def write_dataset(
     metadata: Mapping[str, Any],
     target: Location,
     *,
-    episodes_per_shard: list[int] | None,
-    overwrite: bool,
-    compress: bool,
+    episodes_per_shard: list[int] | None = None,
+    overwrite: bool = False,
+    compress: bool = False,
 ) -> None:
     """Holds one episode at a time. Without `episodes_per_shard`, shards are cut by size."""
     codec = RecordCodec.for_writing(layout)

@@ -86,6 +86,16 @@ def missing_shards(files: Sequence[Location]) -> Iterator[Location]:
         yield from (folder / str(name) for name in wanted if name not in present)
 
 
+def lacking(folder: Location, missing: Sequence[Location], total: int) -> DataError:
+    """The error for a set that isn't whole."""
+    count = f"{len(missing):,}{' or more' * (len(missing) == _MOST_COUNTED)}"
+    return DataError(
+        f"{folder} lacks {count} of its {counted(total, 'shard')}: {listing(missing, 3)}. "
+        "Fetch what is missing, or read what is there with allow_missing=True (--allow-missing on "
+        "the command line)."
+    )
+
+
 def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
     sets = sorted({f"{name.stem}-*-of-{name.total:05}" for name in names})
     if len(sets) > 1:
@@ -103,10 +113,4 @@ def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:
 def _check_none_missing(files: Sequence[Location]) -> None:
     missing = list(itertools.islice(missing_shards(files), _MOST_COUNTED))
     if missing:
-        count = f"{len(missing):,}{' or more' * (len(missing) == _MOST_COUNTED)}"
-        total = int(missing[0].name.rpartition("-")[2])
-        raise DataError(
-            f"{missing[0].parent} lacks {count} of its {counted(total, 'shard')}: "
-            f"{listing(missing, 3)}. Fetch what is missing, or read what is there with "
-            "allow_missing=True (--allow-missing on the command line)."
-        )
+        raise lacking(missing[0].parent, missing, int(missing[0].name.rpartition("-")[2]))

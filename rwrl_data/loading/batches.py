@@ -1,18 +1,15 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
 import functools
-import itertools
-import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
 from rwrl_data.core.arrays import Array
-from rwrl_data.core.nests import Nest
 from rwrl_data.core.read_ahead import Job, ReadAhead
+from rwrl_data.loading.cutting import read_batches, sample_bytes
 from rwrl_data.loading.order import Order
 from rwrl_data.loading.state import check_state
 from rwrl_data.views.view import Sample, View
@@ -150,45 +147,3 @@ class Batches(Iterator[Sample]):
     def _order_job(self, epoch: int) -> Job[Array] | None:
         is_due = self._order.epochs is None or epoch < self._order.epochs
         return functools.partial(self._order.permutation, self._share, epoch) if is_due else None
-
-
-def sample_bytes(view: View[Any]) -> int:
-    """The size of a sample; a floor stands for what its index costs."""
-    sizes: list[int] = []
-    no_samples = view.read(np.empty(0, np.intp))
-    nests.map_leaves(lambda x: sizes.append(x.itemsize * math.prod(x.shape[1:])), no_samples)
-    return max(sum(sizes), 64)
-
-
-def read_batches(
-    view: View[Sample], indices: Array, batch_size: int, entropy: np.random.SeedSequence
-) -> list[Sample]:
-    """The samples at `indices` as batches, the last one short."""
-    full, short = divmod(len(indices), batch_size)
-    found = list(_split(view.draw(indices[: full * batch_size], entropy), full)) if full else []
-    return [*found, view.draw(indices[-short:], entropy.spawn(1)[0])] if short else found
-
-
-def joined(parts: Sequence[Nest]) -> Nest:
-    """Batches of one structure as one."""
-    first = parts[0]
-    if isinstance(first, np.ndarray):
-        return np.concatenate(parts)
-    if isinstance(first, dict):
-        return {key: joined([part[key] for part in parts]) for key in first}
-    return nests.rebuilt(first, map(joined, zip(*parts, strict=True)))
-
-
-def _split(chunk: Nest, parts: int) -> Iterable[Nest]:
-    """A batch as `parts` equal ones, without a copy."""
-    if parts == 1:
-        return [chunk]
-    if isinstance(chunk, np.ndarray):
-        return chunk.reshape(parts, len(chunk) // parts, *chunk.shape[1:])
-    if not chunk:
-        return itertools.repeat(chunk, parts)
-    if isinstance(chunk, dict):
-        values = zip(*(_split(value, parts) for value in chunk.values()), strict=True)
-        return [dict(zip(chunk, row, strict=True)) for row in values]
-    fields = zip(*(_split(field, parts) for field in chunk), strict=True)
-    return list(map(getattr(chunk, "_make", tuple), fields))

@@ -7,7 +7,8 @@ import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import real_number, seed_or_drawn, whole_number
-from rwrl_data.loading.batches import batches, joined
+from rwrl_data.loading.batches import batches
+from rwrl_data.loading.cutting import joined
 from rwrl_data.views.view import Sample, View
 
 

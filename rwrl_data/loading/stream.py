@@ -15,8 +15,8 @@ from rwrl_data.core.selection import Names
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.sharded import ShardedDataset
-from rwrl_data.loading.batches import joined, read_batches, sample_bytes
 from rwrl_data.loading.block_plan import BlockPlan, parse_bytes
+from rwrl_data.loading.cutting import joined, read_batches, sample_bytes
 from rwrl_data.loading.order import Order
 from rwrl_data.loading.record_index import RecordIndex
 from rwrl_data.loading.state import check_state

@@ -1,7 +1,7 @@
 """`ReplayBuffer`."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,17 @@ from rwrl_data.core.arrays import TEXT, Array, blank
 from rwrl_data.core.catalog import TERMINATED, TRUNCATED, Catalog
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.episodes import Episodes, no_episodes
-from rwrl_data.core.errors import DataError
 from rwrl_data.core.layout import DISCOUNT, REWARD
 from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.samples import Transition
 from rwrl_data.formats.dataset import PIECE_BYTES
-from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.manifest import Manifest
-from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.saving import write_dataset
+from rwrl_data.formats.files import PathLike
+from rwrl_data.replay.buffer_input import Fitter, fitted_blocks, layout_of
 from rwrl_data.replay.collector import ENVIRONMENT
-from rwrl_data.replay.fitting import Fitter, fitted_blocks, layout_of
 from rwrl_data.replay.ring import Ring
+from rwrl_data.replay.saved_buffer import APART, open_buffer, write_buffer
 from rwrl_data.views.transitions import transitions
 from rwrl_data.views.view import Rng
-
-_KEY = "replay_buffer"
-_APART = "replay_buffer_apart"  # In a saved episode's info: it was not joined to the one before.
 
 
 class ReplayBuffer(Ring):
@@ -107,7 +101,7 @@ class ReplayBuffer(Ring):
             step = int(catalog.first_steps[index]) + skipped
             info = catalog.info[index]
             environment = info.get(ENVIRONMENT) if type(info.get(ENVIRONMENT)) is int else None
-            is_same_stream = environment == self._environment and info.get(_APART) is not True
+            is_same_stream = environment == self._environment and info.get(APART) is not True
             goes_on = self._is_open and is_same_stream and step == self._next_step()
             self._environment = environment
             if not (goes_on and self._continues([rows[row, ...] for rows in observed])):
@@ -134,35 +128,14 @@ class ReplayBuffer(Ring):
 
         An earlier buffer there is replaced; any other dataset only with `overwrite`.
         """
-        target = Location.of(path)
-        found = (
-            Manifest.of_folder(target)
-            if not overwrite and target.exists() and target.is_folder()
-            else None
-        )
-        write_dataset(
-            self._raw_episodes(),
-            self.layout,
-            {**self.metadata, _KEY: {"capacity": self.capacity}},
-            target,
-            episodes_per_shard=None,
-            overwrite=overwrite or (found is not None and _KEY in found.metadata),
-            compress=False,
-        )
+        write_buffer(self._pieces(), self.layout, self.metadata, self.capacity, path, overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> "ReplayBuffer":
         """The buffer as it was saved; an episode that was under way can go on."""
-        dataset = open_dataset(path)
-        stored = dataset.metadata.get(_KEY)
-        capacity = stored.get("capacity") if isinstance(stored, Mapping) else None
-        if type(capacity) is not int or capacity < 1:
-            raise DataError(
-                f"{path} is a dataset, but no saved buffer. "
-                "Use rd.ReplayBuffer(rd.load(path), capacity)."
-            )
+        dataset, metadata, capacity = open_buffer(path)
         buffer = cls(no_episodes(dataset.layout), capacity)
-        buffer.metadata = {key: x for key, x in dataset.metadata.items() if key != _KEY}
+        buffer.metadata = metadata
         for piece in dataset.pieces():
             buffer.extend(piece)
         return buffer
@@ -222,11 +195,11 @@ class ReplayBuffer(Ring):
         for values, filler in self._stepped:
             values[closing, ...] = values[closing - 1] if filler is None else filler
 
-    def _raw_episodes(self) -> Iterator[RawEpisode]:
+    def _pieces(self) -> Iterator[RawEpisode]:
         """A long episode comes in pieces, which fit a record, and which `extend` joins again."""
         most, transition = max(PIECE_BYTES // self.layout.row_bytes, 1), 0
         for entry in self._catalog().entries():
-            info = {ENVIRONMENT: self._environment, _APART: True}
+            info = {ENVIRONMENT: self._environment, APART: True}
             while entry.length:
                 count = min(entry.length, most)
                 # A discount of 0 at a piece's end would read as a termination.
@@ -237,7 +210,7 @@ class ReplayBuffer(Ring):
                     transition, Catalog.of([entry._replace(length=count, ending=ending)])
                 )
                 yield piece.leaves_of(0), piece.catalog.entry(0)._replace(info=info)
-                info = {**info, _APART: False}
+                info = {**info, APART: False}
                 entry = entry._replace(
                     length=entry.length - count, first_step=entry.first_step + count
                 )

@@ -9,19 +9,18 @@ import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, as_array
+from rwrl_data.core.arrays import Array, as_array, rows_differ
 from rwrl_data.core.casting import cast
 from rwrl_data.core.catalog import Entry
 from rwrl_data.core.episode import Ending
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.errors import counted
-from rwrl_data.core.flat_arrays import rows_differ
 from rwrl_data.core.json_values import from_json, to_json
 from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.packing import Packer
 from rwrl_data.core.samples import Transition
-from rwrl_data.replay.step_fitting import fitted, flags, leaves_of, scalars
+from rwrl_data.replay.collector_input import fitted, flags, leaves_of, scalars
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
 from rwrl_data.replay.step_queue import StepQueue
 from rwrl_data.replay.vector_steps import (

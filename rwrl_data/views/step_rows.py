@@ -1,6 +1,5 @@
 """Each step as one row of numbers: observation, action, reward and reward-to-go."""
 
-import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,14 +9,11 @@ from rwrl_data.core.arguments import fraction
 from rwrl_data.core.arrays import TEXT, Array, ranges
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.layout import DISCOUNT, REWARD
-from rwrl_data.core.returns import sums_by_row
 from rwrl_data.core.selection import Names, select
 from rwrl_data.views.fields import Stored
 from rwrl_data.views.gather import Cuts, Rows, flat_reader
 
 _CHUNK_VALUES = 200_000
-# `join` and then `tokens` need the same sums, so the latest are kept while their episodes live.
-_SUMS: weakref.WeakKeyDictionary[Episodes, tuple[float, Array]] = weakref.WeakKeyDictionary()
 
 
 class Columns(NamedTuple):
@@ -74,16 +70,9 @@ class StepRows:
         leaves = [*self.observation, *self._action, reward, *layout.under(*DISCOUNT)]
         read, cuts = flat_reader(layout, Stored(leaves, 1)), Cuts(blocks)
         # An episode's closing row has reward 0, so every step has a next row to take its sum from.
-        later = self._sums(layout.view(blocks, reward))[1:]
+        later = self.episodes.returns_by_row(self.gamma)[1:]
         stored, size = ranges(bounds[:-1], self.episodes.lengths), _CHUNK_VALUES // self.width + 1
         for start in range(0, len(stored), size):
             rows = read(Rows(cuts, stored[start : start + size]))
             rows[:, -1] = later[stored[start : start + size]]
             yield start, rows
-
-    def _sums(self, rewards: Array) -> Array:
-        kept = _SUMS.get(self.episodes)
-        if kept is None or kept[0] != self.gamma:
-            sums = sums_by_row(rewards, self.episodes.catalog.row_offsets, self.gamma)
-            kept = _SUMS[self.episodes] = self.gamma, sums.astype(np.float32)
-        return kept[1]

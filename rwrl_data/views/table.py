@@ -16,7 +16,7 @@ from rwrl_data.core.layout import Layout, Leaf
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.selection import Names, as_names
 from rwrl_data.core.source import Source
-from rwrl_data.views.fields import COMPUTED_EXTRAS
+from rwrl_data.views.fields import extra_name
 from rwrl_data.views.transitions import checked_source, transitions
 from rwrl_data.views.view import View
 
@@ -147,4 +147,4 @@ def _stored_names(layout: Layout) -> tuple[str, ...]:
     own = {leaf.path[1] for leaf in layout.under("extras")}
     aligned = [x for x in own if all(leaf.per_observation for leaf in layout.under("extras", x))]
     names = sorted(own | {f"next_{name}" for name in aligned})
-    return tuple(f"extras:{x}" if x in ("next_action", *COMPUTED_EXTRAS) else x for x in names)
+    return tuple(map(extra_name, names))

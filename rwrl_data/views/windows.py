@@ -1,19 +1,16 @@
-"""Views that start at some transitions only: windows, and transitions without the last ones."""
-
-import abc
-from typing import Any
+"""Windows of consecutive transitions."""
 
 import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import Array, blank
-from rwrl_data.core.samples import Transition, Window
+from rwrl_data.core.samples import Window
 from rwrl_data.core.selection import Names
 from rwrl_data.core.source import Source
+from rwrl_data.views.from_starts import FromStarts
 from rwrl_data.views.starts import Starts
 from rwrl_data.views.transitions import Transitions, transitions
-from rwrl_data.views.view import Rng, Sample, View
 
 
 def windows(
@@ -40,49 +37,7 @@ def windows(
     return Windows(steps, whole_number("length", length), whole_number("stride", stride), bool(pad))
 
 
-def without_last_steps(view: Transitions) -> View[Transition]:
-    """A view from `transitions`, less the last transition that is held of each episode."""
-    if not isinstance(view, Transitions):
-        raise TypeError(f"Expected a view from rd.transitions, not a {type(view).__name__}.")
-    return _WithoutLast(view, Starts(view.source, needed=2, stride=1), view="without_last_steps")
-
-
-class _FromStarts(View[Sample]):
-    def __init__(self, steps: Transitions, starts: Starts, /, **options: Any) -> None:
-        self.source, self.is_fixed = steps.source, steps.is_fixed
-        self.stored_leaves = steps.stored_leaves
-        self._steps, self._starts, self._options = steps, starts, options
-
-    @abc.abstractmethod
-    def _read_from(self, firsts: Array) -> Sample:
-        """The samples that start at these transitions."""
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    @property
-    def version(self) -> int:
-        return self.source.version
-
-    def identity(self) -> dict[str, Any]:
-        return {**self._steps.identity(), **self._options}
-
-    def read(self, indices: Array) -> Sample:
-        return self._read_from(self._starts.transitions(indices))
-
-    def sample(self, batch_size: int, *, rng: Rng = None) -> Sample:
-        firsts = self._starts.draw(
-            whole_number("batch_size", batch_size), np.random.default_rng(rng)
-        )
-        return self._read_from(firsts) if len(firsts) else super().sample(batch_size)
-
-
-class _WithoutLast(_FromStarts[Transition]):
-    def _read_from(self, firsts: Array) -> Transition:
-        return self._steps.read(firsts)
-
-
-class Windows(_FromStarts[Window]):
+class Windows(FromStarts[Window]):
     """See `windows`."""
 
     def __init__(self, steps: Transitions, length: int, stride: int, pad: bool) -> None:

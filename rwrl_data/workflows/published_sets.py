@@ -1,28 +1,19 @@
 """Which sets a source offers, in the published folder layout."""
 
 import dataclasses
-import re
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from rwrl_data.core.errors import counted, unknown_name
-from rwrl_data.core.names import TASK_PREFIX
+from rwrl_data.core.errors import unknown_name
 from rwrl_data.core.optional import require
 from rwrl_data.formats.files import PUBLIC_BUCKET, Location, PathLike, listing
 from rwrl_data.formats.manifest import MANIFEST
-from rwrl_data.formats.published import CHALLENGE_PREFIX, SIZE_PREFIX
+from rwrl_data.formats.published import CHALLENGE_PREFIX, LEVELS, PLAIN_NAME
 from rwrl_data.formats.shard_names import ShardName
 
 DEFAULT_SOURCE = f"{PUBLIC_BUCKET}/rwrl"
 
 _CLIENTS = {"gs": "gcsfs", "gcs": "gcsfs", "http": "aiohttp", "https": "aiohttp"}
-# Each level of folders, with the prefix that a user may leave out.
-_LEVELS = {
-    "challenge": CHALLENGE_PREFIX,
-    "domain": "",
-    "task": TASK_PREFIX,
-    "size": SIZE_PREFIX,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,25 +90,12 @@ def list_sets(
     return sets
 
 
-def table(sets: Sequence[PublishedSet]) -> str:
-    """One line a set, with the names that select it."""
-    rows = [[*_LEVELS, "shards", "MiB"]]
-    for one in sets:
-        names = map(str.removeprefix, one.parts, _LEVELS.values())
-        count = f"{one.total:,}" if one.present == one.total else f"{one.present} of {one.total}"
-        size = one.size()
-        rows.append([*names, count, "?" if size is None else f"{size / 2**20:,.1f}"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, counted(len(sets), "set")])
-
-
 def _choose(
     folders: Mapping[tuple[str, ...], Location], level: str, name: str | None
 ) -> dict[tuple[str, ...], Location]:
     if name is None:
         return dict(folders)
-    prefix = _LEVELS[level]
+    prefix = LEVELS[level]
     short = {parts: parts[-1].removeprefix(prefix) for parts in folders}
     if name.removeprefix(prefix) not in short.values():
         raise unknown_name(level, name, sorted(set(short.values())))
@@ -125,7 +103,7 @@ def _choose(
 
 
 def _entries(folder: Location) -> dict[str, Location]:
-    """What lies directly in `folder` under a name that can't lead elsewhere on any system."""
+    """What lies directly in `folder` under a plain name."""
     try:
         children = folder.children()
     except NotADirectoryError:
@@ -136,5 +114,5 @@ def _entries(folder: Location) -> dict[str, Location]:
     return {
         name: child
         for name, child in named.items()
-        if child.parent.path == folder.path and re.fullmatch(r"\w[\w .-]*", name)
+        if child.parent.path == folder.path and PLAIN_NAME.fullmatch(name)
     }

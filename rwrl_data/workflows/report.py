@@ -21,7 +21,7 @@ from rwrl_data.workflows.survey import (
     MOST_PIXELS,
     MOST_POINTS,
     Survey,
-    is_image,
+    is_picture,
     survey,
 )
 
@@ -129,7 +129,7 @@ def _trajectories(found: Survey) -> Iterator[str]:
         for each in found.trajectories:
             yield f"<h3>{text(leaf.name)}, episode {each.index} ({each.label})</h3>"
             frames = [(f"step {t:,}", value) for t, value in zip(*each.leaves[leaf], strict=True)]
-            if is_image(leaf):
+            if is_picture(leaf):
                 low, high = _black_and_white(leaf, found.histograms[leaf])
                 figures = [charts.picture(step, pixels, low, high) for step, pixels in frames]
             else:
@@ -156,7 +156,7 @@ def _omissions(found: Survey) -> Iterator[str]:
     for leaf in [*found.histograms, *found.texts]:
         drawn = found.curves.get(leaf, 0)
         if leaf in found.strips:
-            detail = f", {MOST_PIXELS} pixels a side and 3 channels" * is_image(leaf)
+            detail = f", {MOST_PIXELS} pixels a side and 3 channels" * is_picture(leaf)
             yield f"{leaf.name}: a trajectory shows at most {MOST_FRAMES} steps{detail}."
         elif not drawn:
             yield f"{leaf.name} is not among the trajectories."

@@ -60,7 +60,7 @@ def survey(dataset: Dataset) -> Survey:
     lengths, returns, endings = map(np.concatenate, zip(*columns, strict=True))
 
     curves = _share_curves(dataset.layout)
-    strips = [leaf for leaf in leaves if is_image(leaf) or leaf.dtype == TEXT][:MOST_STRIPS]
+    strips = [leaf for leaf in leaves if is_picture(leaf) or leaf.dtype == TEXT][:MOST_STRIPS]
     chosen, trajectories, first = _choose(returns), {}, 0
     for piece in dataset.pieces():
         for leaf, found in histograms.items():
@@ -77,7 +77,7 @@ def survey(dataset: Dataset) -> Survey:
     )
 
 
-def is_image(leaf: Leaf) -> bool:
+def is_picture(leaf: Leaf) -> bool:
     """Whether a leaf looks like [height, width, 1, 3 or 4 channels], or like rows of bytes."""
     if leaf.dtype == TEXT or min(leaf.shape[:2], default=0) < 8:
         return False
@@ -90,14 +90,14 @@ def _empty_histograms(leaves: list[Leaf]) -> dict[Leaf, Histograms]:
     """A histogram a dimension, narrow leaves first. Images, and what doesn't fit, get one each."""
     columns, room = {}, MOST_HISTOGRAMS
     for leaf in sorted(leaves, key=lambda leaf: leaf.width):
-        columns[leaf] = 1 if is_image(leaf) or leaf.width > room else leaf.width
+        columns[leaf] = 1 if is_picture(leaf) or leaf.width > room else leaf.width
         room -= columns[leaf]
     return {leaf: Histograms(columns[leaf], whole=leaf.dtype.kind != "f") for leaf in leaves}
 
 
 def _share_curves(layout: Layout) -> dict[Leaf, int]:
     """Deals out the curves in turn, so that a wide observation doesn't crowd out the action."""
-    leaves = [x for x in layout.leaves if x.dtype != TEXT and not is_image(x)]
+    leaves = [x for x in layout.leaves if x.dtype != TEXT and not is_picture(x)]
     fields = ("reward", "action", *FIELDS)
     turns = sorted(
         (dimension, fields.index(leaf.path[0]), position)
@@ -137,7 +137,7 @@ def _thinned(
         rows = stored[leaf.path]
         count = min(len(rows), MOST_POINTS if leaf in curves else MOST_FRAMES)
         steps = np.linspace(0, len(rows) - 1, count).round().astype(np.int64)
-        if is_image(leaf):
+        if is_picture(leaf):
             stride = -(-max(leaf.shape[:2]) // MOST_PIXELS)
             values = rows[steps, ::stride, ::stride]
         else:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 
-from rwrl_data.core.atomic import flush_to_disk, remove_partials
+from rwrl_data.core.atomic import flush_to_disk, partial_name, remove_partials
 from rwrl_data.core.errors import DataError
 from rwrl_data.formats.files import Location
 
@@ -102,7 +102,7 @@ def fetch(
     """
     for is_last_try in (False, True):
         # With the version in its name, a part of an older file is never continued.
-        partial = target.with_name(f".{target.name[:100]}.{source.version}.partial")
+        partial = target.with_name(partial_name(target.name, source.version))
         was_begun = source.has_version and partial.exists()
         if not was_begun:
             remove_partials(target)
