@@ -47,17 +47,24 @@ def load(
         FileNotFoundError: no dataset is there.
         DataError: a file is damaged, missing from its set, past a limit, or unlike the others.
     """
-    if isinstance(path, Mapping):
-        return d4rl.from_dict(path).read()
-    location, skipped = Location.of(path, storage_options), Skipped()
+    skipped = Skipped()
     on_fault = skipped if skip_damaged else None
-    dataset = open_dataset(location, split=split, allow_missing=allow_missing, on_fault=on_fault)
+    dataset: Dataset
+    if isinstance(path, Mapping):
+        if split is not None:
+            raise ValueError("A dict is D4RL data, which has no splits.")
+        name, dataset = "the dict", d4rl.from_dict(path)
+        dataset.on_fault = on_fault
+    else:
+        given = Location.of(path, storage_options)
+        name = str(given)
+        dataset = open_dataset(given, split=split, allow_missing=allow_missing, on_fault=on_fault)
     episodes = dataset.read()
     if skip_damaged:
         episodes.metadata["skipped_records"] = skipped.records
     if skipped.faults:
         first = next(iter(skipped.faults))
-        warnings.warn(f"Skipped {skipped} of {location}. The first fault: {first}", stacklevel=2)
+        warnings.warn(f"Skipped {skipped} of {name}. The first fault: {first}", stacklevel=2)
     return episodes
 
 

@@ -25,9 +25,12 @@ DEFAULT_TABLE = "priority_table"  # Acme's default.
 _ITEMS_AT_ONCE = 256
 
 
-def table_signature(source: GraphSource, **options: Any) -> Transition:
+def table_signature(
+    source: GraphSource, *, split: str | None = None, allow_missing: bool = False, **options: Any
+) -> Transition:
     """The signature for a table of `source`'s transitions. `options` are those of `transitions`."""
-    no_samples = transitions(no_episodes(opened(source).layout), **options)[:]
+    layout = opened(source, split=split, allow_missing=allow_missing).layout
+    no_samples = transitions(no_episodes(layout), **options)[:]
     signature: Transition = tree.map_structure_with_path(
         lambda path, x: tf.TensorSpec(x.shape[1:], tf.as_dtype(x.dtype), "/".join(map(str, path))),
         no_samples,
@@ -42,6 +45,8 @@ def fill_table(
     table: str = DEFAULT_TABLE,
     priority: float = 1.0,
     timeout: float = 30,
+    split: str | None = None,
+    allow_missing: bool = False,
     **options: Any,
 ) -> int:
     """Adds one item for each transition to a table of the Reverb server at `address`.
@@ -51,7 +56,7 @@ def fill_table(
     a `TimeoutError` says how far it got.
     """
     reverb, priority = require_reverb(), real_number("priority", priority)
-    source = opened(source)
+    source = opened(source, split=split, allow_missing=allow_missing)
     theirs, ours = (
         describe_table(address, table, timeout).signature,
         table_signature(source, **options),
@@ -103,8 +108,8 @@ def describe_table(address: str, table: str, timeout: float) -> Any:
     return tables[table]
 
 
-def opened(source: GraphSource) -> Episodes | Dataset:
-    return source if isinstance(source, Episodes | Dataset) else open_dataset(source)
+def opened(source: GraphSource, **options: Any) -> Episodes | Dataset:
+    return source if isinstance(source, Episodes | Dataset) else open_dataset(source, **options)
 
 
 def pieces(source: Episodes | Dataset) -> Iterator[Episodes]:

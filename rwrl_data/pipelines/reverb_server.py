@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from rwrl_data.core.arguments import real_number, whole_number
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.formats.dataset import Dataset
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.reverb_items import (
     DEFAULT_TABLE,
@@ -20,7 +22,7 @@ from rwrl_data.pipelines.reverb_items import (
     table_signature,
     write_item,
 )
-from rwrl_data.pipelines.source import GraphSource
+from rwrl_data.pipelines.source import GraphSource, streamable
 from rwrl_data.pipelines.transitions import tf_dataset
 
 _ROOM_FOR_ACTORS = 1_000_000
@@ -37,13 +39,16 @@ def serve(
     batch_size: int | None = None,
     seed: int | None = 0,
     shuffle_buffer_size: int = 100_000,
+    split: str | None = None,
+    allow_missing: bool = False,
     **options: Any,
 ) -> "Server":
     """Starts a Reverb server, which listens on every interface without authentication.
 
     By default the table gets one item for each transition, and actors may add more. With
     `batch_size` it is instead a queue of shuffled batches, refilled from the source without end:
-    faster, and for data of any size, but it takes no actors' writes.
+    faster, and for data of any size, but it takes no actors' writes. For that, another format than
+    RWRL shards is first copied to a temporary folder.
 
     Args:
         source: a path or `Episodes`.
@@ -54,37 +59,31 @@ def serve(
         batch_size: serve batches of this size.
         seed: for the order of the batches.
         shuffle_buffer_size: for their mixing, as in `tf_dataset`.
+        split, allow_missing: as in `load`.
         options: `n_step`, `gamma`, `flat`, `keys` and `extras`, as in `transitions`.
     """
-    reverb, source = require_reverb(), opened(source)
+    reverb = require_reverb()
+    source = opened(source, split=split, allow_missing=allow_missing)
     signature = table_signature(source, **options)
-    batches = None
-    if batch_size is None:
-        size = sum(piece.num_transitions for piece in pieces(source))
-        capacity = (
-            size + _ROOM_FOR_ACTORS
-            if capacity is None
-            else whole_number("capacity", capacity, max(size, 1))
-        )
-        sampler = reverb.selectors.Uniform()
-        if priority_exponent is not None:
-            sampler = reverb.selectors.Prioritized(
-                real_number("priority_exponent", priority_exponent)
+    with contextlib.ExitStack() as cleanup:
+        batches = None
+        if batch_size is None:
+            made = _table_of_items(source, table, signature, priority_exponent, capacity)
+        elif priority_exponent is not None or capacity is not None:
+            raise ValueError(
+                "A queue of batches has neither priorities nor a capacity. Leave them out."
             )
-        limiter = reverb.rate_limiters.MinSize(1)
-        made = reverb.Table(
-            table, sampler, reverb.selectors.Fifo(), capacity, limiter, signature=signature
-        )
-    elif priority_exponent is not None or capacity is not None:
-        raise ValueError(
-            "A queue of batches has neither priorities nor a capacity. Leave them out."
-        )
-    else:
-        batches = tf_dataset(
-            source, batch_size, seed=seed, shuffle_buffer_size=shuffle_buffer_size, **options
-        )
-        made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
-    server = Server(reverb.Server([made], port=None if port is None else _free(port)), table)
+        else:
+            batches = tf_dataset(
+                cleanup.enter_context(streamable(source)),
+                batch_size,
+                seed=seed,
+                shuffle_buffer_size=shuffle_buffer_size,
+                **options,
+            )
+            made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
+        running = reverb.Server([made], port=None if port is None else _free(port))
+        server = Server(running, table, cleanup.pop_all())
     print(
         f"Reverb listens on port {server.port} of every interface, without authentication: "
         "anyone who can reach it can read and change the table.",
@@ -102,13 +101,36 @@ def serve(
     return server
 
 
+def _table_of_items(
+    source: Episodes | Dataset,
+    name: str,
+    signature: Any,
+    priority_exponent: float | None,
+    capacity: int | None,
+) -> Any:
+    reverb, size = require_reverb(), sum(piece.num_transitions for piece in pieces(source))
+    if capacity is None:
+        capacity = size + _ROOM_FOR_ACTORS
+    sampler = reverb.selectors.Uniform()
+    if priority_exponent is not None:
+        sampler = reverb.selectors.Prioritized(real_number("priority_exponent", priority_exponent))
+    return reverb.Table(
+        name,
+        sampler,
+        reverb.selectors.Fifo(),
+        whole_number("capacity", capacity, max(size, 1)),
+        reverb.rate_limiters.MinSize(1),
+        signature=signature,
+    )
+
+
 class Server(contextlib.AbstractContextManager["Server"]):
     """A running server. Leaving its `with` block stops it."""
 
-    def __init__(self, server: Any, table: str) -> None:
+    def __init__(self, server: Any, table: str, cleanup: contextlib.ExitStack) -> None:
         self.port: int = server.port
         self.address, self.table = f"localhost:{self.port}", table
-        self._server, self._stopping = server, threading.Event()
+        self._server, self._cleanup, self._stopping = server, cleanup, threading.Event()
         self._feeder: threading.Thread | None = None
         self._failure: Exception | None = None
         atexit.register(self.stop)  # This also keeps a server alive that nothing refers to.
@@ -129,6 +151,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             self._feeder.join()
         atexit.unregister(self.stop)
         self._server.stop()
+        self._cleanup.close()
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -1,5 +1,8 @@
 """What a graph reads from."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
@@ -7,6 +10,7 @@ from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.rwrl_shards import RwrlShards
+from rwrl_data.formats.saving import write_dataset
 from rwrl_data.pipelines.gfile import tensorflow_location
 
 GraphSource: TypeAlias = PathLike | Episodes | Dataset
@@ -23,3 +27,14 @@ def open_source(source: GraphSource | Location, **options: Any) -> Episodes | Rw
         )
     # The graph parses only RWRL shards; any other format goes through memory.
     return source if isinstance(source, Episodes | RwrlShards) else source.read()
+
+
+@contextlib.contextmanager
+def streamable(source: Episodes | Dataset) -> Iterator[GraphSource]:
+    """`source`, or a temporary copy as shards of what a graph would refuse or read into memory."""
+    if isinstance(source, Episodes) or (isinstance(source, RwrlShards) and not source.on_fault):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="rwrl_data-") as folder:
+        write_dataset(source.raw_episodes(), source.layout, {}, Location.of(folder))
+        yield folder

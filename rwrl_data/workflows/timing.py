@@ -9,8 +9,13 @@ from rwrl_data.core.arguments import real_number, whole_number
 from rwrl_data.core.arrays import TEXT
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.rwrl_shards import RwrlShards
+from rwrl_data.formats.sharded import ShardedDataset
 from rwrl_data.loading.batches import batches
+from rwrl_data.loading.order import Order
+from rwrl_data.loading.stream import Stream
 from rwrl_data.views.transitions import transitions
+
+_STREAM_BYTES = 10**9
 
 
 class Timing(NamedTuple):
@@ -47,6 +52,11 @@ def time_dataset(
     ways: dict[str, Callable[[bool], Iterable[Any]]] = {
         "rd.batches": lambda flat: batches(transitions(episodes, flat=flat), batch_size)
     }
+    if isinstance(dataset, ShardedDataset) and not dataset.on_fault:
+        order = Order.checked(batch_size, 0, True, None, (0, 1), False)
+        ways["rd.stream"] = lambda flat: Stream(
+            dataset, functools.partial(transitions, flat=flat), order, _STREAM_BYTES, False
+        )
     if tensorflow:
         from rwrl_data.pipelines.transitions import tf_dataset
 

@@ -32,7 +32,7 @@ def test_bench_times_every_way(tmp_path, capsys):
     rd.save(counters(300), tmp_path)
     assert main(["bench", str(tmp_path), "--seconds", "0", "--json"]) == 0
     ways = {timing["way"] for timing in json.loads(capsys.readouterr().out)}
-    assert {"rd.load", "rd.batches, flat", "rd.tf_dataset, nested"} <= ways
+    assert {"rd.load", "rd.batches, flat", "rd.stream, flat", "rd.tf_dataset, nested"} <= ways
 
 
 @pytest.mark.parametrize("command", ["inspect", "bench"])

@@ -63,8 +63,19 @@ def _write(writer, first, target):
         rd.ReplayBuffer(_episodes(first), 100).save(target)
     elif writer in ("convert", "hdf5"):
         convert(open_dataset(target.parents[1] / f"source{first}"), target, overwrite=True)
+    elif writer == "in place":  # The working directory can't be swapped, so files move one by one.
+        target.mkdir(parents=True, exist_ok=True)
+        os.chdir(target)
+        try:
+            rd.save(_episodes(first), ".", num_shards=2, overwrite=True)
+        finally:
+            os.chdir("/")
     else:
         rd.save(_episodes(first), target, num_shards=2, overwrite=True)
+
+
+def _files(*folders):
+    return {x.name: x.read_bytes() for folder in folders for x in folder.glob("[er]*")}
 
 
 def _content(path):
@@ -139,6 +150,10 @@ def check(root, writer, has_old):
         status = _in_child(prepare, write)
         assert status in (0, stopped), (writer, prepare, status)
         allowed = {0: [new], _KILLED: [old, new], _FAILED: [old]}[status]
+        if writer == "in place" and status == _KILLED and _content(target) is None:
+            allowed = [None]
+            waiting = _files(target, *target.glob(".replaced.*"))
+            assert not has_old or waiting == _files(before / "data"), prepare
         assert _content(target) in allowed, (writer, prepare)
         if has_old:
             notes = (folder if writer == "hdf5" else target) / "notes.txt"

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import h5py
 import numpy as np
 import pytest
@@ -159,3 +161,46 @@ def test_validation_goes_on_past_a_bad_flag(tmp_path, capsys):
     np.savez(tmp_path / "a.npz", **rows(terminals=[0, 0, 2, 0, 0, 3], rewards=[np.nan] + [0] * 5))
     assert main(["validate", str(tmp_path / "a.npz")]) == 1
     assert capsys.readouterr().out.endswith("3 faults; 2 episodes read.\n")
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_an_npz_file_is_read_piece_by_piece(tmp_path, monkeypatch, write):
+    rng, steps = np.random.default_rng(0), 20_000
+    arrays = {
+        "observations": rng.random((steps, 100), np.float32),
+        "actions": np.asfortranarray(rng.random((steps, 2))),
+        "rewards": rng.random(steps).astype(">f4"),
+        "terminals": (rng.random(steps) < 0.02) & (np.arange(steps) > 700),
+        "infos/name": np.arange(steps).astype(str),
+        "metadata/weights": np.ones((3, 2)),
+        "metadata/policy": np.array("expert"),
+    }
+    write(tmp_path / "a.npz", **arrays)
+    monkeypatch.setattr("rwrl_data.formats.d4rl.PIECE_BYTES", 100_000)
+    found, expected = rd.load(tmp_path / "a.npz"), rd.load(arrays)
+    assert_same_episodes(found, expected)
+    assert found.metadata["policy"] == "expert" and found.metadata["weights"].shape == (3, 2)
+    tracemalloc.start()
+    assert main(["validate", str(tmp_path / "a.npz")]) == 0
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < arrays["observations"].nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged"), [(b"(5000, 3)", b"(5000, 2)"), (b"\x01" * 9, b"\x02" * 9)]
+)
+def test_damage_inside_an_npz_file_is_found(tmp_path, sound, damaged):
+    zeros, path = np.zeros(5000), tmp_path / "a.npz"
+    pixels = np.ones((5000, 3), np.uint8)
+    np.savez(path, observations=pixels, actions=zeros, rewards=zeros, terminals=zeros)
+    path.write_bytes(path.read_bytes().replace(sound, damaged, 1))
+    with pytest.raises(rd.DataError, match=r"a\.npz can't be read.*observations\.npy"):
+        rd.load(path)
+
+
+def test_a_dict_takes_the_options_of_a_file():
+    with pytest.raises(ValueError, match="no splits"):
+        rd.load(rows(), split="train")
+    with pytest.warns(UserWarning, match="Skipped 0 .* of the dict.*'terminals' is 3"):
+        assert len(rd.load(rows(terminals=[0, 0, 0, 0, 0, 3]), skip_damaged=True)) == 2

@@ -140,6 +140,8 @@ def test_any_value_anywhere_in_a_manifest_is_read_or_refused():
     [
         ("save", False),
         ("save", True),
+        ("in place", False),
+        ("in place", True),
         ("record", False),
         ("convert", True),
         ("hdf5", True),

@@ -140,3 +140,28 @@ for read in (lambda: all(samples), lambda: rd.reverb_dataset(sys.argv[1], 4, tim
     rd.save(EPISODES, tmp_path)
     with command(tmp_path) as (process, address):
         assert run_python(code, address, process.pid).split() == ["True", "True"]
+
+
+def test_a_queue_streams_another_format_from_a_temporary_copy(tmp_path, monkeypatch):
+    steps = np.arange(6, dtype=np.float32)
+    arrays = {"observations": steps, "next_observations": steps + 1, "terminals": steps == 5}
+    np.savez(tmp_path / "a.npz", actions=steps, rewards=steps, **arrays)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    with rd.serve(tmp_path / "a.npz", batch_size=6) as server:
+        assert list(scratch.glob("rwrl_data-*/episodes*"))
+        found = from_tf(rd.reverb_dataset(server.address, 6).take(1))
+    assert sorted(zip(found.observation, found.next_observation, strict=True)) == [
+        (t, t + 1) for t in range(6)
+    ]
+    assert not list(scratch.glob("rwrl_data-*"))
+
+
+def test_an_incomplete_set_is_served_only_on_request(tmp_path):
+    rd.save(EPISODES, tmp_path, num_shards=3)
+    (tmp_path / "episodes.tfrecord-00002-of-00003").unlink()
+    with pytest.raises(rd.DataError, match="allow_missing"):
+        rd.serve(tmp_path)
+    with rd.serve(tmp_path, allow_missing=True) as server:
+        assert rd.fill_table(tmp_path, server.address, allow_missing=True) == 8
+        assert reverb.Client(server.address).server_info()[server.table].current_size == 16
