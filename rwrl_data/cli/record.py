@@ -7,6 +7,7 @@ import argparse
 import sys
 
 from rwrl_data.cli import acting
+from rwrl_data.formats.shard_names import STEM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     print(folder)
     if arguments.shard[1] > 1:
-        there = len(list(folder.glob("episodes.tfrecord-*")))
+        there = len(list(folder.glob(f"{STEM}-*")))
         print(f"Shards there now: {there:,}. The set is whole once all parts ran.", file=sys.stderr)
 
 

@@ -1,6 +1,5 @@
 """Numbers to tokens and back, with bins for each column."""
 
-import json
 import os
 import sys
 from typing import Any, TypeAlias
@@ -9,12 +8,11 @@ import numpy as np
 
 from rwrl_data.core.arguments import whole_number
 from rwrl_data.core.arrays import TEXT, Array, as_array, read_only
-from rwrl_data.core.atomic import atomic_file
 from rwrl_data.core.bin_edges import STRATEGIES
 from rwrl_data.core.bin_search import Grid, bisect, thresholds
 from rwrl_data.core.errors import counted, unknown_name
 from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.versioning import saved_document
+from rwrl_data.core.versioning import save_document, saved_document
 
 ColumnRange: TypeAlias = slice | range | tuple[int, int] | None
 
@@ -132,10 +130,8 @@ class Discretizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file, whole or not at all."""
-        document = {"format": _FORMAT, "version": _VERSION, "digest": self.fingerprint}
         bins = {"dtype": self.dtype.name, "edges": self._edges.tolist()}
-        with atomic_file(path) as file:
-            file.write(json.dumps(document | bins).encode() + b"\n")
+        save_document(path, _FORMAT, _VERSION, digest=self.fingerprint, **bins)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Discretizer":

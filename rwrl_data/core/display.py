@@ -8,6 +8,7 @@ import numpy as np
 
 from rwrl_data.core.arrays import Array
 from rwrl_data.core.errors import counted
+from rwrl_data.core.statistics import statistics
 
 if TYPE_CHECKING:
     from rwrl_data.core.episodes import Episodes
@@ -69,10 +70,7 @@ def spread_table(columns: Mapping[str, Array]) -> str:
     rows = []
     for name, values in columns.items():
         finite = values[np.isfinite(values)]
-        figures = [
-            number(float(function(finite))) if len(finite) else "–"
-            for function in (np.min, np.median, np.mean, np.max)
-        ]
+        figures = [number(float(x)) for x in statistics(finite).values()] or ["–"] * 4
         missing = len(values) - len(finite)
         rows.append([f"{name} (without {missing:,} not finite)" if missing else name, *figures])
     return table(("", "min", "median", "mean", "max"), rows, most=len(rows))

@@ -1,6 +1,5 @@
 """Observations shifted and scaled to a mean of 0 and a standard deviation of 1."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,14 +8,13 @@ import numpy as np
 
 from rwrl_data.core import nests
 from rwrl_data.core.arrays import TEXT, Array, as_array, read_only
-from rwrl_data.core.atomic import atomic_file
 from rwrl_data.core.columns import check_paths
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.samples import Window
 from rwrl_data.core.selection import Names, select
 from rwrl_data.core.statistics import leaf_moments
-from rwrl_data.core.versioning import saved_document
+from rwrl_data.core.versioning import save_document, saved_document
 
 _FORMAT, _VERSION = "rwrl_data.normalizer", 1
 _ROOT: Path = ("observation",)
@@ -110,9 +108,7 @@ class Normalizer:
             for p, (m, s) in self._moments.items()
         ]
         untouched = [p[1:] for p in self._untouched]
-        document = {"format": _FORMAT, "version": _VERSION, "leaves": leaves}
-        with atomic_file(path) as file:
-            file.write(json.dumps({**document, "untouched": untouched}).encode() + b"\n")
+        save_document(path, _FORMAT, _VERSION, leaves=leaves, untouched=untouched)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":

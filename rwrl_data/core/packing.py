@@ -40,6 +40,13 @@ class Packer:
         self._entries.append(entry)
         self.rows = stop
 
+    def extend(self, episodes: Iterable[RawEpisode]) -> None:
+        """`append` for each, with the help of a second core."""
+        with contextlib.closing(FreshPages(self._blocks, max(self.rows, self._used_rows))) as pages:
+            for leaves, entry in episodes:
+                pages.wait_for(self.rows + entry.length + 1)
+                self.append(leaves, entry)
+
     def finish(self) -> Packed:
         """Hands over what `Episodes` is made of. The packer is not to be used again."""
         self._resize(self.rows)
@@ -51,10 +58,7 @@ class Packer:
         Memory that is used again takes no page faults.
         """
         self._used_rows, self.rows, self._entries = max(self._used_rows, self.rows), 0, []
-        with contextlib.closing(FreshPages(self._blocks, self._used_rows)) as pages:
-            for leaves, entry in episodes:
-                pages.wait_for(self.rows + entry.length + 1)
-                self.append(leaves, entry)
+        self.extend(episodes)
         return self.layout, [x[: self.rows] for x in self._blocks], Catalog.of(self._entries)
 
     def _resize(self, rows: int) -> None:

@@ -1,19 +1,24 @@
 """Work done on threads ahead of the caller, with the results in order."""
 
 import concurrent.futures.thread
+import contextlib
+import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar, cast
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Job = Callable[[], Result]
 
 _RUNNING: weakref.WeakSet[threading.Event] = weakref.WeakSet()
+_MAIN_HAS_RETURNED = threading.Event()
 
 
 def _cancel_all() -> None:
+    _MAIN_HAS_RETURNED.set()
     for cancelled in list(_RUNNING):
         cancelled.set()
 
@@ -38,12 +43,30 @@ class ReadAhead(Generic[Result]):
 
     def result(self, number: int, job_for: Callable[[int], Job[Result] | None]) -> Result | None:
         """The result of job `number`. `job_for` gives None past the last job, and so does this."""
-        if self._process != os.getpid():  # A forked child has none of its parent's threads.
-            self._pool, self._process = None, os.getpid()
-            self._pending.clear()
-        if not self._threads:
-            job = job_for(number)
-            return job() if job else None
+        self._leave_parent()
+        if self._threads and not _MAIN_HAS_RETURNED.is_set():
+            try:
+                return self._from_pool(number, job_for)
+            except (RuntimeError, concurrent.futures.CancelledError):
+                if not _MAIN_HAS_RETURNED.is_set():
+                    raise
+        # Pools end with the main thread, but a training thread may outlive that.
+        self.close()
+        job = job_for(number)
+        return job() if job else None
+
+    def close(self) -> None:
+        """Drops the work in hand, and waits until no job runs. A later `result` starts afresh."""
+        self._leave_parent()
+        self._pending.clear()
+        if pool := self._pool:
+            self._pool, self.cancelled = None, threading.Event()
+            self._stop()
+            pool.shutdown()
+
+    def _from_pool(
+        self, number: int, job_for: Callable[[int], Job[Result] | None]
+    ) -> Result | None:
         if number not in self._pending:
             self.close()
         for ahead in range(number + len(self._pending), number + 1 + self._depth):
@@ -58,12 +81,10 @@ class ReadAhead(Generic[Result]):
             self.close()
             raise
 
-    def close(self) -> None:
-        """Drops the work in hand and ends the threads. A later `result` starts afresh."""
-        self._pending.clear()
-        if self._pool:
-            self._pool, self.cancelled = None, threading.Event()
-            self._stop()
+    def _leave_parent(self) -> None:
+        if self._process != os.getpid():  # A forked child has none of its parent's threads.
+            self._pool, self._process, self.cancelled = None, os.getpid(), threading.Event()
+            self._pending.clear()
 
     def _running_pool(self) -> concurrent.futures.ThreadPoolExecutor:
         if self._pool is None:
@@ -71,6 +92,16 @@ class ReadAhead(Generic[Result]):
             _RUNNING.add(self.cancelled)
             self._stop = weakref.finalize(self, _stop, self._pool, self.cancelled, self._process)
         return self._pool
+
+
+def mapped(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """`function` of each item, on so many threads."""
+
+    def job_for(number: int) -> Job[Result] | None:
+        return functools.partial(function, items[number]) if number < len(items) else None
+
+    with contextlib.closing(ReadAhead[Result](threads, depth=4 * threads)) as jobs:
+        return [cast(Result, jobs.result(number, job_for)) for number in range(len(items))]
 
 
 def _stop(

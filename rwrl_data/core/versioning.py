@@ -1,12 +1,14 @@
 """The JSON documents that we write, each of which opens with a format name and a version."""
 
 import contextlib
+import json
 import os
 import pathlib
 from collections.abc import Iterator
 from typing import Any
 
 from rwrl_data.core.arguments import whole_number
+from rwrl_data.core.atomic import atomic_file
 from rwrl_data.core.errors import DataError
 from rwrl_data.core.json_values import parse_json
 
@@ -25,6 +27,16 @@ def versioned_document(
     except (KeyError, ValueError, TypeError, OverflowError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise DataError(f"{name} is damaged: {cause}. {remedy}") from None
+
+
+def save_document(
+    path: str | os.PathLike[str], format_name: str, version: int, **items: Any
+) -> None:
+    """Writes one JSON file, whole or not at all."""
+    with atomic_file(path) as file:
+        file.write(
+            json.dumps({"format": format_name, "version": version, **items}).encode() + b"\n"
+        )
 
 
 def saved_document(

@@ -118,7 +118,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
     def discount_spec(self) -> specs.BoundedArray:
         return specs.BoundedArray((), np.float32, 0, 1, "discount")
 
-    def remade(self) -> Callable[[int], Any]:
+    def factory(self) -> Callable[[int], Any]:
         """A function from a seed to a fresh environment like this one."""
         return self.settings
 
@@ -142,7 +142,8 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     def _load_task(self, options: Options, seed: Seed) -> None:
         settings, domain = self.settings, self._domain
-        task_options = {key: settings.specs.get(key, True) for key in domain.task_options}
+        keywords = Options("keywords", settings.specs, settings.specs)
+        task_options = {key: keywords.switch(key, default=True) for key in domain.task_options}
         timing: dict[str, float] = {}
         if options.get("n_sub_steps") is not None:
             timing["n_sub_steps"] = options.count("n_sub_steps", minimum=1)

@@ -43,7 +43,7 @@ def _constraints(given: Any, domain: Domain) -> dict[str, Constraint]:
     offered: dict[str, Constraint] = {**domain.constraints}
     offered["action_roc_constraint"] = action_roc_constraint
     if isinstance(given, list | tuple):
-        named = {getattr(item, "__name__", item): item for item in given}
+        named = {getattr(item, "__name__", str(item)): item for item in given}
         given = named if len(named) == len(given) else None
     if not isinstance(given, Mapping) or not given:
         raise ValueError(
@@ -51,7 +51,7 @@ def _constraints(given: Any, domain: Domain) -> dict[str, Constraint]:
             f"or list some of {', '.join(offered)}, each once."
         )
     for function in given.values():
-        if not callable(function) and function not in offered:
+        if not callable(function) and str(function) not in offered:
             raise unknown_name(f"constraint of {domain.name}", function, offered)
     return {name: x if callable(x) else offered[x] for name, x in given.items()}
 

@@ -55,7 +55,7 @@ class Wrapper(dm_env.Environment):  # type: ignore[misc]
 
 
 class SinglePrecision(Wrapper):
-    def remade(self) -> Any:
+    def factory(self) -> Any:
         return self.settings
 
     def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
@@ -76,8 +76,8 @@ class Conformed(Wrapper):
         super().__init__(inner)
         self._leaves, self._flat = leaves, flat
 
-    def remade(self) -> Any:
-        return functools.partial(_conformed, self.inner.remade(), self._leaves, self._flat)
+    def factory(self) -> Any:
+        return functools.partial(_conformed, self.inner.factory(), self._leaves, self._flat)
 
     def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
         given = nests.flatten(step.observation, ("observation",))

@@ -1,8 +1,6 @@
 """D4RL: arrays with one row for each step, in HDF5, in an npz file or in a dict."""
 
 import contextlib
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +17,7 @@ from rwrl_data.core.packing import RawEpisode
 from rwrl_data.core.progress import progress
 from rwrl_data.formats.array_files import hdf5_arrays, npz_arrays
 from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
+from rwrl_data.formats.decoded import blaming
 from rwrl_data.formats.files import Location
 
 HDF5_SUFFIXES = (".hdf5", ".h5")
@@ -137,22 +136,9 @@ class D4rl(Dataset):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Mapping[str, Any]]:
-        try:
-            with self._opener() as arrays:
-                yield arrays
-        except (DataError, FileNotFoundError, PermissionError):
-            raise
-        except (
-            OSError,
-            ValueError,
-            TypeError,
-            KeyError,
-            RuntimeError,
-            EOFError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
-            raise DataError(f"{self._name} can't be read as D4RL data: {error}") from error
+        unreadable = f"{self._name} can't be read as D4RL data"
+        with blaming(unreadable, DataError, FileNotFoundError), self._opener() as arrays:
+            yield arrays
 
     def _count_rows(self, arrays: Mapping[str, Any]) -> int:
         fields = {key.split("/")[0] for key in arrays}

@@ -49,7 +49,7 @@ class Dataset(abc.ABC):
 
     def read(self) -> Episodes:
         packer = Packer(self.layout, self.expected_rows())
-        packer.refill(self.raw_episodes())
+        packer.extend(self.raw_episodes())
         return Episodes(*packer.finish(), self.metadata)
 
     def pieces(self) -> Iterator[Episodes]:

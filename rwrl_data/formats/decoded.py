@@ -59,11 +59,13 @@ class DecodedDataset(Dataset):
 
 
 @contextlib.contextmanager
-def blaming(place: object) -> Iterator[None]:
+def blaming(place: object, *passed_on: type[Exception]) -> Iterator[None]:
     """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
     try:
         yield
     except (ImportError, MemoryError, PermissionError):
+        raise
+    except passed_on:
         raise
     except KeyError as error:
         raise DataError(f"{place}: a key is missing: {error}") from error

@@ -92,7 +92,10 @@ class Batches(Iterator[Sample]):
         batch = next(self._ready, None)
         if batch is None:
             number, skipped = divmod(self._delivered, self._batches_per_chunk)
-            self._ready = iter((self._chunks.result(number, self._chunk_job) or [])[skipped:])
+            chunk = (self._chunks.result(number, self._chunk_job) or [])[skipped:]
+            if not chunk:
+                self._seek(self._delivered)  # This ends the threads.
+            self._ready = iter(chunk)
             batch = next(self._ready)
         self._delivered += 1
         return batch
@@ -138,7 +141,7 @@ class Batches(Iterator[Sample]):
 
     def _epoch_order(self, epoch: int) -> Array:
         if self._epoch is None or self._epoch[0] != epoch:
-            self._epoch = None  # Frees the old order before the new one is made.
+            self._epoch = None  # Frees the old order before another is made.
             order = self._orders.result(epoch, self._order_job)
             assert order is not None
             self._epoch = epoch, order

@@ -11,6 +11,7 @@ from rwrl_data.core.arrays import Array, offsets
 from rwrl_data.core.errors import DataError, in_record
 from rwrl_data.core.fingerprint import fingerprint
 from rwrl_data.core.packing import RawEpisode
+from rwrl_data.core.read_ahead import mapped
 from rwrl_data.formats.sharded import Shard, ShardedDataset
 from rwrl_data.formats.tfrecord import RecordFile
 
@@ -23,9 +24,8 @@ class RecordIndex:
 
     def __init__(self, dataset: ShardedDataset) -> None:
         self.dataset = dataset
-        threads = 1 if dataset.files[0].is_local else 16  # Threads only hide a network's latency.
-        with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-            walked, gzipped = zip(*pool.map(_walk, dataset.shards), strict=True)
+        threads = 0 if dataset.files[0].is_local else 16  # Threads only hide a network's latency.
+        walked, gzipped = zip(*mapped(_walk, dataset.shards, threads), strict=True)
         self.lengths, self._checksums = np.concatenate(walked).T
         self._first_records = offsets(np.array([len(records) for records in walked]))
         self._content_before = offsets(self.lengths)

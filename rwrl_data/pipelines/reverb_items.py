@@ -109,6 +109,7 @@ def describe_table(address: str, table: str, timeout: float) -> Any:
 
 
 def opened(source: GraphSource, **options: Any) -> Episodes | Dataset:
+    """Unlike for a graph, a path may be any fsspec URL, and no format is read into memory."""
     return source if isinstance(source, Episodes | Dataset) else open_dataset(source, **options)
 
 

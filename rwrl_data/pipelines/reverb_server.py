@@ -65,6 +65,8 @@ def serve(
     reverb = require_reverb()
     source = opened(source, split=split, allow_missing=allow_missing)
     signature = table_signature(source, **options)
+    if port is not None:
+        _check_free(port)
     with contextlib.ExitStack() as cleanup:
         batches = None
         if batch_size is None:
@@ -74,6 +76,7 @@ def serve(
                 "A queue of batches has neither priorities nor a capacity. Leave them out."
             )
         else:
+            whole_number("batch_size", batch_size)  # Before a long copy.
             batches = tf_dataset(
                 cleanup.enter_context(streamable(source)),
                 batch_size,
@@ -82,7 +85,9 @@ def serve(
                 **options,
             )
             made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
-        running = reverb.Server([made], port=None if port is None else _free(port))
+        if port is not None:
+            _check_free(port)  # Again, since preparing may have taken long.
+        running = reverb.Server([made], port=port)
         server = Server(running, table, cleanup.pop_all())
     print(
         f"Reverb listens on port {server.port} of every interface, without authentication: "
@@ -181,7 +186,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             writer.close()
 
 
-def _free(port: int) -> int:
+def _check_free(port: int) -> None:
     """gRPC would share a port that another server has, and each client would get either."""
     real_number("port", whole_number("port", port), 1, 65535)
     try:
@@ -190,4 +195,3 @@ def _free(port: int) -> int:
         raise OSError(
             f"Port {port} can't be used ({os.strerror(error.errno or 0)}). Name another."
         ) from None
-    return port

@@ -4,7 +4,6 @@ Each epoch deals the shards into groups. A group's shards are read side by side,
 are cut into blocks of equal size. A group is the unit that the tf.data service hands to a worker.
 """
 
-import concurrent.futures
 import dataclasses
 import itertools
 import math
@@ -16,6 +15,7 @@ import tensorflow as tf
 from rwrl_data.core.arrays import offsets
 from rwrl_data.core.catalog import UNFINISHED, Catalog, Entry
 from rwrl_data.core.episode import Ending
+from rwrl_data.core.read_ahead import mapped
 from rwrl_data.formats.rwrl_shards import RwrlShards
 from rwrl_data.formats.sharded import Shard
 from rwrl_data.formats.tfrecord import RecordFile
@@ -145,9 +145,9 @@ def _block_size(buffer_size: int, batch_size: int, episode_length: float) -> flo
 def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:
     """The shards that hold episodes. The first records of each are checked on the way."""
     budget = _SAMPLED_BYTES // len(dataset.shards)
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:  # For remote files' latency.
-        surveys = pool.map(lambda shard: _survey(dataset, shard, budget), dataset.shards)
-        return [survey for survey in surveys if survey.episodes]
+    # The threads are for remote files' latency.
+    surveys = mapped(lambda shard: _survey(dataset, shard, budget), dataset.shards, threads=8)
+    return [survey for survey in surveys if survey.episodes]
 
 
 def _survey(dataset: RwrlShards, shard: Shard, budget: int) -> _Survey:

@@ -9,6 +9,7 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.rwrl_record import RecordCodec
 from rwrl_data.formats.rwrl_shards import RwrlShards
 from rwrl_data.formats.saving import write_dataset
 from rwrl_data.pipelines.gfile import tensorflow_location
@@ -29,11 +30,21 @@ def open_source(source: GraphSource | Location, **options: Any) -> Episodes | Rw
     return source if isinstance(source, Episodes | RwrlShards) else source.read()
 
 
+def graph_streams(dataset: Dataset) -> bool:
+    """Whether a graph can read the files itself."""
+    return isinstance(dataset, RwrlShards) and not dataset.on_fault
+
+
 @contextlib.contextmanager
 def streamable(source: Episodes | Dataset) -> Iterator[GraphSource]:
     """`source`, or a temporary copy as shards of what a graph would refuse or read into memory."""
-    if isinstance(source, Episodes) or (isinstance(source, RwrlShards) and not source.on_fault):
+    if isinstance(source, Episodes) or graph_streams(source):
         yield source
+        return
+    try:
+        RecordCodec.for_writing(source.layout)
+    except ValueError:  # Shards can't hold every name.
+        yield source.read()
         return
     with tempfile.TemporaryDirectory(prefix="rwrl_data-") as folder:
         write_dataset(source.raw_episodes(), source.layout, {}, Location.of(folder))

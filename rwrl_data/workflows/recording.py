@@ -110,7 +110,7 @@ def _own_seed(environment: Any) -> int:
 def _settings_of(environment: Any) -> Settings | None:
     """Those of one of our environments. A user's wrapper around one has none."""
     settings: Settings | None = (
-        environment.settings if hasattr(type(environment), "remade") else None
+        environment.settings if hasattr(type(environment), "factory") else None
     )
     return settings
 
@@ -118,7 +118,7 @@ def _settings_of(environment: Any) -> Settings | None:
 def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int], Any], Any]:
     """A function from a seed to an environment, and one such environment."""
     if _settings_of(environment):
-        return environment.remade(), environment
+        return environment.factory(), environment
     if callable(environment):
         return environment, environment(seed)
     if not hasattr(environment, "observation_spec"):

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from rwrl_data.core.arguments import real_number, whole_number
 from rwrl_data.core.arrays import TEXT
 from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.rwrl_shards import RwrlShards
 from rwrl_data.formats.sharded import ShardedDataset
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.order import Order
@@ -58,11 +57,10 @@ def time_dataset(
             dataset, functools.partial(transitions, flat=flat), order, _STREAM_BYTES, False
         )
     if tensorflow:
+        from rwrl_data.pipelines.source import graph_streams
         from rwrl_data.pipelines.transitions import tf_dataset
 
-        is_streamed = isinstance(dataset, RwrlShards) and dataset.files[0].is_local
-        is_streamed = is_streamed and not dataset.on_fault
-        source = dataset if is_streamed else episodes
+        source = dataset if graph_streams(dataset) and dataset.files[0].is_local else episodes
         ways["rd.tf_dataset"] = lambda flat: tf_dataset(source, batch_size, flat=flat)
     has_text = any(leaf.dtype == TEXT for leaf in episodes.layout.under("observation"))
     for name, make in ways.items():

@@ -104,6 +104,8 @@ def test_domain_options():
     assert (env.control_timestep(), run(env, 11)[-1].last()) == (0.04, True)
     env = rd.environment(None, "manipulator", "bring_ball", fully_observable=False)
     assert list(env.observation_spec()) == ["arm_pos", "arm_vel", "touch"]
+    with pytest.raises(TypeError, match=r"fully_observable.* must be True or False"):
+        rd.environment(None, "manipulator", "bring_ball", fully_observable="false")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +126,7 @@ def test_domain_options():
         ({"safety_spec": {**ON, "safety_coeff": 1.5}}, r"within \[0, 1\]"),
         ({"safety_spec": {**ON, "limits": {}}}, "needs 'joint_pos_constraint'"),
         ({"safety_spec": {**ON, "constraints": ["fall"]}}, "Valid: .*action_roc_constraint"),
+        ({"safety_spec": {**ON, "constraints": [["fall"]]}}, "Valid: .*action_roc_constraint"),
         ({"multiobj_spec": ON}, "must be 'safety', or a class"),
         ({"multiobj_spec": SAFE["multiobj_spec"]}, "needs safety_spec"),
         ({"combined_challenge": "easy", "delay_spec": ON}, "sets delay_spec itself"),

@@ -199,6 +199,18 @@ def test_damage_inside_an_npz_file_is_found(tmp_path, sound, damaged):
         rd.load(path)
 
 
+def test_no_flipped_bit_in_an_npy_header_gives_other_data(tmp_path):
+    zeros, path = np.zeros(2000), tmp_path / "a.npz"
+    np.savez(path, observations=np.arange(2000.0), actions=zeros, rewards=zeros, terminals=zeros)
+    sound = path.read_bytes()
+    for place in range(start := sound.index(b"\x93NUMPY"), start + 80):
+        damaged = bytearray(sound)
+        damaged[place] ^= 1 << place % 8
+        path.write_bytes(damaged)
+        with pytest.raises(rd.DataError, match=r"a\.npz"):
+            rd.load(path)
+
+
 def test_a_dict_takes_the_options_of_a_file():
     with pytest.raises(ValueError, match="no splits"):
         rd.load(rows(), split="train")

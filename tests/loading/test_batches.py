@@ -143,6 +143,7 @@ def test_threads_change_nothing_and_end_with_the_iterator():
     assert set(threading.enumerate()) > before
     state = iterator.get_state()
     tail = values(iterator)
+    assert set(threading.enumerate()) == before
     assert head + tail == values(rd.batches(rd.transitions(counters(*[1000] * 10)), 64, epochs=2))
     iterator.set_state(state)
     assert values([next(iterator)]) == tail[:64]

@@ -216,3 +216,21 @@ print(*[x for batch in stream for x in batch.observation["x"][:, 0]], flush=True
     child, parent = run_python(code, folder).splitlines()
     assert child == parent
     assert len(parent.split()) == sum(LENGTHS) - 8
+
+
+def test_a_training_thread_may_outlive_the_main_one(tmp_path):
+    wide = counters(*[1000] * 25).replace(observation=lambda o: np.tile(o["x"], 400))
+    rd.save(wide, tmp_path)
+    code = """
+import sys, threading, rwrl_data as rd
+begun = rd.stream(sys.argv[1], 100, memory="20MB", epochs=1)
+first = [next(begun)]
+def train():
+    threading.main_thread().join()
+    view = rd.transitions(rd.load(sys.argv[1]))
+    runs = [*first, *begun], rd.stream(sys.argv[1], 100, epochs=1), rd.batches(view, 100, epochs=1)
+    for batches in runs:
+        print(sum(int(x.observation[:, -1].sum(dtype=float)) for x in batches))
+threading.Thread(target=train).start()
+"""
+    assert run_python(code, tmp_path).split() == [str(sum(counter_values(*[1000] * 25)))] * 3
