@@ -1,10 +1,12 @@
 """The entry point: it picks the command, and turns an error into one message."""
 
 import argparse
+import contextlib
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from rwrl_data.cli import (
     bench,
@@ -42,20 +44,35 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
-        status: int = arguments.run(arguments) or 0
+        with _interrupted_by_signals():
+            status: int = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("rwrl-data: interrupted.", file=sys.stderr)
-        return 130
+        return 128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)
     except Exception as error:
         if os.environ.get("RWRL_DATA_TRACEBACK"):
             raise
         print(f"rwrl-data: error: {_message(error)}", file=sys.stderr)
         return 1
     return status
+
+
+@contextlib.contextmanager
+def _interrupted_by_signals() -> Iterator[None]:
+    """Pre-emption and a dropped connection act like Ctrl-C, so that partial files are removed."""
+
+    def interrupt(number: int, _: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    with contextlib.ExitStack() as stack:
+        for number in (x for x in signal.Signals if x.name in ("SIGTERM", "SIGHUP")):
+            if signal.getsignal(number) == signal.SIG_DFL:  # nohup ignores the second.
+                stack.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
 
 
 def _message(error: Exception) -> str:

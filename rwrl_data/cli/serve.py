@@ -33,8 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     dataset = options.dataset(arguments)
     from rwrl_data.pipelines.reverb_server import serve
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     with contextlib.suppress(KeyboardInterrupt), serve(dataset, **chosen) as server:
         print(f"Serving the table {server.table!r} at {server.address}", flush=True)
         server.wait()

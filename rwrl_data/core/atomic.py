@@ -32,6 +32,17 @@ def remove_partials(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def naming_full_disk(target: object) -> Iterator[None]:
+    """The system's own error for a failed write names no file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) and error.filename is None:
+            error.filename = str(target)
+        raise
+
+
+@contextlib.contextmanager
 def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a path to write a file at, which replaces `path` if the block succeeds."""
     target = Path(path).expanduser().resolve()
@@ -40,8 +51,9 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(partial_name(target.name))
     try:
-        yield partial
-        flush_to_disk(partial)
+        with naming_full_disk(target):
+            yield partial
+            flush_to_disk(partial)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

@@ -13,6 +13,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Job = Callable[[], Result]
 
+_PATIENCE = 1.0
 _RUNNING: weakref.WeakSet[threading.Event] = weakref.WeakSet()
 _MAIN_HAS_RETURNED = threading.Event()
 
@@ -55,14 +56,21 @@ class ReadAhead(Generic[Result]):
         job = job_for(number)
         return job() if job else None
 
-    def close(self) -> None:
-        """Drops the work in hand, and waits until no job runs. A later `result` starts afresh."""
+    def close(self, patience: float | None = None) -> None:
+        """Drops the work in hand and ends the threads. A later `result` starts afresh.
+
+        It waits for running jobs; with `patience`, for at most so many seconds.
+        """
         self._leave_parent()
-        self._pending.clear()
+        pending, self._pending = self._pending.values(), {}
         if pool := self._pool:
+            self.cancelled.set()
             self._pool, self.cancelled = None, threading.Event()
-            self._stop()
-            pool.shutdown()
+            self._stop.detach()
+            pool.shutdown(wait=False, cancel_futures=True)
+            running = [future for future in pending if not future.cancelled()]
+            if not concurrent.futures.wait(running, patience).not_done:
+                pool.shutdown()
 
     def _from_pool(
         self, number: int, job_for: Callable[[int], Job[Result] | None]
@@ -76,10 +84,13 @@ class ReadAhead(Generic[Result]):
         if number not in self._pending:
             return None
         try:
-            return self._pending.pop(number).result()
-        except BaseException:
-            self.close()
+            result = self._pending[number].result()
+        except BaseException as error:
+            # A read that has stalled can't be cancelled, and must not hold up Ctrl-C.
+            self.close(None if isinstance(error, Exception) else _PATIENCE)
             raise
+        del self._pending[number]
+        return result
 
     def _leave_parent(self) -> None:
         if self._process != os.getpid():  # A forked child has none of its parent's threads.

@@ -1,6 +1,7 @@
 """Writing D4RL's HDF5, with an account of what it can't hold."""
 
 import collections
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,7 @@ def write_d4rl(
 ) -> list[str]:
     """Holds a few episodes at a time. Returns a sentence for each kind of thing that was lost."""
     rows = _Rows(layout)
-    # Through a Python file, a full disk is an ordinary error; HDF5's own driver may crash on it.
-    with atomic_path(path) as partial, partial.open("w+b") as raw, h5py.File(raw, "w") as file:
+    with atomic_path(path) as partial, _Shielded(partial) as raw, h5py.File(raw, "w") as file:
         pending: list[dict[str, Array]] = []
         size = 0
         for episode in episodes:
@@ -36,6 +36,7 @@ def write_d4rl(
                 rows.lost["The ending 'unfinished' of {} is written as a timeout."] += 1
             if size > PIECE_BYTES // 4:
                 _append(file, pending)
+                raw.raise_failure()
                 pending, size = [], 0
             pending.append(arrays)
             size += sum(array.nbytes + 128 for array in arrays.values())
@@ -48,6 +49,38 @@ def write_d4rl(
         *(text.format(counted(n, "episode")) for text, n in rows.lost.items() if n),
     ]
     return notes + [f"The metadata {', '.join(unwritten)} is left out."] * bool(unwritten)
+
+
+class _Shielded(io.FileIO):
+    """Holds back a failed write until it is asked or closed, since HDF5 may crash on one."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        whole = left = memoryview(content).cast("B")
+        try:
+            while len(left) and not self._failure:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self._failure = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error.with_traceback(None)
+            return 0
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self.raise_failure()
 
 
 class _Rows:

@@ -39,8 +39,11 @@ class Dataset(abc.ABC):
 
     def fault(self, error: DataError) -> None:
         """Raises `error`, unless `on_fault` takes it."""
-        if self.on_fault is None or isinstance(error, LimitError):
+        if isinstance(error, LimitError) or (self.on_fault is None and error.records_lost == 0):
             raise error
+        if self.on_fault is None:
+            hint = "To read the rest, load with skip_damaged=True (--skip-damaged)."
+            raise DataError(f"{error} {hint}") from error.__cause__
         self.on_fault(error)
 
     def expected_rows(self) -> int:

@@ -1,10 +1,11 @@
 """Finding the files that a path, a glob or a URL stands for."""
 
+import contextlib
 import dataclasses
 import glob
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, TypeAlias, cast
 
 import fsspec
@@ -13,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 PathLike: TypeAlias = str | os.PathLike[str]
 
 PUBLIC_BUCKET = "gs://rl_unplugged"
+_NOT_THERE = (403, 404, 410)  # Stores that allow no listing answer 403 for a missing file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,22 +62,31 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.filesystem, posixpath.dirname(self.path))
 
+    def info(self) -> dict[str, Any]:
+        with self._telling_outages():
+            return dict(self.filesystem.info(self.path))
+
     def exists(self) -> bool:
-        return bool(self.filesystem.exists(self.path))
+        if not self.is_http:
+            return bool(self.filesystem.exists(self.path))
+        try:
+            return bool(self.info())
+        except FileNotFoundError:
+            return False
 
     def is_folder(self) -> bool:
         if self.is_http:  # There, isdir would download the file.
-            is_page = self.filesystem.info(self.path).get("mimetype") == "text/html"
-            return bool(is_page) and "-of-" not in self.name
+            return self.info().get("mimetype") == "text/html" and "-of-" not in self.name
         return bool(self.filesystem.isdir(self.path))
 
     def size(self) -> int:
-        return os.path.getsize(self.path) if self.is_local else int(self.filesystem.size(self.path))
+        return os.path.getsize(self.path) if self.is_local else int(self.info()["size"])
 
     def open(self, mode: str = "rb", **options: Any) -> BinaryIO:
         if self.is_local:  # fsspec's wrapper costs as much as reading a small episode.
             return cast(BinaryIO, open(self.path, mode))
-        return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
+        with self._telling_outages():
+            return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
 
     def move_to(self, target: "Location") -> None:
         if self.is_local:
@@ -105,6 +116,17 @@ class Location:
             return [x for match in found if not match.name.startswith(".") for x in match.matches()]
         there = f" {known} holds: {listing(known.children())}." if known.is_folder() else ""
         raise FileNotFoundError(f"{self}: nothing is there.{there}")
+
+    @contextlib.contextmanager
+    def _telling_outages(self) -> Iterator[None]:
+        """fsspec takes any failed HTTP request for a missing file, and so would hide a manifest."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            cause = error.__cause__
+            if not self.is_http or cause is None or getattr(cause, "status", 0) in _NOT_THERE:
+                raise
+            raise ConnectionError(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
 
 
 def listing(locations: Iterable[Location], most: int = 12) -> str:

@@ -21,9 +21,9 @@ def staged(target: Location, overwrite: bool) -> Iterator[Location]:
     by_rename = target.is_local and (bool(old) or not target.exists()) and not _is_pinned(target)
     stage = _new_partial_folder(target.parent if by_rename else target, target.name)
     try:
-        yield stage
-        if target.is_local:
-            for file in stage.children():
+        with atomic.naming_full_disk(target):
+            yield stage
+            for file in stage.children() if target.is_local else ():
                 atomic.flush_to_disk(file.path)
         old = _dataset_files(target, overwrite)  # Another writer may have been quicker.
         if not by_rename:

@@ -16,6 +16,7 @@ _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
 # Two blocks are held at once. The rest is for batches, the record in hand and the allocator.
 _BLOCK_SHARE = 0.4
+_BATCHES_HELD = 5  # The caller's, and the one being made with its parts and temporaries.
 # Beside its values, each step has a place in the order, and each episode an entry.
 _STEP_BYTES, _EPISODE_BYTES = 24, 600
 
@@ -35,17 +36,19 @@ def parse_bytes(memory: str | int) -> int:
 class BlockPlan:
     """Each epoch deals the reader's episodes, at random, into blocks of about equal size."""
 
-    def __init__(self, index: RecordIndex, order: Order, memory: int) -> None:
+    def __init__(self, index: RecordIndex, order: Order, memory: int, batch_bytes: int) -> None:
         self._order = order
         reader, readers = order.shard
         self._records = np.arange(reader, len(index.lengths), readers)
         order.refuse_empty_share(len(self._records), "episodes")
         self._sizes = _sizes(index, self._records)
-        limit, largest = int(memory * _BLOCK_SHARE), int(self._sizes.max(initial=0))
+        largest, for_batches = int(self._sizes.max(initial=0)), _BATCHES_HELD * batch_bytes
+        limit = min(int(memory * _BLOCK_SHARE), (memory - for_batches) // 2)
         if 2 * largest > limit:
+            needed = max(math.ceil(2 * largest / _BLOCK_SHARE), 4 * largest + for_batches)
             raise ValueError(
-                f"memory is {memory:,} bytes, but episodes of {largest:,} bytes need at least "
-                f"{math.ceil(2 * largest / _BLOCK_SHARE):,}."
+                f"memory is {memory:,} bytes, but episodes of {largest:,} bytes and batches of "
+                f"{batch_bytes:,} need at least {needed:,}."
             )
         total = int(self._sizes.sum())
         self.most_rows = min(total, limit) // index.dataset.layout.row_bytes

@@ -103,15 +103,11 @@ class Stream(Iterator[Any]):
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
         self._drawn_seed, self._empty_view = drawn_seed, make_view(no_episodes(dataset.layout))
-        batch_bytes = sample_bytes(self._empty_view) * order.batch_size
-        if batch_bytes > memory // 5:
-            raise ValueError(
-                f"memory is {memory:,} bytes, but batches of {batch_bytes:,} "
-                f"need at least {5 * batch_bytes:,}."
-            )
-        self._chunk = max(min(_CHUNK_BYTES, memory // 40) // batch_bytes, 1) * order.batch_size
+        self._batch_bytes = sample_bytes(self._empty_view) * order.batch_size
+        batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
+        self._chunk = batches_per_chunk * order.batch_size
         self._index = RecordIndex(dataset)
-        self._plan = BlockPlan(self._index, order, memory)
+        self._plan = BlockPlan(self._index, order, memory, self._batch_bytes)
         self._blocks: ReadAhead[_Block] = ReadAhead(threads=1, depth=1)
         self._seek(0, 0)
 
@@ -148,11 +144,12 @@ class Stream(Iterator[Any]):
         """Goes on from a saved position, by reading one block. Another run's state is refused."""
         order = self._order.resuming(state) if self._drawn_seed else self._order
         counters = check_state(state, self._identity(order), ("block", "position"))
-        self._order, self._plan = order, BlockPlan(self._index, order, self._memory)
+        self._order = order
+        self._plan = BlockPlan(self._index, order, self._memory, self._batch_bytes)
         self._seek(*counters)
 
     def _identity(self, order: Order) -> dict[str, Any]:
-        own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-1"}
+        own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-2"}
         return {**order.identity(), **self._empty_view.identity(), **own}
 
     @functools.cached_property

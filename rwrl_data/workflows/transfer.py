@@ -30,7 +30,7 @@ class SourceFile:
     """A file as its store describes it now."""
 
     def __init__(self, location: Location) -> None:
-        info = location.filesystem.info(location.path)
+        info = location.info()
         self.location = location
         self.size: int | None = info.get("size")
         self.checksums = _checksums(info)

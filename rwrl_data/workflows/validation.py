@@ -31,7 +31,7 @@ def validate(path: PathLike, report: Callable[[str], None], *, split: str | None
         for oddity in dataset.oddities():
             report(oddity)
     except DataError as error:
-        report(str(error))
+        report(f"{error} The rest was not checked.")
     return count
 
 

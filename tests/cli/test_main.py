@@ -8,7 +8,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from tests.support import counters
+from tests.support import counters, run_python
 
 
 def test_inspect(real_rwrl, capsys):
@@ -61,3 +61,38 @@ with progress("Reading", 2) as bar:
     os.close(terminal)
     assert b"Reading:  50%" in os.read(screen, 1000)
     os.close(screen)
+
+
+@pytest.mark.parametrize("name", ["out.hdf5", "out"])
+@pytest.mark.parametrize("size", [0, 3000, 100_000, 2_000_000])
+def test_a_full_disk_is_one_line_that_names_the_target(tmp_path, name, size):
+    rd.save(counters(*[5000] * 40), tmp_path / "data")
+    code = f"""
+import resource, sys
+from rwrl_data.cli.main import main
+sys.dont_write_bytecode = True
+resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}))
+sys.exit(main(["convert", *sys.argv[1:]]))
+"""
+    line = [sys.executable, "-c", code, tmp_path / "data", tmp_path / name]
+    result = subprocess.run(line, capture_output=True, text=True)
+    [message] = result.stderr.splitlines()
+    assert result.returncode == 1 and message.endswith(f"File too large: '{tmp_path / name}'")
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGHUP", 129)])
+def test_a_signal_leaves_no_partial_file(tmp_path, name, status):
+    rd.save(counters(5, 5), tmp_path / "data")
+    code = f"""
+import signal, sys
+from rwrl_data.cli.main import main
+signal.signal(signal.{name}, signal.SIG_DFL)
+def on_call(frame, event, _):
+    if event == "call" and frame.f_code.co_name == "write_record":
+        signal.raise_signal(signal.{name})
+sys.setprofile(on_call)
+print(main(["convert", *sys.argv[1:]]))
+"""
+    assert int(run_python(code, tmp_path / "data", tmp_path / "out")) == status
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]

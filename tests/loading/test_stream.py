@@ -1,6 +1,7 @@
 import gc
 import itertools
 import json
+import signal
 import threading
 import tracemalloc
 
@@ -10,6 +11,7 @@ import tree
 
 import rwrl_data as rd
 from tests.support import (
+    RangeHandler,
     assert_same,
     counter_values,
     counters,
@@ -78,7 +80,7 @@ def test_readers_share_every_transition_once(folder):
     assert list(rd.stream(folder, 8, epochs=1, shard=(70, 71))) == []
 
 
-@pytest.mark.parametrize("memory", [SMALL, "1 MiB"])
+@pytest.mark.parametrize("memory", [45_000, "1 MiB"])
 def test_resume_at_every_position(folder, memory):
     def make():
         return rd.stream(folder, 90, memory=memory, epochs=2, seed=None)
@@ -112,13 +114,15 @@ def test_http(folder):
     assert found == values(rd.stream(folder, 64, memory=4 * SMALL, epochs=1))
 
 
-def test_it_stays_within_its_budget(tmp_path):
+@pytest.mark.parametrize(
+    ("batch_size", "options", "samples"),
+    [(32, {}, 80_000), (70, {"length": 8, "stride": 8}, 10_000)],
+)
+def test_it_stays_within_its_budget(tmp_path, batch_size, options, samples):
     rd.save(counters(*[200] * 200).replace(observation=lambda o: np.tile(o["x"], 100)), tmp_path)
     tracemalloc.start()
-    assert (
-        sum(len(batch.reward) for batch in rd.stream(tmp_path, 32, memory="4MB", epochs=2))
-        == 80_000
-    )
+    batches = rd.stream(tmp_path, batch_size, memory="4MB", epochs=2, **options)
+    assert sum(len(batch.reward) for batch in batches) == samples
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4e6
@@ -169,8 +173,7 @@ print(sum(len(x.data.reward) for x in rd.tf_dataset(sys.argv[1], 9, epochs=1)))
     ("options", "message"),
     [
         ({"memory": "lots"}, "like '1GB'"),
-        ({"memory": 1000}, "batches of 256 need at least 1,280"),
-        ({"memory": 2000}, "episodes of .* need at least"),
+        ({"memory": 2000}, "episodes of .* and batches of 256 need at least"),
         ({"length": 41}, "no samples"),
         ({"length": 2, "n_step": 2}, "either"),
         ({"pad": True}, "need length"),
@@ -234,3 +237,48 @@ def train():
 threading.Thread(target=train).start()
 """
     assert run_python(code, tmp_path).split() == [str(sum(counter_values(*[1000] * 25)))] * 3
+
+
+def test_an_outage_is_not_taken_for_a_missing_file(folder):
+    class Failing(RangeHandler):
+        def send_head(self):
+            if self.server.broken not in self.path:
+                return super().send_head()
+            self.send_error(503)
+
+    with http_server(folder, Failing) as server:
+        server.broken = "rwrl_data.json"
+        with pytest.raises(ConnectionError, match=r"rwrl_data\.json can't be read: 503"):
+            rd.stream(server.url, 8)
+        server.broken = "nothing"
+        iterator = rd.stream(server.url, 8, epochs=1)
+        server.broken = "episodes"
+        with pytest.raises(ConnectionError, match=r"episodes.* can't be read: 503"):
+            next(iterator)
+        server.broken = "nothing"
+        assert sorted(values(iterator)) == counter_values(*LENGTHS)
+
+
+def test_ctrl_c_gets_through_while_a_read_has_stalled(folder):
+    stalled, released = threading.Event(), threading.Event()
+
+    class Stalling(RangeHandler):
+        def send_head(self):
+            if stalled.is_set():
+                stalled.clear()
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                self.server.was_released = released.wait(60)
+            return super().send_head()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with http_server(folder, Stalling) as server:
+            iterator = rd.stream(server.url, 8, epochs=1)
+            stalled.set()
+            with pytest.raises(KeyboardInterrupt):
+                next(iterator)
+            released.set()
+            assert sorted(values(iterator)) == counter_values(*LENGTHS)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert server.was_released
