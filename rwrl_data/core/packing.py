@@ -46,6 +46,7 @@ class Packer:
             for leaves, entry in episodes:
                 pages.wait_for(self.rows + entry.length + 1)
                 self.append(leaves, entry)
+                del leaves  # The next episode can then have this memory, which is in the cache.
 
     def finish(self) -> Packed:
         """Hands over what `Episodes` is made of. The packer is not to be used again."""

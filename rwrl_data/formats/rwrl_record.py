@@ -24,6 +24,7 @@ FIRST, MIDDLE, LAST = 0, 1, 2
 ROW_COUNTERS = (STEP_TYPE, "reward", "discount")
 
 _ALIGNED_EXTRAS = "observation_extras"
+_STEP_TYPE_BYTES = [np.float32(value).tobytes() for value in (FIRST, MIDDLE, LAST)]
 
 
 class RecordCodec:
@@ -213,6 +214,10 @@ def _step_types(features: Mapping[str, Feature], rows: int) -> Array | None:
         raise DataError(
             f"{STEP_TYPE!r} has {counted(len(step_types), 'value')} for {counted(rows, 'row')}."
         )
+    # The usual case is settled on bytes, since NumPy would hand the GIL to another thread.
+    first, middle, last = _STEP_TYPE_BYTES
+    if step_types.tobytes() == first + middle * (rows - 2) + last:
+        return step_types
     wrong = step_types != MIDDLE
     wrong[0] &= step_types[0] != FIRST
     wrong[-1] &= step_types[-1] != LAST
