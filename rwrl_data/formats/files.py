@@ -60,7 +60,8 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.filesystem, posixpath.dirname(self.path))
+        is_host = self.is_http and self.path.count("/") <= 2
+        return self if is_host else Location(self.filesystem, posixpath.dirname(self.path))
 
     def info(self) -> dict[str, Any]:
         with self._telling_outages():
@@ -114,7 +115,8 @@ class Location:
         if glob.has_magic(rest) and (paths := self.filesystem.glob(glob.escape(known.path) + rest)):
             found = [Location(self.filesystem, path) for path in sorted(paths)]
             return [x for match in found if not match.name.startswith(".") for x in match.matches()]
-        there = f" {known} holds: {listing(known.children())}." if known.is_folder() else ""
+        is_listed = known.exists() and known.is_folder()
+        there = f" {known} holds: {listing(known.children())}." if is_listed else ""
         raise FileNotFoundError(f"{self}: nothing is there.{there}")
 
     @contextlib.contextmanager
