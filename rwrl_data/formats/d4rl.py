@@ -62,10 +62,7 @@ class D4rl(Dataset):
             self._rows = self._count_rows(arrays)
             self._paths = {key: path for key in arrays if (path := self._path(key, arrays[key]))}
             for key in [key for key in self._paths if key.startswith("infos/")]:
-                if (
-                    key.removeprefix("infos/") in self._paths
-                    and self._paths[key.removeprefix("infos/")] == self._paths[key]
-                ):
+                if self._paths.get(key.removeprefix("infos/")) == self._paths[key]:
                     self._paths[key] = ("extras", *key.split("/"))
             rest = (
                 (key.removeprefix("metadata/"), x)
@@ -174,14 +171,10 @@ class D4rl(Dataset):
 
     def _layout(self, examples: Mapping[Path, Array]) -> Layout:
         own, following = (
-            {p[1:]: x.shape for p, x in examples.items() if p[0] == f}
+            {p[1:]: (x.shape, x.dtype.kind) for p, x in examples.items() if p[0] == f}
             for f in ("observation", "next")
         )
-        kinds = [
-            {p[1:]: x.dtype.kind for p, x in examples.items() if p[0] == f}
-            for f in ("observation", "next")
-        ]
-        if following and (following != own or kinds[0] != kinds[1]):
+        if following and following != own:
             raise DataError(
                 f"{self._name}: 'next_observations' and 'observations' differ in shape or kind."
             )
