@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 import rwrl_data as rd
+from rwrl_data.core.episodes import episode_store
 from rwrl_data.formats.files import Location
-from rwrl_data.formats.saving import even_counts, write_dataset
+from rwrl_data.formats.rwrl.writing import even_counts, write_dataset
 
 DUMMIES = {f"dummy-{number}": 1 for number in range(10)}
 WALKER = {"height": 1, "orientations": 14, "velocity": 9, **DUMMIES}
@@ -50,7 +51,7 @@ def humanoid_folder(root: Path, count: int, num_shards: int) -> Path:
     folder = root / f"humanoid_{count}"
     if not folder.exists():
         some = rd.Episodes.from_episodes(episodes(50, HUMANOID, 21))
-        raw = ((some.leaves_of(n % 50), some.catalog.entry(0)) for n in range(count))
+        raw = (episode_store(some).episode(n % 50) for n in range(count))
         counts = even_counts(count, num_shards)
         write_dataset(raw, some.layout, {}, Location.of(folder), episodes_per_shard=counts)
         (folder / "rwrl_data.json").unlink()

@@ -1,11 +1,13 @@
 """Other libraries' replay buffers, filled with the same transitions, each on its fast path."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import rwrl_data as rd
+from benchmarks.data import STEPS
 from benchmarks.measure import BATCH_SIZE
 
 
@@ -50,6 +52,16 @@ def flashbax_sampler(arrays: dict[str, np.ndarray]) -> Callable[[], Any]:
     return sample
 
 
+def rlox_sampler(flat: rd.Transition) -> Callable[[], Any]:
+    from rlox import OfflineDatasetBuffer
+
+    values = (x.ravel() for x in (flat.observation, flat.next_observation, flat.action))
+    truncated = np.arange(1, len(flat.reward) + 1) % STEPS == 0
+    flags = (x.astype(np.uint8) for x in (flat.discount == 0, truncated))
+    buffer, seeds = OfflineDatasetBuffer(*values, flat.reward, *flags), itertools.count()
+    return lambda: buffer.sample(BATCH_SIZE, next(seeds))
+
+
 def samplers(flat: rd.Transition) -> dict[str, Callable[[], Any]]:
     arrays = columns(flat)
     ring = cpprb_buffer(flat, len(flat.reward))
@@ -58,4 +70,5 @@ def samplers(flat: rd.Transition) -> dict[str, Callable[[], Any]]:
         "cpprb": lambda: ring.sample(BATCH_SIZE),
         "TorchRL": torchrl_buffer(arrays, batch_size=BATCH_SIZE).sample,
         "flashbax": flashbax_sampler(arrays),
+        "rlox": rlox_sampler(flat),
     }

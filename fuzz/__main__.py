@@ -6,7 +6,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["rwrl_data.core", "rwrl_data.formats"]):
+with atheris.instrument_imports(
+    include=["rwrl_data.support", "rwrl_data.core", "rwrl_data.formats"]
+):
     from tests.formats.fuzz_targets import TARGETS
 
 if len(sys.argv) < 2 or sys.argv[1] not in TARGETS:

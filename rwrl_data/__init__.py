@@ -3,40 +3,37 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rwrl_data.core.backends import to_jax, to_lists, to_torch
-from rwrl_data.core.discretizer import Discretizer
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.normalizer import Normalizer
 from rwrl_data.core.samples import Transition, Window
-from rwrl_data.core.version import VERSION
 from rwrl_data.environments.settings import environment
 from rwrl_data.formats.opening import load
-from rwrl_data.formats.saving import save
+from rwrl_data.formats.rwrl.writing import save
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.mixing import mix
 from rwrl_data.loading.stream import stream
 from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.version import VERSION
+from rwrl_data.transforms.discretizer import Discretizer
+from rwrl_data.transforms.frameworks import to_jax, to_lists, to_torch
+from rwrl_data.transforms.normalizer import Normalizer
 from rwrl_data.views.augmentations import distracted, paired, scaled
-from rwrl_data.views.from_starts import without_last_steps
 from rwrl_data.views.step_rows import join
+from rwrl_data.views.steps import transitions, windows, without_last_steps
 from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import tokens
-from rwrl_data.views.transitions import transitions
-from rwrl_data.views.windows import windows
-from rwrl_data.workflows.matching import environment_for
+from rwrl_data.workflows.rollouts.matching import environment_for
 
 if TYPE_CHECKING:
-    from rwrl_data.pipelines.reverb_client import reverb_dataset
-    from rwrl_data.pipelines.reverb_items import fill_table, table_signature
-    from rwrl_data.pipelines.reverb_server import serve
-    from rwrl_data.pipelines.sequences import tf_sequences
-    from rwrl_data.pipelines.transitions import tf_dataset
-    from rwrl_data.workflows.evaluation import evaluate
-    from rwrl_data.workflows.recording import record
+    from rwrl_data.pipelines.reverb.client import reverb_dataset
+    from rwrl_data.pipelines.reverb.items import fill_table, table_signature
+    from rwrl_data.pipelines.reverb.server import serve
+    from rwrl_data.pipelines.tfdata.datasets import tf_dataset, tf_sequences
+    from rwrl_data.workflows.rollouts.evaluation import evaluate
+    from rwrl_data.workflows.rollouts.recording import record
 
 __version__ = VERSION
 
@@ -82,14 +79,14 @@ __all__ = [
 
 # These bring in a heavy package, so they load on first use.
 _LAZY = {
-    "evaluate": "workflows.evaluation",
-    "fill_table": "pipelines.reverb_items",
-    "record": "workflows.recording",
-    "reverb_dataset": "pipelines.reverb_client",
-    "serve": "pipelines.reverb_server",
-    "table_signature": "pipelines.reverb_items",
-    "tf_sequences": "pipelines.sequences",
-    "tf_dataset": "pipelines.transitions",
+    "evaluate": "workflows.rollouts.evaluation",
+    "fill_table": "pipelines.reverb.items",
+    "record": "workflows.rollouts.recording",
+    "reverb_dataset": "pipelines.reverb.client",
+    "serve": "pipelines.reverb.server",
+    "table_signature": "pipelines.reverb.items",
+    "tf_sequences": "pipelines.tfdata.datasets",
+    "tf_dataset": "pipelines.tfdata.datasets",
 }
 
 if not TYPE_CHECKING:

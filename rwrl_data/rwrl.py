@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rwrl_data.core import nests
-from rwrl_data.core.nests import DELIMITER, Nest
 from rwrl_data.environments.domain import action_roc_constraint
 from rwrl_data.environments.settings import environment
 from rwrl_data.formats.files import PathLike
-from rwrl_data.formats.published import find_folder
+from rwrl_data.formats.rwrl.published import find_folder
+from rwrl_data.support import nests
+from rwrl_data.support.nests import DELIMITER, Nest
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -38,6 +38,7 @@ def dataset(
     num_shards: int | None = None,
     shuffle_buffer_size: int = 100_000,
     *,
+    memory: str | int = "2GB",
     seed: int | None = None,
     allow_missing: bool = False,
 ) -> "tf.data.Dataset":
@@ -57,12 +58,14 @@ def dataset(
         seed: fixes the order. None draws one.
         allow_missing: read the shards that are there, though others are missing.
     """
-    from rwrl_data.pipelines import gfile, sarsa
+    from rwrl_data.pipelines.tfdata import drop_in, gfile
+    from rwrl_data.pipelines.tfdata.budget import Budget
 
     root = gfile.tensorflow_location(path)
     folder = find_folder(root, combined_challenge, domain, task, difficulty)
-    return sarsa.sarsa_dataset(
-        folder, shuffle_buffer_size, seed, num_shards=num_shards, allow_missing=allow_missing
+    budget = Budget(memory, shuffle_buffer_size)
+    return drop_in.sarsa_dataset(
+        folder, budget, seed, num_shards=num_shards, allow_missing=allow_missing
     )
 
 
@@ -70,7 +73,7 @@ def tf_example_to_feature_description(
     example: "tf.Tensor", num_timesteps: int = DEFAULT_NUM_TIMESTEPS
 ) -> dict[str, Any]:
     """{key: FixedLenFeature([num_timesteps, width])} for a serialized episode. Eager only."""
-    from rwrl_data.pipelines import one_example
+    from rwrl_data.pipelines.tfdata import one_example
 
     return one_example.feature_description(example, num_timesteps)
 
@@ -81,7 +84,7 @@ def tf_example_to_reverb_sample(
     num_timesteps: int = DEFAULT_NUM_TIMESTEPS,
 ) -> "tf.data.Dataset":
     """One serialized episode's samples, in order, as `dataset` gives them."""
-    from rwrl_data.pipelines import one_example
+    from rwrl_data.pipelines.tfdata import one_example
 
     return one_example.episode_samples(example, feature_description, num_timesteps)
 
@@ -93,13 +96,13 @@ def tree_deflatten_with_delimiter(flat_dict: Mapping[str, Any], delimiter: str =
 
 def get_slice_of_nested(nested: Nest, start: int, end: int) -> Nest:
     """`leaf[start:end]` of each leaf."""
-    from rwrl_data.pipelines import one_example
+    from rwrl_data.pipelines.tfdata import one_example
 
     return one_example.slice_rows(nested, start, end)
 
 
 def repeat_last_and_append_to_nested(nested: Nest) -> Nest:
     """Each leaf with its last row once more."""
-    from rwrl_data.pipelines import one_example
+    from rwrl_data.pipelines.tfdata import one_example
 
     return one_example.repeat_last_row(nested)

@@ -13,6 +13,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rwrl_data.workflows.demo import demo
+    from rwrl_data.workflows.demo.steps import demo
 
     demo(arguments.output.expanduser(), arguments.seed, functools.partial(print, flush=True))

@@ -6,10 +6,10 @@ Without ROOT it lists them. The same command resumes a download that was cut off
 import argparse
 from collections.abc import Sequence
 
-from rwrl_data.core.errors import counted
-from rwrl_data.formats.published import LEVELS
-from rwrl_data.workflows.download import download
-from rwrl_data.workflows.published_sets import PublishedSet, list_sets
+from rwrl_data.formats.rwrl.published import LEVELS
+from rwrl_data.support.errors import counted
+from rwrl_data.workflows.download.fetching import download
+from rwrl_data.workflows.download.published_sets import PublishedSet, list_sets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

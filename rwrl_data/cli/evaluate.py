@@ -3,25 +3,25 @@
 import argparse
 import math
 
-from rwrl_data.cli import acting, options
+from rwrl_data.cli import options, policy_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", metavar="PATH", help="use this dataset's environment")
     parser.add_argument("--flat", action="store_true", help="with --dataset: flat observations")
-    acting.add_arguments(parser, needs_task=False)
+    policy_options.add_arguments(parser, needs_task=False)
     options.add_json(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rwrl_data.workflows.evaluation import evaluate
-    from rwrl_data.workflows.matching import environment_for
+    from rwrl_data.workflows.rollouts.evaluation import evaluate
+    from rwrl_data.workflows.rollouts.matching import environment_for
 
-    given = acting.environment_arguments(arguments)
+    given = policy_options.environment_arguments(arguments)
     if arguments.dataset:
         made = environment_for(arguments.dataset, flat=arguments.flat, **given)
     elif {"domain", "task"} <= given.keys() and not arguments.flat:
-        made = acting.named_environment(arguments)
+        made = policy_options.named_environment(arguments)
     else:
         raise ValueError("Give --dataset, or else --domain and --task without --flat.")
     result = evaluate(

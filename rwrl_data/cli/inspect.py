@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator
 
 from rwrl_data.cli import options
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.nests import Nest
 from rwrl_data.core.statistics import statistics
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.nests import Nest
 from rwrl_data.workflows.summary import summarize
 
 

@@ -20,7 +20,7 @@ from rwrl_data.cli import (
     serve,
     validate,
 )
-from rwrl_data.core.version import VERSION
+from rwrl_data.support.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
 _COMMANDS = (demo, download, inspect, validate, report, convert, bench, record, evaluate, serve)

@@ -6,13 +6,13 @@ The same command finishes a job that was cut off, and keeps its complete shards.
 import argparse
 import sys
 
-from rwrl_data.cli import acting
-from rwrl_data.formats.shard_names import STEM
+from rwrl_data.cli import policy_options
+from rwrl_data.formats.tfrecord.shard_names import STEM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("root", metavar="ROOT", help="where the combined_challenge_* folder goes")
-    acting.add_arguments(parser, needs_task=True)
+    policy_options.add_arguments(parser, needs_task=True)
     parser.add_argument("--num-shards", type=int, help="default: one for each 10 episodes")
     parser.add_argument(
         "--difficulty", default="100_percent", help="names the size folder; default: %(default)s"
@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rwrl_data.workflows.recording import record
+    from rwrl_data.workflows.rollouts.recording import record
 
-    made = acting.named_environment(arguments)
+    made = policy_options.named_environment(arguments)
     names = ("episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard")
     folder = record(
         made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names}

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from rwrl_data.workflows.report import write_report
+    from rwrl_data.workflows.report.page import write_report
 
     write_report(options.dataset(arguments), arguments.output, title=arguments.path)
     print(arguments.output.expanduser().resolve())

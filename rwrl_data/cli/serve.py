@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     names = "port table priority_exponent capacity batch_size seed n_step gamma flat keys extras"
     chosen = {name: getattr(arguments, name) for name in names.split()}
     dataset = options.dataset(arguments)
-    from rwrl_data.pipelines.reverb_server import serve
+    from rwrl_data.pipelines.reverb.server import serve
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored.
     with contextlib.suppress(KeyboardInterrupt), serve(dataset, **chosen) as server:

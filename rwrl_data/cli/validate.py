@@ -3,7 +3,7 @@
 import argparse
 
 from rwrl_data.cli import options
-from rwrl_data.core.errors import counted
+from rwrl_data.support.errors import counted
 from rwrl_data.workflows.validation import validate
 
 

@@ -2,37 +2,35 @@
 
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.errors import counted
 from rwrl_data.core.statistics import statistics
-
-if TYPE_CHECKING:
-    from rwrl_data.core.episodes import Episodes
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import counted
 
 _MOST_ROWS, _EPISODES_AT_EACH_END = 40, 5
 
 
-def episodes_html(episodes: "Episodes") -> str:
+def episodes_html(store: EpisodeStore, metadata: Mapping[str, Any]) -> str:
     """Sizes, returns, the spec, the first and last episodes and the metadata, at a bounded size."""
     with np.errstate(invalid="ignore"):
-        returns = episodes.returns()
+        returns, count = store.returns(1), len(store.catalog)
     sizes = (
-        f"{counted(len(episodes), 'episode')}, {counted(episodes.num_transitions, 'transition')}, "
-        f"{episodes.nbytes / 1e6:,.2f} MB"
+        f"{counted(count, 'episode')}, {counted(store.num_transitions, 'transition')}, "
+        f"{store.num_rows * store.layout.row_bytes / 1e6:,.2f} MB"
     )
-    leaves = [(leaf.name, leaf.describe()) for leaf in episodes.layout.leaves]
+    leaves = [(leaf.name, leaf.describe()) for leaf in store.layout.leaves]
     parts = [f"<p><b>Episodes</b>: {sizes}</p>"]
-    if len(episodes):
-        parts.append(spread_table({"return": returns, "length": episodes.lengths}))
+    if count:
+        parts.append(spread_table({"return": returns, "length": store.catalog.lengths}))
     parts.append(_folded("Spec", table(("leaf", "one step"), leaves, most=_MOST_ROWS), shown=True))
-    if len(episodes):
-        parts.append(_folded("Episodes", _episode_table(episodes, returns)))
-    if episodes.metadata:
-        items = list(episodes.metadata.items())
+    if count:
+        parts.append(_folded("Episodes", _episode_table(store, returns)))
+    if metadata:
+        items = list(metadata.items())
         parts.append(_folded("Metadata", table(("key", "value"), items, most=_MOST_ROWS)))
     # These classes keep MathJax 2 and 3 from typesetting what stands between dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
@@ -42,7 +40,7 @@ def text(value: object, most: int = 200) -> str:
     """Any value as inert HTML: cut to `most` characters, with unprintable ones spelt out."""
     whole = str(value)
     shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in whole[:most])
-    return html.escape(shown) + "…" * (len(whole) > most)
+    return html.escape(shown) + ("…" if len(whole) > most else "")
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -76,12 +74,12 @@ def spread_table(columns: Mapping[str, Array]) -> str:
     return table(("", "min", "median", "mean", "max"), rows, most=len(rows))
 
 
-def _episode_table(episodes: "Episodes", returns: Array) -> str:
+def _episode_table(store: EpisodeStore, returns: Array) -> str:
     def row(index: int) -> tuple[object, ...]:
-        entry = episodes.catalog.entry(index)
+        entry = store.catalog.entry(index)
         return index, entry.length, number(returns[index]), entry.ending.value, entry.info or ""
 
-    count, end = len(episodes), _EPISODES_AT_EACH_END
+    count, end = len(store.catalog), _EPISODES_AT_EACH_END
     if count > 2 * end:
         rows = [*map(row, range(end)), ("…",) * 5, *map(row, range(count - end, count))]
     else:
@@ -90,4 +88,4 @@ def _episode_table(episodes: "Episodes", returns: Array) -> str:
 
 
 def _folded(title: str, content: str, *, shown: bool = False) -> str:
-    return f"<details{' open' * shown}><summary>{title}</summary>{content}</details>"
+    return f"<details{' open' if shown else ''}><summary>{title}</summary>{content}</details>"

@@ -1,29 +1,19 @@
 """One episode, and the time alignment that everything else refers to."""
 
+import copy
 import dataclasses
-import enum
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import TEXT, Array, as_array
-from rwrl_data.core.errors import counted, unknown_name
-from rwrl_data.core.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
-from rwrl_data.core.nests import Nest, Path
-
-
-class Ending(str, enum.Enum):
-    """How an episode ends. Each member equals its name in lower case."""
-
-    TERMINATED = "terminated"  # The last discount is 0.
-    TRUNCATED = "truncated"  # A time limit: the learner still bootstraps.
-    UNFINISHED = "unfinished"  # Collection stopped.
-
-    def __str__(self) -> str:
-        return self.value
+from rwrl_data.store.catalog import Ending, Entry, RawEpisode
+from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import TEXT, Array, as_array
+from rwrl_data.support.errors import counted, unknown_name
+from rwrl_data.support.nests import Nest, Path
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +56,7 @@ class Episode:
             if name not in fields:
                 raise ValueError(f"{name!r} is an empty dict; it needs at least one array.")
         fields.update(
-            info=dict(self.info),
+            info=copy_info(self.info),
             ending=_ending(self.ending, float(leaves[DISCOUNT][-1])),
             first_step=whole_number("first_step", self.first_step, minimum=0),
             has_final_observation=bool(self.has_final_observation),
@@ -112,6 +102,27 @@ class Episode:
             f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
             f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
         )
+
+
+def raw_episode(episode: Episode) -> RawEpisode:
+    """As stores and writers take it."""
+    facts = Ending(episode.ending), episode.first_step, episode.has_final_observation
+    return episode.leaves(), Entry(len(episode), *facts, copy_info(episode.info))
+
+
+def copy_info(info: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that stays as it is when the caller writes to their arrays, lists and dicts again."""
+    return {key: _copied(value) for key, value in info.items()}
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is dict:
+        return copy_info(value)
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if isinstance(value, np.ndarray | Mapping | list | tuple | set | bytearray):
+        return copy.deepcopy(value)
+    return value  # Other objects are no data: they can't be saved, and may not bear copying.
 
 
 def _scalar_per_step(array: Array | None, name: str) -> Array:

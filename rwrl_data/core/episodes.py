@@ -1,29 +1,27 @@
 """Episodes in memory."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import numpy as np
 
-from rwrl_data.core import flat_arrays, nests
-from rwrl_data.core.arguments import fraction, whole_number
-from rwrl_data.core.arrays import Array, checked_indices, ranges, read_only
-from rwrl_data.core.catalog import ENDINGS, UNFINISHED, Catalog
+from rwrl_data.core import flat_arrays
+from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
-from rwrl_data.core.episode import Episode
-from rwrl_data.core.errors import counted
-from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.joining import joined
-from rwrl_data.core.json_values import agreed
-from rwrl_data.core.layout import REWARD, Layout, Leaf, Spec
-from rwrl_data.core.nests import Nest, Path
-from rwrl_data.core.packing import packed
+from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.core.replacing import replacements
-from rwrl_data.core.returns import episode_returns, sums_by_row
-from rwrl_data.core.source import Places, Source
-from rwrl_data.core.splitting import validation_mask
-from rwrl_data.core.statistics import Moments, moments, of_complete
+from rwrl_data.core.statistics import Moments, moments, statistics
+from rwrl_data.store.catalog import ENDINGS, UNFINISHED
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout, Spec
+from rwrl_data.store.packing import Packer
+from rwrl_data.store.store import Source
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import fraction, seed_or_drawn, whole_number
+from rwrl_data.support.arrays import Array, checked_indices
+from rwrl_data.support.errors import counted
+from rwrl_data.support.json_values import merge_metadata
+from rwrl_data.support.nests import Nest
 
 
 class Episodes(Source):
@@ -33,25 +31,27 @@ class Episodes(Source):
     `metadata` holds facts about the whole set, and is saved with it.
     """
 
-    def __init__(
-        self,
-        layout: Layout,
-        blocks: Sequence[Array],
-        catalog: Catalog,
-        metadata: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.layout = layout
-        self.blocks = tuple(read_only(block) for block in blocks)
-        self.catalog = catalog
-        self.metadata = dict(metadata or {})
-        self._returns_by_row: tuple[float, Array] | None = None
+    _store: EpisodeStore
+
+    def __init__(self, store: EpisodeStore, metadata: Mapping[str, Any] | None = None) -> None:
+        self._store, self.metadata = store, dict(metadata or {})
 
     @classmethod
     def from_episodes(
         cls, episodes: Iterable[Episode], *, metadata: Mapping[str, Any] | None = None
     ) -> "Episodes":
         """Copies episodes, which must agree in their leaves' names, shapes and dtypes."""
-        return cls(*packed(episodes), metadata)
+        packer = None
+        for number, episode in enumerate(episodes):
+            if not isinstance(episode, Episode):
+                raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
+            packer = packer or Packer(episode.layout())
+            if difference := packer.layout.difference(episode.layout()):
+                raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
+            packer.append(*raw_episode(episode))
+        if packer is None:
+            raise ValueError("At least one episode is needed, to give the spec.")
+        return cls(packer.finish(), metadata)
 
     @classmethod
     def from_arrays(
@@ -80,17 +80,17 @@ class Episodes(Source):
             metadata: facts about the whole set, such as "gamma" and "horizon".
         """
         rows = observation, action, reward, next_observation, absorbing, last
-        return cls(*flat_arrays.pack(*rows, extras, next_extras, info), metadata)
+        return cls(flat_arrays.pack(*rows, extras, next_extras, info), metadata)
 
     def to_arrays(self) -> dict[str, Nest]:
         """The transitions as new arrays, under the names of `from_arrays`' arguments.
 
         `last` marks every episode's final row, except that of an unfinished one at the very end.
         """
-        return flat_arrays.unpack(self)
+        return flat_arrays.unpack(self._store)
 
     def __len__(self) -> int:
-        return len(self.catalog)
+        return len(self._store.catalog)
 
     def __iter__(self) -> Iterator[Episode]:
         return map(self._episode, range(len(self)))
@@ -101,7 +101,7 @@ class Episodes(Source):
         return f"Episodes({sizes}){leaves}"
 
     def _repr_html_(self) -> str:
-        return episodes_html(self)
+        return episodes_html(self._store, self.metadata)
 
     @overload
     def __getitem__(self, key: int | np.integer[Any]) -> Episode: ...
@@ -113,14 +113,9 @@ class Episodes(Source):
             return self._episode(int(indices))
         if indices.ndim > 1:
             raise IndexError(f"Episodes have one axis; the indices have the shape {indices.shape}.")
-        bounds = self.catalog.row_offsets
-        rows: slice | Array
-        if isinstance(key, slice) and key.step in (None, 1) and len(indices):
-            rows = slice(bounds[indices[0]], bounds[indices[-1] + 1])
-        else:
-            rows = ranges(bounds[indices], self.lengths[indices] + 1)
-        blocks = [block[rows] for block in self.blocks]
-        return Episodes(self.layout, blocks, self.catalog.take(indices), self.metadata)
+        selected = self._store.select(indices)
+        is_run = isinstance(key, slice) and key.step in (None, 1) and len(indices)
+        return Episodes(selected if is_run else selected.copy(), self.metadata)
 
     def __add__(self, other: "Episodes") -> "Episodes":
         """Both sets in a row, with the metadata on which they don't disagree.
@@ -129,7 +124,10 @@ class Episodes(Source):
         """
         if not isinstance(other, Episodes):
             return NotImplemented
-        return Episodes(*joined(self, other), agreed([self.metadata, other.metadata]))
+        return Episodes(
+            concatenate([self._store, other._store]),
+            merge_metadata([self.metadata, other.metadata]),
+        )
 
     @property
     def spec(self) -> Spec:
@@ -139,24 +137,26 @@ class Episodes(Source):
     @property
     def lengths(self) -> Array:
         """Each episode's number of steps."""
-        return self.catalog.lengths
+        return self._store.catalog.lengths
 
     @property
     def endings(self) -> Array:
         """Each episode's ending: 'terminated', 'truncated' or 'unfinished'."""
-        names: Array = np.array([ending.value for ending in ENDINGS])[self.catalog.endings]
+        names: Array = np.array([ending.value for ending in ENDINGS])[self._store.catalog.endings]
         return names
 
     @property
     def complete(self) -> Array:
         """A mask of the episodes that have both their beginning and their end."""
-        mask: Array = (self.catalog.first_steps == 0) & (self.catalog.endings != UNFINISHED)
+        mask: Array = (self._store.catalog.first_steps == 0) & (
+            self._store.catalog.endings != UNFINISHED
+        )
         return mask
 
     @property
     def info(self) -> tuple[Mapping[str, Any], ...]:
         """Each episode's info."""
-        return self.catalog.info
+        return self._store.catalog.info
 
     @property
     def gamma(self) -> float | None:
@@ -173,30 +173,42 @@ class Episodes(Source):
     @property
     def initial_observations(self) -> Nest:
         """The first observation of each episode that has its beginning."""
-        rows = self.catalog.row_offsets[:-1][self.catalog.first_steps == 0]
+        rows = self._store.index.first_rows[self._store.catalog.first_steps == 0]
         leaves = self.layout.under("observation")
-        return nests.unflatten((leaf.path[1:], self._leaf_rows[leaf][rows]) for leaf in leaves)
+        return nests.unflatten((leaf.path[1:], self._store.leaf(leaf)[rows]) for leaf in leaves)
 
     @property
     def nbytes(self) -> int:
-        return sum(block.nbytes for block in self.blocks)
+        """The size of the steps in memory."""
+        return self._store.num_rows * self.layout.row_bytes
 
     def returns(self, *, gamma: float = 1.0) -> Array:
         """Each episode's r[0] + γ·r[1] + γ²·r[2] + …, as float64."""
-        return episode_returns(self._rewards, self.catalog.row_offsets, fraction("gamma", gamma))
+        return self._store.returns(fraction("gamma", gamma))
 
     def statistics(self, *, gamma: float = 1.0) -> dict[str, Any]:
         """The `count` of complete episodes, and min, median, mean and max of their `returns` and
         `lengths`. Those two dicts are empty if no episode is complete."""
-        return of_complete(self, gamma)
+        complete = self.complete
+        return {
+            "count": int(complete.sum()),
+            "returns": statistics(self.returns(gamma=gamma)[complete]),
+            "lengths": statistics(self.lengths[complete]),
+        }
 
     def moments(self) -> Moments:
         """The `mean` and the standard deviation `std` of each dimension of each field."""
-        return moments(self)
+        return moments(self._store)
 
     def split(self, validation: float, *, seed: int | None = 0) -> tuple["Episodes", "Episodes"]:
         """(training, validation), with that share of whole episodes drawn for the second."""
-        held_out = validation_mask(len(self), validation, seed)
+        share, size = fraction("validation", validation), len(self)
+        count = round(share * size)
+        if 0 < share < 1:
+            if size < 2:
+                raise ValueError(f"Can't split {counted(size, 'episode')}: each side needs one.")
+            count = min(max(count, 1), size - 1)
+        held_out = np.random.default_rng(seed_or_drawn(seed)).permutation(size) < count
         return self[~held_out], self[held_out]
 
     def replace(
@@ -212,95 +224,15 @@ class Episodes(Source):
         many rows. It may change the nesting, the shapes and the dtypes.
         """
         functions = {"observation": observation, "action": action, "reward": reward}
-        rebuilt = (self._episode(i, **x) for i, x in enumerate(replacements(self, functions)))
+        rebuilt = (
+            self._episode(i, **x) for i, x in enumerate(replacements(self._store, functions))
+        )
         return Episodes.from_episodes(rebuilt, metadata=self.metadata)
 
-    def leaves_of(self, index: int) -> dict[Path, Array]:
-        """What `self[index].leaves()` gives, without making the episode."""
-        entry, start = self.catalog.entry(index), self.catalog.row_offsets[index]
-        return {
-            leaf.path: rows[
-                start : start + entry.length + (leaf.per_observation & entry.has_final_observation)
-            ]
-            for leaf, rows in self._leaf_rows.items()
-        }
-
-    @property
-    def num_transitions(self) -> int:
-        return int(self.catalog.transition_offsets[-1])
-
-    @property
-    def transition_counts(self) -> Array:
-        return self.catalog.transition_counts
-
-    def rows_of(self, transitions: Array) -> Array:
-        if self._common_length:
-            # A division costs less than a look-up that misses the cache.
-            rows: Array = transitions + transitions // self._common_length
-        else:
-            rows = transitions + self._row_shifts.take(self._episodes_of(transitions))
-        return rows
-
-    def places_of(self, transitions: Array) -> Places:
-        catalog, episodes = self.catalog, self._episodes_of(transitions).astype(np.int64)
-        before = transitions - catalog.transition_offsets[episodes]
-        return Places(
-            episode_index=episodes,
-            timestep=catalog.first_steps[episodes] + before,
-            transitions_before=before,
-            transitions_left=catalog.transition_counts[episodes] - before,
-            episode_ended=catalog.endings[episodes] != UNFINISHED,
-        )
-
-    def returns_to_go(self, transitions: Array, gamma: float) -> Array:
-        return self.returns_by_row(gamma).take(self.rows_of(transitions))
-
-    def returns_by_row(self, gamma: float) -> Array:
-        """The return to go at every row. Those of the latest γ are kept."""
-        cached = self._returns_by_row
-        if cached is None or cached[0] != gamma:
-            sums = sums_by_row(self._rewards, self.catalog.row_offsets, gamma)
-            cached = self._returns_by_row = gamma, sums.astype(np.float32)
-        return cached[1]
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        catalog = self.catalog
-        columns = (catalog.lengths, catalog.endings, catalog.first_steps, self.transition_counts)
-        leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
-        return fingerprint(leaves, [*columns, *self.blocks])
-
-    @functools.cached_property
-    def _leaf_rows(self) -> dict[Leaf, Array]:
-        return {leaf: self.layout.view(self.blocks, leaf) for leaf in self.layout.leaves}
-
-    @functools.cached_property
-    def _rewards(self) -> Array:
-        return np.ascontiguousarray(self._leaf_rows[self.layout.under(*REWARD)[0]])
-
-    @functools.cached_property
-    def _common_length(self) -> int:
-        """T if every episode has T steps and T transitions, and otherwise 0."""
-        length = int(self.lengths.max(initial=0))
-        return length if (self.transition_counts == length).all() else 0
-
-    @functools.cached_property
-    def _row_shifts(self) -> Array:
-        shifts: Array = self.catalog.row_offsets - self.catalog.transition_offsets
-        return shifts
-
-    @functools.cached_property
-    def _episode_by_transition(self) -> Array:
-        numbers = np.arange(len(self), dtype=np.min_scalar_type(len(self)))
-        return np.repeat(numbers, self.transition_counts)
-
-    def _episodes_of(self, transitions: Array) -> Array:
-        return self._episode_by_transition.take(transitions)
-
     def _episode(self, index: int, **replaced: Nest) -> Episode:
-        entry = self.catalog.entry(index)
+        leaves, entry = self._store.episode(index)
         return Episode(
-            **{**nests.unflatten(self.leaves_of(index).items()), **replaced},
+            **{**nests.unflatten(leaves.items()), **replaced},
             info=entry.info,
             ending=entry.ending,
             first_step=entry.first_step,
@@ -308,6 +240,15 @@ class Episodes(Source):
         )
 
 
+def episode_store(episodes: object) -> EpisodeStore:
+    """For the library's own parts."""
+    if not isinstance(episodes, Episodes):
+        raise TypeError(
+            f"Expected Episodes, not a {type(episodes).__name__}. A buffer has .episodes()."
+        )
+    return episodes._store
+
+
 def no_episodes(layout: Layout) -> Episodes:
     """An empty set with this spec."""
-    return Episodes(layout, layout.allocate(0), Catalog.of([]))
+    return Episodes(EpisodeStore.empty(layout))

@@ -1,23 +1,21 @@
 """Episodes from arrays with one row for each transition, and back."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, blank, offsets, read_only, rows_differ
-from rwrl_data.core.casting import cast
-from rwrl_data.core.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
-from rwrl_data.core.columns import check_paths, common_length, leaves_of_dict
-from rwrl_data.core.errors import counted
-from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.core.nests import Nest, Path
-from rwrl_data.core.packing import Packed
+from rwrl_data.core.episode import copy_info
 from rwrl_data.core.presence import stack_infos
-
-if TYPE_CHECKING:
-    from rwrl_data.core.episodes import Episodes
+from rwrl_data.store.allocation import allocate
+from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.store.packing import RowWriter
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, cast, offsets, rows_differ
+from rwrl_data.support.errors import counted
+from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
 
 Infos = Sequence[Mapping[str, Any]]
 
@@ -32,8 +30,8 @@ def pack(
     extras: Mapping[str, Nest] | Infos | None,
     next_extras: Mapping[str, Nest] | None,
     info: Infos | None,
-) -> Packed:
-    """What `Episodes` is made of. See `Episodes.from_arrays`."""
+) -> EpisodeStore:
+    """See `Episodes.from_arrays`."""
     required = {
         "observation": observation,
         "action": action,
@@ -63,34 +61,31 @@ def pack(
     ends = np.flatnonzero(closes)
     endings = np.select([terminal[ends], ended[ends]], [TERMINATED, TRUNCATED], UNFINISHED)
     catalog = Catalog(
-        read_only(np.diff(ends, prepend=-1).astype(np.int64)),
+        np.diff(ends, prepend=-1).astype(np.int64),
         endings.astype(np.int8),
-        read_only(np.zeros(len(ends), np.int64)),
+        np.zeros(len(ends), np.int64),
         np.ones(len(ends), bool),
         _episode_infos(info, len(ends)),
     )
 
     columns |= {REWARD: rewards, DISCOUNT: (~terminal).astype(np.float32)}
     layout = Layout(Leaf(p, x.shape[1:], x.dtype, p in following) for p, x in columns.items())
-    blocks = layout.allocate(len(closes) + len(ends))
-    rows, closing = np.arange(len(closes)) + offsets(closes)[:-1], catalog.row_offsets[1:] - 1
-    for leaf in layout.leaves:
-        stored = layout.view(blocks, leaf)
-        stored[rows] = columns[leaf.path]
-        if leaf.per_observation or leaf.path[0] == "action":
-            stored[closing] = following.get(leaf.path, columns[leaf.path])[ends]
-        else:
-            stored[closing] = blank(leaf.dtype)
-    return layout, blocks, catalog
+    slabs, writer = allocate(layout, len(closes) + len(ends)), RowWriter(layout)
+    writer.write(slabs, np.arange(len(closes)) + offsets(closes)[:-1], columns)
+    closing_rows = catalog.row_offsets[1:] - 1
+    writer.close(slabs, closing_rows - 1, closing_rows, catalog.has_final_observation)
+    for path, array in following.items():
+        layout.view(slabs, *layout.under(*path))[closing_rows] = array[ends]
+    return EpisodeStore(layout, slabs, catalog)
 
 
-def unpack(episodes: "Episodes") -> dict[str, Nest]:
+def unpack(store: EpisodeStore) -> dict[str, Nest]:
     """See `Episodes.to_arrays`."""
-    catalog, layout = episodes.catalog, episodes.layout
-    rows = episodes.rows_of(np.arange(episodes.num_transitions))
+    catalog, layout = store.catalog, store.layout
+    rows = store.places(np.arange(store.num_transitions)).rows
     columns = {}
     for leaf in layout.leaves:
-        stored = layout.view(episodes.blocks, leaf)
+        stored = store.leaf(leaf)
         if leaf.path != DISCOUNT:
             columns[leaf.path] = stored[rows]
         if leaf.per_observation:
@@ -142,4 +137,4 @@ def _episode_infos(info: Infos | None, count: int) -> tuple[dict[str, Any], ...]
             f"{counted(count, 'episode')}. One ends at `absorbing`, at `last`, at the final row, "
             "and where the next observation isn't the next row's observation."
         )
-    return tuple(dict(item) for item in listed)
+    return tuple(copy_info(item) for item in listed)

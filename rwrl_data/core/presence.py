@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import TEXT, Array, as_array, blank
-from rwrl_data.core.nests import Path
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import TEXT, Array, as_array, blank
+from rwrl_data.support.nests import Path
 
 
 def stack_infos(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

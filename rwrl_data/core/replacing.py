@@ -1,35 +1,32 @@
 """Episodes with whole fields transformed."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import as_array, offsets, ranges
-from rwrl_data.core.errors import counted
-from rwrl_data.core.nests import Nest
-
-if TYPE_CHECKING:
-    from rwrl_data.core.episodes import Episodes
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import as_array, offsets
+from rwrl_data.support.errors import counted
+from rwrl_data.support.nests import Nest
 
 
 def replacements(
-    episodes: "Episodes", functions: Mapping[str, Callable[[Nest], Nest] | None]
+    store: EpisodeStore, functions: Mapping[str, Callable[[Nest], Nest] | None]
 ) -> Iterator[dict[str, Nest]]:
     """For each episode, its rows of the fields that have a function."""
-    if not len(episodes):
+    if not len(store.catalog):
         raise ValueError("There are no episodes to transform.")
-    mapped = {name: _mapped(episodes, name, fn) for name, fn in functions.items() if fn}
-    return ({name: rows(i) for name, rows in mapped.items()} for i in range(len(episodes)))
+    mapped = {name: _mapped(store, name, fn) for name, fn in functions.items() if fn}
+    return ({name: rows(i) for name, rows in mapped.items()} for i in range(len(store.catalog)))
 
 
 def _mapped(
-    episodes: "Episodes", field: str, function: Callable[[Nest], Nest]
+    store: EpisodeStore, field: str, function: Callable[[Nest], Nest]
 ) -> Callable[[int], Nest]:
     """Applies `function` to a whole field, and returns a look-up of one episode's rows."""
-    catalog, layout = episodes.catalog, episodes.layout
-    counts = catalog.lengths + (catalog.has_final_observation & (field == "observation"))
-    rows, bounds = ranges(catalog.row_offsets[:-1], counts), offsets(counts)
-    given = ((x.path[1:], layout.view(episodes.blocks, x)[rows]) for x in layout.under(field))
+    leaves = store.layout.under(field)
+    rows = store.rows_with(leaves[0])
+    bounds = offsets(store.catalog.row_counts(leaves[0].per_observation))
+    given = ((leaf.path[1:], store.leaf(leaf)[rows]) for leaf in leaves)
     result = {}
     for path, value in nests.flatten(function(nests.unflatten(given))).items():
         name = nests.path_name((field, *path))

@@ -29,7 +29,7 @@ class Parameter(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Limit:
+class Bound:
     """The constraint `holds(safety variables, task.limits[key])`."""
 
     key: str
@@ -39,13 +39,13 @@ class Limit:
         return self.holds(variables, task.limits[self.key])
 
 
-def below(key: str, *names: str) -> Limit:
+def below(key: str, *names: str) -> Bound:
     """Holds while every component of the variables is below the limit, in magnitude."""
-    return Limit(key, lambda v, limit: all(np.abs(v[name]).max() < limit for name in names))
+    return Bound(key, lambda v, limit: all(np.abs(v[name]).max() < limit for name in names))
 
 
-def above(key: str, name: str) -> Limit:
-    return Limit(key, lambda variables, limit: variables[name] > limit)
+def above(key: str, name: str) -> Bound:
+    return Bound(key, lambda variables, limit: variables[name] > limit)
 
 
 def action_roc_constraint(task: Any, variables: Variables) -> bool:
@@ -68,7 +68,7 @@ class Domain:
     parameters: Mapping[str, Parameter]  # The first is the default.
     combined: tuple[str, Sequence[tuple[float, float]]]  # A parameter; its easy to hard ranges.
     safety_variables: Callable[[Any], dict[str, Any]]  # Of the physics.
-    constraints: Mapping[str, Limit]
+    constraints: Mapping[str, Bound]
     limits: Callable[[str, float], dict[str, Any]]  # Of the task and safety_coeff.
     vectors: tuple[str, ...] = ()  # Scalar observations that the suite gives the shape (1,).
     start: Callable[[Any, np.random.RandomState], None] | None = None  # In place of the task's.

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
 from rwrl_data.environments.options import Options
+from rwrl_data.support.arrays import Array
 
 
 class SafetyObjective:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from dm_env import specs
 
-from rwrl_data.core.arrays import Array
 from rwrl_data.environments.options import Options
 from rwrl_data.environments.stages import in_blocks
+from rwrl_data.support.arrays import Array
 
 _NO_DUMMIES = np.zeros(0, np.float32)
 

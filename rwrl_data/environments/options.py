@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arguments import real_number, whole_number
-from rwrl_data.core.errors import unknown_name
+from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.errors import unknown_name
 
 
 class Options:

@@ -4,10 +4,10 @@ import copy
 import os
 from typing import Any
 
-from rwrl_data.core.names import TASK_PREFIX
 from rwrl_data.environments import simulator  # noqa: F401  (It keeps the suite's import quiet.)
 from rwrl_data.environments.settings import LogOutput, Seed, Settings
 from rwrl_data.environments.wrappers import SinglePrecision
+from rwrl_data.support.task_names import TASK_PREFIX
 
 
 def original_environment(settings: Settings, seed: Seed, log_output: LogOutput) -> Any:

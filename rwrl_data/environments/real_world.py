@@ -9,7 +9,6 @@ import dm_env
 import numpy as np
 from dm_env import specs
 
-from rwrl_data.core.arrays import Array
 from rwrl_data.environments.combined import with_combined
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.log import Log, Row
@@ -23,6 +22,7 @@ from rwrl_data.environments.settings import LogOutput, Seed, Settings, seed_numb
 from rwrl_data.environments.signals import signals
 from rwrl_data.environments.simulator import suite
 from rwrl_data.environments.stepping import Stepper
+from rwrl_data.support.arrays import Array
 
 _ONE = np.float32(1)
 

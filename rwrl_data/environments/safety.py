@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.errors import unknown_name
-from rwrl_data.environments.domain import Constraint, Domain, Limit, action_roc_constraint
+from rwrl_data.environments.domain import Bound, Constraint, Domain, action_roc_constraint
 from rwrl_data.environments.options import Options
+from rwrl_data.support.errors import unknown_name
 
 
 class Safety:
@@ -61,10 +61,10 @@ def _limits(
 ) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"safety_spec['limits'] must be a dict like {defaults}, not {given!r}.")
-    built_in = [x for x in used.values() if isinstance(x, Limit) or x is action_roc_constraint]
+    built_in = [x for x in used.values() if isinstance(x, Bound) or x is action_roc_constraint]
     if len(built_in) == len(used):  # A user's own function may read any key.
         Options("safety_spec['limits']", given, defaults)
-    for key in (x.key if isinstance(x, Limit) else "action_roc_constraint" for x in built_in):
+    for key in (x.key if isinstance(x, Bound) else "action_roc_constraint" for x in built_in):
         shape = np.shape(defaults[key])
         value = np.asarray(given.get(key))
         fits = value.shape == shape or (value.size == 1 and not shape)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arguments import real_number, whole_number
-from rwrl_data.core.errors import unknown_name
-from rwrl_data.core.names import challenge_name, task_name
 from rwrl_data.environments.combined import LEVELS
 from rwrl_data.environments.domains import DOMAINS
+from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.task_names import challenge_name, task_name
 
 SPECS = (
     "delay_spec",

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
+from rwrl_data.support.arrays import Array
 
 _BLOCK = 256
 

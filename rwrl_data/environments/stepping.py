@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rwrl_data.core.arrays import Array
 from rwrl_data.environments.simulator import PhysicsError, mujoco
+from rwrl_data.support.arrays import Array
 
 
 class Stepper:

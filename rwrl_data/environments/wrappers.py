@@ -9,8 +9,8 @@ import numpy as np
 import tree
 from dm_env import specs
 
-from rwrl_data.core import nests
-from rwrl_data.core.layout import Leaf
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support import nests
 
 _SINGLE = {np.dtype(np.float64): np.dtype(np.float32), np.dtype(np.int64): np.dtype(np.int32)}
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.layout import Layout
-from rwrl_data.core.limits import LimitError
-from rwrl_data.core.packing import Packer, RawEpisode
 from rwrl_data.formats.files import Location
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
+from rwrl_data.store.packing import Packer
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.limits import LimitError
 
 PIECE_BYTES = 32 * 2**20
 
@@ -33,7 +34,7 @@ class Dataset(abc.ABC):
     def raw_episodes(self) -> Iterator[RawEpisode]:
         return (episode for _, episode in self.placed_episodes())
 
-    def oddities(self) -> Iterator[str]:
+    def tolerated_faults(self) -> Iterator[str]:
         """Faults that reading copes with, and that validation reports; each with its place."""
         return iter(())
 
@@ -53,7 +54,7 @@ class Dataset(abc.ABC):
     def read(self) -> Episodes:
         packer = Packer(self.layout, self.expected_rows())
         packer.extend(self.raw_episodes())
-        return Episodes(*packer.finish(), self.metadata)
+        return Episodes(packer.finish(), self.metadata)
 
     def pieces(self) -> Iterator[Episodes]:
         """All episodes in order, a few tens of megabytes at a time."""
@@ -61,7 +62,7 @@ class Dataset(abc.ABC):
         packer = Packer(self.layout, rows)
         for leaves, entry in self.raw_episodes():
             if packer.rows and packer.rows + entry.length >= rows:
-                yield Episodes(*packer.finish(), self.metadata)
+                yield Episodes(packer.finish(), self.metadata)
                 packer = Packer(self.layout, rows)
             packer.append(leaves, entry)
-        yield Episodes(*packer.finish(), self.metadata)
+        yield Episodes(packer.finish(), self.metadata)

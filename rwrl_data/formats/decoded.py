@@ -6,14 +6,13 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from rwrl_data.core.catalog import Entry
-from rwrl_data.core.episode import Episode
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.layout import Layout
-from rwrl_data.core.packing import RawEpisode
-from rwrl_data.core.progress import progress
+from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.progress import progress
 
 OnFault: TypeAlias = Callable[[DataError], None]
 
@@ -37,7 +36,7 @@ class DecodedDataset(Dataset):
                 if difference := self.layout.difference(episode.layout()):
                     self.fault(DataError(f"{place}: {difference}, unlike in the first episode."))
                 else:
-                    yield place, (episode.leaves(), Entry.of(episode))
+                    yield place, raw_episode(episode)
                 bar.update(1)
 
     def first_layout(self, folder: Location) -> Layout:
@@ -50,7 +49,7 @@ class DecodedDataset(Dataset):
     def _episodes(self, on_fault: OnFault) -> Iterator[tuple[str, Episode]]:
         for place, stored in self.stored(on_fault):
             try:
-                with blaming(place):
+                with wrap_errors(place):
                     episode = self.decode(stored)
             except DataError as error:
                 on_fault(error)
@@ -59,7 +58,7 @@ class DecodedDataset(Dataset):
 
 
 @contextlib.contextmanager
-def blaming(place: object, *passed_on: type[Exception]) -> Iterator[None]:
+def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
     """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
     try:
         yield

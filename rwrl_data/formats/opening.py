@@ -5,19 +5,21 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rwrl_data.core import limits
-from rwrl_data.core.atomic import is_partial
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import DataError
-from rwrl_data.formats import d4rl, minari, rlds
+from rwrl_data.formats.d4rl import reading as d4rl
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike, listing
-from rwrl_data.formats.manifest import MANIFEST
+from rwrl_data.formats.minari import reading as minari
 from rwrl_data.formats.rl_unplugged import RlUnplugged, is_rl_unplugged
-from rwrl_data.formats.rwrl_shards import RwrlShards
-from rwrl_data.formats.shard_names import ShardName, choose_shards, is_shard
-from rwrl_data.formats.sharded import first_features
+from rwrl_data.formats.rlds import reading as rlds
+from rwrl_data.formats.rwrl.manifest import MANIFEST
+from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.formats.skipping import Skipped
+from rwrl_data.formats.tfrecord.shard_names import ShardName, choose_shards, is_shard
+from rwrl_data.formats.tfrecord.sharded import first_features
+from rwrl_data.support import limits
+from rwrl_data.support.atomic import is_partial
+from rwrl_data.support.errors import DataError
 
 _FORMATS = (
     "Name a folder that directly holds TFRecord shards, a Minari or an RLDS dataset, "

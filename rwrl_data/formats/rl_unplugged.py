@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import text_array
-from rwrl_data.core.catalog import Entry
-from rwrl_data.core.errors import DataError, in_record
-from rwrl_data.core.layout import Layout, Leaf
-from rwrl_data.core.nests import DELIMITER
-from rwrl_data.core.packing import RawEpisode
-from rwrl_data.formats.example import Feature
 from rwrl_data.formats.files import Location
-from rwrl_data.formats.rwrl_record import RecordCodec, count_rows
-from rwrl_data.formats.sharded import FirstRecord, Shard, ShardedDataset
+from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
+from rwrl_data.formats.tfrecord.example import Feature
+from rwrl_data.formats.tfrecord.sharded import FirstRecord, Shard, ShardedDataset
+from rwrl_data.store.catalog import Entry, RawEpisode
+from rwrl_data.store.layout import Layout, Leaf
+from rwrl_data.support.arrays import text_array
+from rwrl_data.support.errors import DataError, in_record
+from rwrl_data.support.nests import DELIMITER
 
 _FRAME = (64, 64, 3)
 _STEP_FIELDS = ("observation", "action", "reward", "discount", "step_type")

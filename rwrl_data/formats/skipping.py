@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rwrl_data.core.errors import DataError, counted
+from rwrl_data.support.errors import DataError, counted
 
 
 class Skipped:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.read_ahead import Job, ReadAhead
-from rwrl_data.loading.cutting import read_batches, sample_bytes
+from rwrl_data.loading.chunks import read_batches, sample_bytes
+from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import Order
-from rwrl_data.loading.state import check_state
-from rwrl_data.views.view import Sample, View
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.threads import Job, ReadAhead
+from rwrl_data.views.view import Sample, View, checked_view
 
 # Several batches are read at once, to spread Python's cost; this much still fits the cache.
 _CHUNK_BYTES = 640_000
@@ -31,37 +31,43 @@ def batches(
     epochs: int | None = None,
     shard: tuple[int, int] = (0, 1),
     drop_remainder: bool = False,
-) -> "Batches[Sample]":
+) -> Loader[Sample]:
     """An iterator of batches. Each epoch is a fresh permutation of all the reader's samples.
 
     A store that grows has no epochs. There an endless, shuffled run of one reader draws each batch
     afresh; any other run is an error once the store changes.
 
     Args:
-        view: from `transitions` or `windows`.
+        view: any view, such as `transitions` or `windows` gives.
         batch_size: samples in each of this reader's batches. A batch may span two epochs.
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
         shard: (i, n) gives reader i of n every n-th sample, whatever the seeds.
         drop_remainder: only full batches, and equally many for every reader.
+
+    Returns:
+        A `Loader`, which can save and resume its position.
+
+    Raises:
+        TypeError: `view` is no view.
+        ValueError: an option is out of its range, or an endless run has no samples.
+
+    Example:
+        >>> [len(batch.reward) for batch in rd.batches(rd.transitions(episodes), 3, epochs=1)]
+        [3, 3, 2]
     """
-    if not isinstance(view, View):
-        raise TypeError(
-            f"Expected a view, not a {type(view).__name__}. "
-            "Make one with rd.transitions(episodes) or rd.windows(episodes, length)."
-        )
-    order = Order.checked(batch_size, seed, shuffle, epochs, shard, drop_remainder)
-    return Batches(view, order, drawn_seed=seed is None)
+    order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    return Batches(checked_view(view), order)
 
 
-class Batches(Iterator[Sample]):
+class Batches(Loader[Sample]):
     """See `batches`."""
 
     _ready: Iterator[Sample]
 
-    def __init__(self, view: View[Sample], order: Order, drawn_seed: bool) -> None:
-        self._view, self._order, self._drawn_seed = view, order, drawn_seed
+    def __init__(self, view: View[Sample], order: Order) -> None:
+        self._view, self._order = view, order
         reader, readers = order.shard
         self._draws = not view.is_fixed and order.shuffle and order.epochs is None and readers == 1
         self._share, self._version = len(range(reader, len(view), readers)), view.version
@@ -77,8 +83,8 @@ class Batches(Iterator[Sample]):
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
         threaded = is_large and (os.cpu_count() or 1) > 1
-        self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 * threaded, depth=3)
-        self._orders: ReadAhead[Array] = ReadAhead(threads=int(threaded), depth=1)
+        self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 if threaded else 0, depth=3)
+        self._orders: ReadAhead[Array] = ReadAhead(threads=1 if threaded else 0, depth=1)
         self._seek(0)
 
     def __next__(self) -> Sample:
@@ -94,24 +100,25 @@ class Batches(Iterator[Sample]):
             number, skipped = divmod(self._delivered, self._batches_per_chunk)
             chunk = (self._chunks.result(number, self._chunk_job) or [])[skipped:]
             if not chunk:
-                self._seek(self._delivered)  # This ends the threads.
+                self.close()
             self._ready = iter(chunk)
             batch = next(self._ready)
         self._delivered += 1
         return batch
 
     def get_state(self) -> dict[str, Any]:
-        """The position, as a small JSON-safe dict. The first call reads the data for a digest."""
         return {**self._order.identity(), **self._view.identity(), "batches": self._delivered}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved position. A state of other data or options is refused."""
-        order = self._order.resuming(state) if self._drawn_seed else self._order
+        order = self._order.resuming(state)
         [delivered] = check_state(
             state, {**order.identity(), **self._view.identity()}, ("batches",)
         )
         self._order = order
         self._seek(delivered)
+
+    def close(self) -> None:
+        self._seek(self._delivered)
 
     def _seek(self, delivered: int) -> None:
         self._chunks.close()

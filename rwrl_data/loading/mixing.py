@@ -1,14 +1,15 @@
 """Batches from several views, in a fixed ratio."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import real_number, seed_or_drawn, whole_number
 from rwrl_data.loading.batches import batches
-from rwrl_data.loading.cutting import joined
+from rwrl_data.loading.chunks import concatenated
+from rwrl_data.loading.loader import Loader
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import real_number, seed_or_drawn, whole_number
 from rwrl_data.views.view import Sample, View
 
 
@@ -18,11 +19,27 @@ def mix(
     batch_size: int,
     *,
     seed: int | None = 0,
-) -> "Mixture[Sample]":
+) -> Loader[Sample]:
     """Endless batches, each with the same number of rows from each view, in the views' order.
 
-    The numbers are the nearest to `weights` that add up to `batch_size`. Each view is read as
-    `batches` reads it, so one of a replay buffer shows what was added later.
+    Each view is read as `batches` reads it, so one of a replay buffer shows what was added later.
+
+    Args:
+        views: whose samples have one structure.
+        weights: one for each view. Their rows are the nearest numbers that fill a batch.
+        batch_size: the rows of all views together.
+        seed: fixes the order. None draws one.
+
+    Returns:
+        A `Loader`, which can save and resume its position.
+
+    Raises:
+        ValueError: the views' samples differ, or a weight above 0 is too small to get a row.
+
+    Example:
+        >>> view = rd.transitions(episodes)
+        >>> next(rd.mix([view, view], [0.75, 0.25], batch_size=8)).reward.shape
+        (8,)
     """
     shares = np.array([real_number("A weight", weight, 0, 1e300) for weight in weights])
     if len(shares) != len(views) or not shares.sum():
@@ -49,24 +66,27 @@ def mix(
     return Mixture(parts, [view for view, count in zip(views, counts, strict=True) if count])
 
 
-class Mixture(Iterator[Sample]):
+class Mixture(Loader[Sample]):
     """See `mix`."""
 
-    def __init__(self, parts: Sequence[Any], views: Sequence[View[Sample]]) -> None:
+    def __init__(self, parts: Sequence[Loader[Sample]], views: Sequence[View[Sample]]) -> None:
         self._parts, self._views = parts, views
 
     def __next__(self) -> Sample:
         for view in self._views:
             if not len(view):  # Found before any part moves on, so that none loses a batch.
                 raise ValueError(f"There is nothing to draw from: {view!r} is empty.")
-        batch: Sample = joined([next(part) for part in self._parts])
+        batch: Sample = concatenated([next(part) for part in self._parts])
         return batch
+
+    def close(self) -> None:
+        for part in self._parts:
+            part.close()
 
     def get_state(self) -> dict[str, Any]:
         return {"parts": [part.get_state() for part in self._parts]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved position. If that is refused, nothing changes."""
         saved = state.get("parts") if isinstance(state, Mapping) else None
         if not isinstance(saved, list) or len(saved) != len(self._parts):
             raise ValueError("This is not what get_state() of such a mixture returned.")

@@ -6,8 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arguments import reader_share, seed_or_drawn, whole_number
-from rwrl_data.core.arrays import Array
+from rwrl_data.support.arguments import (
+    optional_whole_number,
+    reader_share,
+    seed_or_drawn,
+    settle,
+    whole_number,
+)
+from rwrl_data.support.arrays import Array
 
 # Change this whenever a seed would give another order, so that older states are refused.
 ALGORITHM = "pcg64-sort-1"
@@ -15,32 +21,26 @@ ALGORITHM = "pcg64-sort-1"
 
 @dataclasses.dataclass(frozen=True)
 class Order:
-    """The options that decide the order, the same on every path."""
+    """The options that decide the order, the same on every path. See `rd.batches`."""
 
     batch_size: int
-    seed: int
-    shuffle: bool
-    epochs: int | None
-    shard: tuple[int, int]
-    drop_remainder: bool
+    seed: int | None = 0  # After checking, never None.
+    shuffle: bool = True
+    epochs: int | None = None
+    shard: tuple[int, int] = (0, 1)
+    drop_remainder: bool = False
+    is_seed_drawn: bool = False
 
-    @classmethod
-    def checked(
-        cls,
-        batch_size: int,
-        seed: int | None,
-        shuffle: bool,
-        epochs: int | None,
-        shard: tuple[int, int],
-        drop_remainder: bool,
-    ) -> "Order":
-        return cls(
-            whole_number("batch_size", batch_size),
-            seed_or_drawn(seed),
-            bool(shuffle),
-            None if epochs is None else whole_number("epochs", epochs, minimum=0),
-            reader_share(shard),
-            bool(drop_remainder),
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            batch_size=whole_number("batch_size", self.batch_size),
+            is_seed_drawn=self.is_seed_drawn or self.seed is None,
+            seed=seed_or_drawn(self.seed),
+            shuffle=bool(self.shuffle),
+            epochs=optional_whole_number("epochs", self.epochs, minimum=0),
+            shard=reader_share(self.shard),
+            drop_remainder=bool(self.drop_remainder),
         )
 
     def identity(self) -> dict[str, Any]:
@@ -56,9 +56,10 @@ class Order:
         }
 
     def resuming(self, state: object) -> "Order":
-        """With the seed of a saved state, for an iterator that drew its own."""
+        """With the seed of a saved state, if this order drew its own."""
         seed = state.get("seed") if isinstance(state, Mapping) else None
-        return dataclasses.replace(self, seed=seed) if type(seed) is int and seed >= 0 else self
+        is_taken = self.is_seed_drawn and type(seed) is int and seed >= 0
+        return dataclasses.replace(self, seed=seed) if is_taken else self
 
     def entropy(self, *key: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(self.shard[0], *key))

@@ -3,26 +3,28 @@
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
 from rwrl_data.core.episodes import Episodes, no_episodes
-from rwrl_data.core.packing import Packer
-from rwrl_data.core.read_ahead import Job, ReadAhead
-from rwrl_data.core.selection import Names
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.sharded import ShardedDataset
-from rwrl_data.loading.block_plan import BlockPlan, parse_bytes
-from rwrl_data.loading.cutting import joined, read_batches, sample_bytes
+from rwrl_data.formats.tfrecord.record_index import RecordIndex
+from rwrl_data.formats.tfrecord.sharded import ShardedDataset
+from rwrl_data.loading.blocks import BlockDealer
+from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
+from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import Order
-from rwrl_data.loading.record_index import RecordIndex
-from rwrl_data.loading.state import check_state
-from rwrl_data.views.transitions import transitions
+from rwrl_data.store.layout import Names
+from rwrl_data.store.packing import Packer
+from rwrl_data.support.arguments import parse_bytes
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.threads import Job, ReadAhead
+from rwrl_data.views.options import SampleOptions
+from rwrl_data.views.plans import TransitionSpan, WindowSpan
+from rwrl_data.views.steps import StepView
 from rwrl_data.views.view import View
-from rwrl_data.views.windows import windows
 
 _CHUNK_BYTES = 2**21
 
@@ -49,49 +51,72 @@ def stream(
     split: str | None = None,
     allow_missing: bool = False,
     storage_options: Mapping[str, Any] | None = None,
-) -> "Stream":
+) -> Loader[Any]:
     """An iterator of batches from shards, within a budget of `memory`.
 
     Each epoch deals all episodes at random into blocks. One block is shuffled and consumed while a
-    thread reads the next. With `length` the samples are windows, and otherwise transitions. The
-    options are those of `transitions`, `windows`, `batches` and `load`; readers get whole episodes.
+    thread reads the next. With `length` the samples are windows, and otherwise transitions.
+
+    Args:
+        path: a folder of shards, a glob or an fsspec URL.
+        batch_size: samples in each of this reader's batches.
+        memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
+        n_step: each transition sums the rewards of so many steps, as `transitions` defines it.
+        gamma: γ of that sum, and of the extra `return_to_go`.
+        flat: makes the observation's leaves one float32 vector, in sorted order.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+        extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
+            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+        frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+        length: gives windows of so many transitions.
+        stride: a window starts at every `stride`-th transition of an episode.
+        pad: keeps the windows that pass their episode's end, filled with zeros and masked.
+        seed: with the epoch, it fixes the order. None draws one.
+        shuffle: False gives time order.
+        epochs: how often each sample comes, the last batch short. None is endless.
+        shard: (i, n) gives reader i of n every n-th episode, whatever the seeds.
+        drop_remainder: only full batches.
+        split: which set of shards to read, where a folder holds several.
+        allow_missing: read the shards that are there, though others are missing.
+        storage_options: for the URL's fsspec file system.
+
+    Returns:
+        A `Loader`, which can save and resume its position.
+
+    Raises:
+        FileNotFoundError: no dataset is there.
+        DataError: a shard is damaged or has changed, now or at the batch that meets it.
+        ValueError: an option is out of its range, or `memory` is too small.
+
+    Example:
+        >>> with rd.stream(folder, 3, memory="100MB", n_step=2, epochs=1) as loader:
+        ...     [len(batch.reward) for batch in loader]
+        [3, 3, 2]
     """
-    order = Order.checked(batch_size, seed, shuffle, epochs, shard, drop_remainder)
-    shared: dict[str, Any] = {
-        "gamma": gamma,
-        "flat": flat,
-        "keys": keys,
-        "extras": extras,
-        "frame_stack": frame_stack,
-    }
+    order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    options = SampleOptions(
+        n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+    )
     if length is None and (stride != 1 or pad):
         raise ValueError("stride and pad are for windows, and need length.")
     if length is not None and n_step != 1:
         raise ValueError("n_step is for transitions. Leave out either it or length.")
-    make_view: Callable[[Episodes], View[Any]] = functools.partial(
-        transitions, n_step=n_step, **shared
-    )
-    if length is not None:
-        make_view = functools.partial(windows, length=length, stride=stride, pad=pad, **shared)
+    span = TransitionSpan() if length is None else WindowSpan(length, stride, pad)
+    make_view = functools.partial(StepView, options=options, span=span)
     budget, location = parse_bytes(memory), Location.of(path, storage_options)
     dataset = open_dataset(location, split=split, allow_missing=allow_missing)
     if not isinstance(dataset, ShardedDataset):
         raise ValueError(
             f"{location} is {dataset.format} data. Make shards with `rwrl-data convert`."
         )
-    return Stream(dataset, make_view, order, budget, drawn_seed=seed is None)
+    return Stream(dataset, make_view, order, budget)
 
 
-class _Block(NamedTuple):
-    view: View[Any]
-    records: Array
-
-
-class Stream(Iterator[Any]):
+class Stream(Loader[Any]):
     """See `stream`. Its thread ends with it, on an error, and on `close`."""
 
     _ready: Iterator[Any]
-    _held: tuple[_Block, Array] | None
+    _held: tuple[View[Any], Array] | None
 
     def __init__(
         self,
@@ -99,16 +124,15 @@ class Stream(Iterator[Any]):
         make_view: Callable[[Episodes], View[Any]],
         order: Order,
         memory: int,
-        drawn_seed: bool,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
-        self._drawn_seed, self._empty_view = drawn_seed, make_view(no_episodes(dataset.layout))
+        self._empty_view = make_view(no_episodes(dataset.layout))
         self._batch_bytes = sample_bytes(self._empty_view) * order.batch_size
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size
         self._index = RecordIndex(dataset)
-        self._plan = BlockPlan(self._index, order, memory, self._batch_bytes)
-        self._blocks: ReadAhead[_Block] = ReadAhead(threads=1, depth=1)
+        self._dealer = BlockDealer(self._index, order, memory, self._batch_bytes)
+        self._blocks: ReadAhead[View[Any]] = ReadAhead(threads=1, depth=1)
         self._seek(0, 0)
 
     def __next__(self) -> Any:
@@ -126,26 +150,17 @@ class Stream(Iterator[Any]):
             self._seek(*before)  # So that no sample is lost if the caller tries again.
             raise
 
-    def __enter__(self) -> "Stream":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        """Frees the blocks and ends the thread. Iterating again reads them anew."""
         self._seek(self._number, self._position)
 
     def get_state(self) -> dict[str, Any]:
-        """The position, as a small JSON-safe dict."""
         return {**self._identity(self._order), "block": self._number, "position": self._position}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved position, by reading one block. Another run's state is refused."""
-        order = self._order.resuming(state) if self._drawn_seed else self._order
+        order = self._order.resuming(state)
         counters = check_state(state, self._identity(order), ("block", "position"))
         self._order = order
-        self._plan = BlockPlan(self._index, order, self._memory, self._batch_bytes)
+        self._dealer = BlockDealer(self._index, order, self._memory, self._batch_bytes)
         self._seek(*counters)
 
     def _identity(self, order: Order) -> dict[str, Any]:
@@ -179,16 +194,16 @@ class Stream(Iterator[Any]):
                 self._position, missing = self._position + count, missing - count
                 continue
             empty_blocks = 0 if len(self._held[1]) else empty_blocks + 1
-            if empty_blocks >= 2 * self._plan.blocks_per_epoch:  # That holds a whole epoch.
+            if empty_blocks >= 2 * self._dealer.blocks_per_epoch:  # That holds a whole epoch.
                 self._order.refuse_empty_share(0, "samples, or no episode as long as a window")
             self._next_block()
         if not parts or (missing and self._order.drop_remainder):
             raise StopIteration
-        return joined(parts)
+        return concatenated(parts)
 
     def _next_block(self) -> None:
         self._number, self._position = self._number + 1, 0
-        if self._held and self._plan.blocks_per_epoch == 1 and self._job_is_due(self._number):
+        if self._held and self._dealer.blocks_per_epoch == 1 and self._job_is_due(self._number):
             self._held = self._shuffled(self._held[0])  # The whole share is in memory already.
         else:
             self._held = None
@@ -197,37 +212,31 @@ class Stream(Iterator[Any]):
         """Makes sure that the current block is in memory; false past the last one."""
         if self._held is None:
             block = self._blocks.result(self._number, self._job)
-            self._held = self._shuffled(block) if block else None
+            self._held = self._shuffled(block) if block is not None else None
         return self._held is not None
 
-    def _shuffled(self, block: _Block) -> tuple[_Block, Array]:
-        key = divmod(self._number, self._plan.blocks_per_epoch)
-        return block, self._order.permutation(len(block.view), *key)
+    def _shuffled(self, view: View[Any]) -> tuple[View[Any], Array]:
+        key = divmod(self._number, self._dealer.blocks_per_epoch)
+        return view, self._order.permutation(len(view), *key)
 
     def _read(self, count: int, batch_size: int) -> list[Any]:
         assert self._held
-        (view, records), order = self._held
-        batches = read_batches(
-            view, order[self._position : self._position + count], batch_size, _NO_ENTROPY
-        )
-        for batch in batches:
-            if "episode_index" in batch.extras:
-                numbers = records[batch.extras["episode_index"]] * getattr(batch, "mask", 1)
-                batch.extras["episode_index"] = numbers
-        return batches
+        view, order = self._held
+        indices = order[self._position : self._position + count]
+        return read_batches(view, indices, batch_size, _NO_ENTROPY)
 
     def _job_is_due(self, number: int) -> bool:
         epochs = self._order.epochs
-        return epochs is None or number < epochs * self._plan.blocks_per_epoch
+        return epochs is None or number < epochs * self._dealer.blocks_per_epoch
 
-    def _job(self, number: int) -> Job[_Block] | None:
-        is_needless = self._plan.blocks_per_epoch == 1 and number > self._number
+    def _job(self, number: int) -> Job[View[Any]] | None:
+        is_needless = self._dealer.blocks_per_epoch == 1 and number > self._number
         if is_needless or not self._job_is_due(number):
             return None
         # Block n + 2 is asked for only once block n is dropped, so they can share their memory.
         if number % 2 not in self._packers:
-            self._packers[number % 2] = Packer(self._index.dataset.layout, self._plan.most_rows)
-        records, packer = self._plan.block(number), self._packers[number % 2]
+            self._packers[number % 2] = Packer(self._index.dataset.layout, self._dealer.most_rows)
+        records, packer = self._dealer.block(number), self._packers[number % 2]
         return functools.partial(
             _load, self._index, records, packer, self._make_view, self._blocks.cancelled
         )
@@ -242,5 +251,5 @@ def _load(
     packer: Packer,
     make_view: Callable[[Episodes], View[Any]],
     cancelled: threading.Event,
-) -> _Block:
-    return _Block(make_view(Episodes(*packer.refill(index.episodes(records, cancelled)))), records)
+) -> View[Any]:
+    return make_view(Episodes(packer.refill(index.episodes(records, cancelled), numbers=records)))

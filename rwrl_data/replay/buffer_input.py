@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, as_array
-from rwrl_data.core.casting import cast
-from rwrl_data.core.columns import check_paths
-from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.core.nests import Nest, Path
 from rwrl_data.core.samples import Transition
-from rwrl_data.views.fields import extra_name
+from rwrl_data.store.allocation import allocate
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, as_array, cast
+from rwrl_data.support.nests import Nest, Path, check_paths
+from rwrl_data.views.options import extra_name
 
 _FLOAT32 = np.dtype(np.float32)
 _SCALARS = frozenset({float, int, np.float32, np.float64})
@@ -94,21 +93,21 @@ class Fitter:
         check_paths(given, self._paths)
 
 
-def fitted_blocks(episodes: Episodes, layout: Layout) -> Sequence[Array]:
+def fitted_slabs(store: EpisodeStore, layout: Layout) -> Sequence[Array]:
     """The episodes' rows in `layout`. Extras that it lacks are left out."""
-    if episodes.layout == layout:
-        return episodes.blocks
-    given = {leaf.path: leaf for leaf in episodes.layout.leaves}
+    if store.layout == layout:
+        return store.compact_slabs()
+    given = {leaf.path: leaf for leaf in store.layout.leaves}
     wanted = [leaf.path for leaf in layout.leaves]
-    check_paths([path for path in given if path[0] != "extras" or path in wanted], wanted)
-    blocks = layout.allocate(len(episodes.blocks[0]))
+    check_paths([path for path in given if path[0] != "extras" or path in layout.columns], wanted)
+    slabs, given_slabs = allocate(layout, store.num_rows), store.compact_slabs()
     for leaf in layout.leaves:
         theirs = given[leaf.path]
         if theirs.shape != leaf.shape or theirs.per_observation != leaf.per_observation:
             raise ValueError(f"{leaf.name!r} must be {leaf.describe()}, not {theirs.describe()}.")
-        rows = episodes.layout.view(episodes.blocks, theirs)
-        layout.view(blocks, leaf)[...] = cast(rows, rows.shape, leaf.dtype, leaf.name)
-    return blocks
+        rows = store.layout.view(given_slabs, theirs)
+        layout.view(slabs, leaf)[...] = cast(rows, rows.shape, leaf.dtype, leaf.name)
+    return slabs
 
 
 def _as_transition(value: Any) -> Transition:

@@ -7,18 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, as_array, rows_differ
-from rwrl_data.core.casting import cast
-from rwrl_data.core.catalog import Entry
-from rwrl_data.core.episode import Ending
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import counted
-from rwrl_data.core.json_values import from_json, to_json
-from rwrl_data.core.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.core.nests import Nest, Path
-from rwrl_data.core.packing import Packer
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay.collector_input import fitted, flags, leaves_of, scalars
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
@@ -30,6 +19,15 @@ from rwrl_data.replay.vector_steps import (
     autoreset_mode,
     split_infos,
 )
+from rwrl_data.store.catalog import Ending, Entry
+from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.store.packing import Packer
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import Array, as_array, cast, rows_differ
+from rwrl_data.support.errors import counted
+from rwrl_data.support.json_values import from_json, to_json
+from rwrl_data.support.nests import Nest, Path
 
 ENVIRONMENT = "environment"  # In an episode's info: which of several it is from.
 _OBSERVATION, _ACTION, _STATE = ("observation",), ("action",), ("extras", POLICY_STATE)
@@ -205,7 +203,7 @@ class Collector:
             ending = run.ending if len(rows) == run.length else Ending.UNFINISHED
             info = copy.deepcopy(run.info)
             packer.append(leaves, Entry(len(rows), ending, run.first_step, True, info))
-        episodes = Episodes(*packer.finish(), self._metadata)
+        episodes = Episodes(packer.finish(), self._metadata)
 
         for run, taken in rows_by_run.items():
             run.opening = {path: columns[path][taken[-1:]] for path in run.opening}

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, as_array
-from rwrl_data.core.casting import cast
-from rwrl_data.core.columns import check_paths
-from rwrl_data.core.layout import Leaf
-from rwrl_data.core.nests import Nest, Path
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, as_array, cast
+from rwrl_data.support.nests import Nest, Path, check_paths
 
 
 def leaves_of(nest: Nest, field: Path, batched: bool) -> list[Leaf]:

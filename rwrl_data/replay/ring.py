@@ -1,157 +1,338 @@
-"""The newest transitions of one stream, on a ring of packed rows."""
+"""The newest transitions of one stream or several, each on a ring of packed rows: its *lane*."""
 
+import collections
 import itertools
+import os
+import threading
+import weakref
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array, offsets, ranges
-from rwrl_data.core.catalog import UNFINISHED, Catalog
-from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.layout import REWARD, Layout
-from rwrl_data.core.returns import discounted_sums
-from rwrl_data.core.source import Places, Source
+from rwrl_data.store import kernel
+from rwrl_data.store.allocation import allocate, reserve
+from rwrl_data.store.backend import aligned
+from rwrl_data.store.catalog import UNFINISHED, Catalog
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout
+from rwrl_data.store.store import Places, Store
+from rwrl_data.support.arrays import Array, offsets, ranges
+from rwrl_data.support.fingerprint import fingerprint
 
-_EPISODE = np.dtype([("start", "i8"), ("stop", "i8"), ("first_step", "i8"), ("ending", "i1")])
-_MOVED_ROWS = 256
+_INDEX = np.dtype(np.int64)
+_NOT_YET = np.iinfo(np.int64).max
+# The columns of `Ring.episodes`. START and STOP count the lane's transitions, ORDINAL its episodes.
+_START, _STOP, _FIRST_STEP, _ENDING, _ORDINAL = _COLUMNS = range(5)
 
 
-class Ring(Source):
-    """Keeps the books: which row and episode each transition has. It writes no values.
+class Ring(Store):
+    """Keeps the books: which row and episode each transition has. It writes no step's values.
 
-    Transitions and episodes are numbered from the stream's start. Each episode takes one row more
-    than it has transitions, so beyond `capacity` the ring has spare rows, and gains more on demand.
+    A lane's transition n is in row n modulo `lane_rows` of the lane, and the row after its newest
+    one, its *head*, closes the newest episode. When the next episode begins there, that closing row
+    moves out to the episode's *slot*, behind all lanes. So the ring never has to grow: slots for
+    the worst case, one step an episode, are only address space until they are used.
+
+    A key is the transition's row, plus the number of all lanes' rows for each lap of its lane.
     """
 
     is_fixed = False
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
-        self.layout, self.capacity, self.version = layout, capacity, 0
-        self._table = np.zeros(2 + capacity // 200, _EPISODE)
-        self.blocks = layout.allocate(capacity + len(self._table))
-        self._row_of, self._episode_of = np.zeros(capacity, np.intp), np.zeros(capacity, np.intp)
-        self._forget()
+    def __init__(self, layout: Layout, capacity: int, lanes: int = 1) -> None:
+        self.backend, self.layout, self.capacity, self.lanes = kernel.host, layout, capacity, lanes
+        # The last lanes are the last to get their step, so the newest transitions favour them.
+        self.capacities = capacity // lanes + (np.arange(lanes) >= lanes - capacity % lanes)
+        self.lane_rows = int(self.capacities[-1]) + 1
+        self.ring_rows = lanes * self.lane_rows
+        self.lane_starts = np.arange(lanes, dtype=np.int64) * self.lane_rows
+        self.added, self._cleared = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
+        self.heads = self.lane_starts.copy()
+        self.is_open = np.zeros(lanes, bool)  # Whether the newest episode may go on.
+        self._newest_slots = np.zeros(lanes, np.int64)
+        self._slots = [collections.deque[int]() for _ in range(lanes)]
+        self._free_slots: list[int] = []
+        self._used_slots = self.version = 0
+        self._reserve()
 
     @property
     def num_transitions(self) -> int:
-        return self._added - self._oldest
+        return self._census().size
 
     @property
     def transition_counts(self) -> Array:
-        return self._catalog().lengths
+        return self.catalog()[0].lengths
 
-    def rows_of(self, transitions: Array) -> Array:
-        return self._row_of.take(transitions + (self._oldest % self.capacity - self.capacity))
+    def oldest(self) -> Array:
+        """For each lane, the number of its oldest transition that is held."""
+        return self._census().oldest
 
-    def places_of(self, transitions: Array) -> Places:
-        numbers = transitions + self._oldest
-        episodes = self._episode_of[numbers % self.capacity]
-        table = self._episodes(episodes)
-        return Places(
-            episode_index=episodes - self._first_episode(),
-            timestep=table["first_step"] + numbers - table["start"],
-            transitions_before=numbers - np.maximum(table["start"], self._oldest),
-            transitions_left=table["stop"] - numbers,
-            episode_ended=table["ending"] != UNFINISHED,
-        )
+    def keys(self, numbers: Array) -> Array:
+        census = self._census()
+        if self.lanes == 1:
+            return numbers + census.oldest
+        ends, shifts = census.runs()
+        keys: Array = numbers + shifts.take(self.backend.search(ends, numbers))
+        return keys
 
-    def returns_to_go(self, transitions: Array, gamma: float) -> Array:
-        places = self.places_of(transitions)
-        # Each episode that is drawn from is summed once, from its earliest draw on.
-        stops = transitions + places.transitions_left
-        ends, group = np.unique(stops, return_inverse=True)
-        counts = np.zeros(len(ends), np.int64)
-        np.maximum.at(counts, group, places.transitions_left)
-        rows, bounds = self.rows_of(ranges(ends - counts, counts)), offsets(counts)
-        is_last = np.zeros(len(rows), bool)
-        is_last[bounds[1:] - 1] = True
-        rewards = self.layout.view(self.blocks, *self.layout.under(*REWARD))[rows]
-        sums = discounted_sums(rewards, is_last, gamma)
-        return sums.take(bounds[1:][group] - places.transitions_left).astype(np.float32)
+    def keys_in(self, lanes: Array | int, numbers: Array) -> Array:
+        """The keys of transitions that are numbered within their lanes."""
+        laps, rows = np.divmod(numbers, self.lane_rows)
+        keys: Array = laps * self.ring_rows + self.lane_starts[lanes] + rows
+        return keys
 
-    @property
+    def places(self, keys: Array) -> "RingPlaces":
+        return RingPlaces(self, keys)
+
+    def catalog(self) -> tuple[Catalog, Array, Array]:
+        """The episodes that are held, by lane and then by time; their lanes; their first keys."""
+        slots = np.fromiter(itertools.chain(*self._slots), np.int64)
+        lanes = np.repeat(np.arange(self.lanes), [len(own) for own in self._slots])
+        table = self.episodes[slots]
+        starts = np.maximum(table[:, _START], self.oldest()[lanes])
+        lengths = np.minimum(table[:, _STOP], self.added[lanes]) - starts
+        table, starts, lengths, lanes = (x[lengths > 0] for x in (table, starts, lengths, lanes))
+        first_steps = table[:, _FIRST_STEP] + starts - table[:, _START]
+        endings, has_final = table[:, _ENDING].astype(np.int8), np.ones(len(table), bool)
+        catalog = Catalog(lengths, endings, first_steps, has_final, tuple({} for _ in lanes))
+        return catalog, lanes, self.keys_in(lanes, starts)
+
+    def copy(self, catalog: Catalog, first_keys: Array) -> EpisodeStore:
+        """The episodes, or pieces of them, that `catalog` lists and that start at these keys."""
+        rows = self._rows_of(catalog, first_keys)
+        slabs = allocate(self.layout, len(rows))
+        for slab, own in zip(self.slabs, slabs, strict=True):
+            slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
+        return EpisodeStore(self.layout, slabs, catalog)
+
     def fingerprint(self) -> str:
-        catalog, size = self._catalog(), len(self.blocks[0])
-        first = self.rows_of(np.zeros(1, np.intp))[0]
-        rows = (first + np.arange(catalog.row_offsets[-1])) % size
+        catalog, _, first_keys = self.catalog()
+        rows = self._rows_of(catalog, first_keys)
         parts = np.array_split(rows, 1 + len(rows) * self.layout.row_bytes // 2**24)
-        values = (block.take(part, axis=0) for block in self.blocks for part in parts)
-        columns = (catalog.lengths, catalog.endings, catalog.first_steps)
+        values = (
+            self.backend.concatenate([self.slabs[slab].take(part, axis=0) for slab in group])
+            for group in self.layout.digested_slabs()
+            for part in parts
+        )
+        columns = catalog.lengths, catalog.endings, catalog.first_steps
         return fingerprint([x.name for x in self.layout.leaves], itertools.chain(columns, values))
 
-    def _copy(self, transition: int, catalog: Catalog) -> Episodes:
-        """The episodes of `catalog`, which start at this transition."""
-        first = self.rows_of(np.array([transition]))[0] if len(catalog) else 0
-        rows = (first + np.arange(catalog.row_offsets[-1])) % len(self.blocks[0])
-        return Episodes(self.layout, [block.take(rows, axis=0) for block in self.blocks], catalog)
+    def clear(self) -> None:
+        """The counts go on, so that no key comes twice."""
+        self._cleared, self.is_open[:] = self.added.copy(), False
+        self.version += 1
 
-    def _catalog(self) -> Catalog:
-        table = self._episodes(np.arange(self._first_episode(), self._episode + 1))
-        starts = np.maximum(table["start"], self._oldest)
-        first_steps = table["first_step"] + starts - table["start"]
-        has_final = np.ones(len(table), bool)
-        return Catalog(
-            table["stop"] - starts, table["ending"], first_steps, has_final, ({},) * len(table)
+    def next_step(self, lane: int) -> int:
+        """The number that the next step of the lane's newest episode would have."""
+        episode = self.episodes[self._newest_slots[lane]]
+        return int(episode[_FIRST_STEP] + self.added[lane] - episode[_START])
+
+    def begin_episode(self, lane: int, first_step: int) -> None:
+        """The lane's head is then free for the first observation."""
+        slots, added, ordinal = self._slots[lane], int(self.added[lane]), 0
+        if slots:
+            ended = slots[-1]
+            for slab in self.slabs:
+                slab[self.ring_rows + ended] = slab[self.heads[lane]]
+            last_row = self.lane_starts[lane] + (added - 1) % self.lane_rows
+            self.successors[last_row] = self.ring_rows + ended
+            self.episodes[ended, _STOP], ordinal = added, self.episodes[ended, _ORDINAL] + 1
+        oldest = max(added - self.capacities[lane], self._cleared[lane])
+        while slots and self.episodes[slots[0], _STOP] <= oldest:
+            self._free_slots.append(slots.popleft())
+        if not self._free_slots:
+            self._free_slots.append(self._used_slots)
+            self._used_slots += 1
+        slot = self._free_slots.pop()
+        slots.append(slot)
+        self.episodes[slot] = added, _NOT_YET, first_step, UNFINISHED, ordinal
+        self._newest_slots[lane], self.is_open[lane] = slot, True
+
+    def end_episodes(self, lanes: Array | int, endings: Array | int) -> None:
+        self.episodes[self._newest_slots[lanes], _ENDING] = endings
+        self.is_open[lanes] = endings == UNFINISHED
+
+    def step(self, lane: int) -> tuple[int, int]:
+        """Books one transition, and gives its row and the row that closes it."""
+        row, added = self.heads.item(lane), self.added.item(lane) + 1
+        head = lane * self.lane_rows + added % self.lane_rows
+        self.slot_of[row], self.successors[row] = self._newest_slots.item(lane), head
+        self.heads[lane], self.added[lane] = head, added
+        self.version += 1
+        return row, head
+
+    def extend(self, lane: int, count: int) -> Array:
+        """Books transitions, at most the lane's capacity. It gives their rows and a closing one."""
+        rows: Array = (self.added[lane] + np.arange(count + 1)) % self.lane_rows
+        rows += self.lane_starts[lane]
+        self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self._newest_slots[lane], rows[1:]
+        self.heads[lane] = rows[-1]
+        self.added[lane] += count
+        self.version += 1
+        return rows
+
+    def episode_indices(self, lanes: Array | int, slots: Array) -> Array:
+        """Where these episodes are in the catalog."""
+        oldest_rows = self.lane_starts + self.oldest() % self.lane_rows
+        firsts = self.episodes[self.slot_of[oldest_rows], _ORDINAL]
+        counts = (self.episodes[self._newest_slots, _ORDINAL] + 1 - firsts) * (
+            self.added > self.oldest()
         )
+        indices: Array = self.episodes[slots, _ORDINAL] + (offsets(counts)[:-1] - firsts)[lanes]
+        return indices
 
-    def _forget(self) -> None:
-        self._oldest = self._added = 0
-        self._episode = self._closing_row = -1
-        self._is_open = False  # Whether the newest episode may go on.
-        self.version += 1
+    def __getstate__(self) -> dict[str, Any]:
+        with self.lock:
+            state = {name: x for name, x in vars(self).items() if name not in ("lock", "_counted")}
+            state["slabs"] = [slab[: self.ring_rows + self._used_slots] for slab in self.slabs]
+            state["episodes"] = self.episodes[: self._used_slots]
+            return state
 
-    def _next_step(self) -> int:
-        """The number that the open episode's next step would have."""
-        entry = self._table[self._episode % len(self._table)]
-        return int(entry["first_step"] + self._added - entry["start"])
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, backend=kernel.host)
+        self._reserve()
+        given = [*state["slabs"], state["episodes"], state["slot_of"], state["successors"]]
+        arrays = [*self.slabs, self.episodes, self.slot_of, self.successors]
+        for array, values in zip(arrays, given, strict=True):
+            array[: len(values)] = values
 
-    def _begin_episode(self, first_step: int) -> None:
-        if self._episode + 1 - self._first_episode() >= len(self._table):
-            self._grow()
-        self._table["stop"][self._episode % len(self._table)] = self._added
-        self._episode += 1
-        self._table[self._episode % len(self._table)] = self._added, 0, first_step, UNFINISHED
-        self._closing_row = (self._closing_row + 1) % len(self.blocks[0])
-        self._is_open = True
+    def _reserve(self) -> None:
+        slots, layout = self.capacity + self.lanes, self.layout
+        self.slabs = tuple(
+            reserve((self.ring_rows + slots, width), dtype, self.ring_rows)
+            for width, dtype in zip(layout.widths, layout.dtypes, strict=True)
+        )
+        self.episodes = reserve((slots, len(_COLUMNS)), _INDEX, 0)
+        self.slot_of = np.zeros(self.ring_rows, np.int64)
+        self.successors: Array = reserve((self.ring_rows + slots,), _INDEX, self.ring_rows)
+        self._counted: _Census | None = None
+        self.lock: Any = threading.RLock()
+        _RINGS.add(self)
 
-    def _end_episode(self, ending: int) -> None:
-        self._table["ending"][self._episode % len(self._table)] = ending
-        self._is_open = ending == UNFINISHED
+    def _census(self) -> "_Census":
+        census = self._counted
+        if census is None or census.version != self.version:
+            with self.lock:
+                oldest = np.maximum(self.added - self.capacities, self._cleared)
+                census = self._counted = _Census(self, oldest)
+        return census
 
-    def _advance(self, count: int) -> None:
-        """Books `count` transitions, at most `capacity`, that start at the closing row."""
-        size = len(self.blocks[0])
-        steps = 0 if count == 1 else np.arange(count)
-        slots = (self._added + steps) % self.capacity
-        self._row_of[slots] = (self._closing_row + steps) % size
-        self._episode_of[slots] = self._episode
-        self._closing_row = (self._closing_row + count) % size
-        self._added += count
-        if self._added > self.capacity:
-            self._oldest = self._added - self.capacity
-        self.version += 1
+    def _rows_of(self, catalog: Catalog, first_keys: Array) -> Array:
+        counts = catalog.lengths + 1
+        steps = ranges(np.zeros_like(counts), counts)
+        return self.places(first_keys.repeat(counts)).rows_at(steps)
 
-    def _first_episode(self) -> int:
-        return int(self._episode_of[self._oldest % self.capacity]) if self._added else 0
 
-    def _episodes(self, numbers: Array) -> Array:
-        table: Array = self._table.take(numbers % len(self._table))
-        table["stop"][numbers == self._episode] = self._added
-        return table
+class _Census:
+    """What is held, counted once for each version of a ring that is read."""
 
-    def _grow(self) -> None:
-        """Opens a gap before the oldest row, in place: a second copy of images might not fit."""
-        numbers = np.arange(self._first_episode(), self._episode + 1)
-        gap, size = 1 + len(self._table) // 4, len(self.blocks[0])
-        table = np.zeros(len(self._table) + gap, _EPISODE)
-        table[numbers % len(table)] = self._table[numbers % len(self._table)]
-        self._table = table
-        oldest_row = int(self._row_of[self._oldest % self.capacity])
-        wraps = oldest_row > self._closing_row
-        for block in self.blocks:
-            block.resize((size + gap, block.shape[1]), refcheck=False)
-            for stop in range(size, oldest_row, -_MOVED_ROWS) if wraps else ():
-                start = max(stop - _MOVED_ROWS, oldest_row)
-                block[start + gap : stop + gap] = block[start:stop]
-        if wraps:
-            self._row_of[self._row_of >= oldest_row] += gap
+    def __init__(self, ring: Ring, oldest: Array) -> None:
+        self.version, self.oldest, self._held = ring.version, oldest, ring.added - oldest
+        self.size = int(np.add.reduce(self._held))
+        self._lane_rows, self._lane_starts = ring.lane_rows, ring.lane_starts
+        self._runs: tuple[Array, Array] | None = None
+
+    def runs(self) -> tuple[Array, Array]:
+        """Keys ascend by 1 within a lane's lap. Where each such run ends, and its key − number."""
+        if self._runs is None:
+            held, ring_rows = self._held, self._lane_rows * len(self._held)
+            laps, rows = np.divmod(self.oldest, self._lane_rows)
+            ends, shifts = np.empty((2, len(held), 2), np.int64)
+            ends[:, 1] = held.cumsum()
+            starts = ends[:, 1] - held
+            ends[:, 0] = starts + np.minimum(held, self._lane_rows - rows)
+            shifts[:, 0] = laps * ring_rows + self._lane_starts + rows - starts
+            shifts[:, 1] = shifts[:, 0] + (ring_rows - self._lane_rows)
+            self._runs = ends.ravel(), shifts.ravel()
+        return self._runs
+
+
+class RingPlaces(Places):
+    def __init__(self, ring: Ring, keys: Array) -> None:
+        self._ring, self._keys = ring, keys
+        self._laps = keys // ring.ring_rows  # NumPy divides several times faster than it takes %.
+        self.rows = keys - self._laps * ring.ring_rows
+        self._located: tuple[Array | int, Array, Array, Array] | None = None
+
+    def rows_at(self, offsets: Array) -> Array:
+        ring, (lanes, numbers, slots, episodes) = self._ring, self.located()
+        wanted = aligned(numbers, offsets) + offsets
+        rows = wanted - wanted // ring.lane_rows * ring.lane_rows
+        if ring.lanes > 1:
+            rows += aligned(ring.lane_starts.take(lanes), offsets)
+        is_closing = wanted == aligned(episodes[:, _STOP], offsets)
+        return np.where(is_closing, aligned(slots + ring.ring_rows, offsets), rows)
+
+    def located(self) -> tuple[Array | int, Array, Array, Array]:
+        """Each transition's lane and its number in that; its episode's slot and line."""
+        if self._located is None:
+            ring, slots = self._ring, self._ring.slot_of.take(self.rows)
+            lanes: Array | int = 0
+            numbers = self._keys
+            if ring.lanes > 1:
+                lanes = self.rows // ring.lane_rows
+                numbers = self.rows + (self._laps - lanes) * ring.lane_rows
+            self._located = lanes, numbers, slots, ring.episodes.take(slots, axis=0)
+        return self._located
+
+    @property
+    def before(self) -> Array:
+        lanes, numbers, _, episodes = self.located()
+        counts: Array = numbers - np.maximum(episodes[:, _START], self._ring.oldest()[lanes])
+        return counts
+
+    @property
+    def left(self) -> Array:
+        lanes, numbers, _, episodes = self.located()
+        counts: Array = np.minimum(episodes[:, _STOP], self._ring.added[lanes]) - numbers
+        return counts
+
+    @property
+    def timestep(self) -> Array:
+        _, numbers, _, episodes = self.located()
+        steps: Array = episodes[:, _FIRST_STEP] + numbers - episodes[:, _START]
+        return steps
+
+    @property
+    def episode_index(self) -> Array:
+        lanes, _, slots, _ = self.located()
+        return self._ring.episode_indices(lanes, slots)
+
+    @property
+    def episode_ended(self) -> Array:
+        ended: Array = self.located()[3][:, _ENDING] != UNFINISHED
+        return ended
+
+    def returns_to_go(self, offsets: Array, gamma: float) -> Array:
+        # Each episode that is drawn from is summed once, from its earliest transition that is held.
+        ring, before, left = self._ring, self.before, self.left
+        _, drawn, episodes = np.unique(self.located()[2], return_index=True, return_inverse=True)
+        lengths, own = (before + left)[drawn], ring.places(self._keys[drawn])
+        lanes, numbers, _, _ = own.located()
+        rows = ranges(numbers - own.before, lengths) % ring.lane_rows
+        rows += np.repeat(np.broadcast_to(ring.lane_starts[lanes], lengths.shape), lengths)
+        firsts = lengths.cumsum() - lengths
+        sums = ring.backend.discounted_sums(ring.reward_slab.take(rows, 0), firsts, lengths, gamma)
+        found: Array = sums.take(aligned(firsts[episodes] + before, offsets) + offsets)
+        return found
+
+
+# A forked child has only the forking thread, so no other may be in the middle of a write.
+_RINGS: weakref.WeakSet[Ring] = weakref.WeakSet()
+_held_for_fork: list[Any] = []
+
+
+def _before_fork() -> None:
+    for ring in list(_RINGS):
+        ring.lock.acquire()
+        _held_for_fork.append(ring.lock)
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

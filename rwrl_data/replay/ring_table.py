@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, blank
-from rwrl_data.core.casting import cast
-from rwrl_data.core.columns import check_paths, common_length, leaves_of_dict
-from rwrl_data.core.nests import Nest, Path
-from rwrl_data.views.table import Records
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import Array, blank, cast
+from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
+from rwrl_data.views.table import TableView
 
 
-class RingTable(Records):
+class RingTable(TableView):
     """Exactly the newest `capacity` records, read like an `rd.Table`, the oldest first.
 
     `example` is one record, a dict nested to any depth. It gives the shapes and dtypes, and is not
@@ -33,7 +31,7 @@ class RingTable(Records):
         self._added = self._cleared = 0
 
     @classmethod
-    def from_table(cls, table: Records | Mapping[str, Nest], capacity: int) -> "RingTable":
+    def from_table(cls, table: TableView | Mapping[str, Nest], capacity: int) -> "RingTable":
         """A ring that starts with the records of a table or a dict of arrays: the last that fit."""
         columns = _columns_of(table)
         example = (
@@ -63,7 +61,7 @@ class RingTable(Records):
             column[slot, ...] = value
         self._added += 1
 
-    def extend(self, table: Records | Mapping[str, Nest]) -> None:
+    def extend(self, table: TableView | Mapping[str, Nest]) -> None:
         """Adds every record of a table or a dict of arrays, in order."""
         self._write(_columns_of(table))
 
@@ -100,5 +98,5 @@ class RingTable(Records):
         ]
 
 
-def _columns_of(table: Records | Mapping[str, Nest]) -> dict[Path, Array]:
-    return leaves_of_dict(dict(table) if isinstance(table, Records) else table, "A table")
+def _columns_of(table: TableView | Mapping[str, Nest]) -> dict[Path, Array]:
+    return leaves_of_dict(dict(table) if isinstance(table, TableView) else table, "A table")

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.layout import Layout
-from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.manifest import Manifest
 from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.saving import write_dataset
+from rwrl_data.formats.rwrl.manifest import Manifest
+from rwrl_data.formats.rwrl.writing import write_dataset
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
+from rwrl_data.support.errors import DataError
 
 APART = "replay_buffer_apart"  # In an episode's info: it is not to be joined to the one before.
 _KEY = "replay_buffer"

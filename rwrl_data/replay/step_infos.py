@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import TEXT, Array, as_array, blank
-from rwrl_data.core.casting import cast
-from rwrl_data.core.nests import Path
 from rwrl_data.core.presence import mask_path, stack_infos
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import TEXT, Array, as_array, blank, cast
+from rwrl_data.support.nests import Path
 
 Info = dict[Path, Array]
 POLICY_STATE = "policy_state"

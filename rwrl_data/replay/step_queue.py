@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.nests import Path
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.nests import Path
 
 
 class StepQueue:

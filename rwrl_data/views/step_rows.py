@@ -1,22 +1,15 @@
 """Each step as one row of numbers: observation, action, reward and reward-to-go."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from rwrl_data.core.arguments import fraction
-from rwrl_data.core.arrays import TEXT, Array, ranges
-from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.layout import DISCOUNT, REWARD
-from rwrl_data.core.selection import Names, select
-from rwrl_data.views.fields import Stored
-from rwrl_data.views.gather import Cuts, Rows, flat_reader
-
-_CHUNK_VALUES = 200_000
+from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.store.gather import Gather, Output
+from rwrl_data.store.layout import DISCOUNT, REWARD, Names, select
+from rwrl_data.support.arguments import fraction
+from rwrl_data.support.arrays import TEXT, Array, ranges
 
 
-class Columns(NamedTuple):
+class TokenColumns(NamedTuple):
     """Where each field is in a row."""
 
     observation: slice
@@ -32,19 +25,14 @@ def join(episodes: Episodes, *, gamma: float = 0.99, keys: Names | None = None) 
     `keys` picks observation leaves.
     """
     steps = StepRows(episodes, gamma, keys)
-    joined = np.empty((len(steps), steps.width), np.float32)
-    for start, rows in steps.chunks():
-        joined[start : start + len(rows)] = rows
-    return joined
+    return steps.read(0, len(steps))
 
 
 class StepRows:
     """The rows of `join`, made a few at a time."""
 
     def __init__(self, episodes: Episodes, gamma: float, keys: Names | None) -> None:
-        if not isinstance(episodes, Episodes):
-            raise TypeError(f"Expected Episodes, not a {type(episodes).__name__}.")
-        self.episodes, self.gamma = episodes, fraction("gamma", gamma)
+        self.store, self.gamma = episode_store(episodes), fraction("gamma", gamma)
         self.observation = select(episodes.layout.under("observation"), keys, flat=True)
         self._action = episodes.layout.under("action")
         for leaf in self._action:
@@ -53,26 +41,31 @@ class StepRows:
         action = sum(leaf.width for leaf in self.observation)
         reward = action + sum(leaf.width for leaf in self._action)
         self.width = reward + 2
-        self.columns = Columns(
+        self.columns = TokenColumns(
             *map(slice, (0, action, reward, reward + 1), (action, reward, reward + 1, reward + 2))
         )
+        layout, index = self.store.layout, self.store.index
+        # The discount lies next to the reward, so it holds the last column's place at no cost.
+        leaves = [
+            *self.observation,
+            *self._action,
+            *layout.under(*REWARD),
+            *layout.under(*DISCOUNT),
+        ]
+        self._gather = Gather([Output.flat(layout, leaves, 0)], layout.dtypes)
+        self._rows = ranges(index.first_rows, index.lengths)
 
     def __len__(self) -> int:
-        return int(self.episodes.lengths.sum())
+        return len(self._rows)
 
-    def chunks(self) -> Iterator[tuple[int, Array]]:
-        """The number of a step and the rows from it on, in pieces that fit the cache."""
-        if not len(self):
-            return
-        layout, blocks = self.episodes.layout, self.episodes.blocks
-        bounds, [reward] = self.episodes.catalog.row_offsets, layout.under(*REWARD)
-        # The discount lies next to the reward, so it holds the last column's place at no cost.
-        leaves = [*self.observation, *self._action, reward, *layout.under(*DISCOUNT)]
-        read, cuts = flat_reader(layout, Stored(leaves, 1)), Cuts(blocks)
-        # An episode's closing row has reward 0, so every step has a next row to take its sum from.
-        later = self.episodes.returns_by_row(self.gamma)[1:]
-        stored, size = ranges(bounds[:-1], self.episodes.lengths), _CHUNK_VALUES // self.width + 1
-        for start in range(0, len(stored), size):
-            rows = read(Rows(cuts, stored[start : start + size]))
-            rows[:, -1] = later[stored[start : start + size]]
-            yield start, rows
+    def read(self, start: int, stop: int) -> Array:
+        """The rows of these steps, which are numbered through all episodes."""
+        store = self.store
+        [rows] = store.backend.gather(self._gather, store.slabs, (self._rows[start:stop],))
+        # The sum of a step's later rewards is the next step's return, or 0 at an episode's end.
+        returns, ends = store.returns_by_step(self.gamma)
+        later = returns[start + 1 : stop + 1]
+        rows[: len(later), -1] = later
+        rows[ends[slice(*ends.searchsorted([start, stop], side="right"))] - 1 - start, -1] = 0
+        found: Array = rows
+        return found

@@ -2,26 +2,27 @@
 
 import abc
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array, checked_indices, read_only
-from rwrl_data.core.columns import common_length, leaves_of_dict
-from rwrl_data.core.errors import counted, unknown_name
-from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.layout import Layout, Leaf
-from rwrl_data.core.nests import Nest, Path
-from rwrl_data.core.selection import Names, as_names
-from rwrl_data.core.source import Source
-from rwrl_data.views.fields import extra_name
-from rwrl_data.views.transitions import checked_source, transitions
+from rwrl_data.store import kernel
+from rwrl_data.store.gather import Gather, Output
+from rwrl_data.store.layout import Column, Layout, Leaf, Names, as_names
+from rwrl_data.store.store import Source, store_of
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, checked_indices, read_only
+from rwrl_data.support.errors import counted, unknown_name
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.nests import Nest, Path, common_length, leaves_of_dict
+from rwrl_data.views.options import extra_name
+from rwrl_data.views.steps import transitions
 from rwrl_data.views.view import View
 
 
-class Records(View[dict[str, Any]]):
+class TableView(View[dict[str, Any]]):
     """What all tables can do. A sample is a dict, nested like the table."""
 
     _columns: dict[Path, Array]
@@ -57,13 +58,24 @@ class Records(View[dict[str, Any]]):
         return Table._owning(self.read(picked))
 
     def read(self, indices: Array) -> dict[str, Any]:
-        taken = ((path, x.take(indices, axis=0)) for path, x in self._columns.items())
-        records: dict[str, Any] = nests.unflatten(taken)
+        slabs = tuple([x.reshape(len(x), math.prod(x.shape[1:])) for x in self._columns.values()])
+        arrays = kernel.host.gather(self._gather, slabs, (np.ascontiguousarray(indices, np.int64),))
+        records: dict[str, Any] = nests.unflatten(zip(self._columns, arrays, strict=True))
         return records
 
     def identity(self) -> dict[str, Any]:
         columns = map(self._in_order, self._columns.values())
         return {"view": "table", "data": fingerprint(list(self._columns), columns)}
+
+    @functools.cached_property
+    def _gather(self) -> Gather:
+        """Each column is a slab."""
+        columns = self._columns.values()
+        outputs = (
+            Output(0, (Column(number, 0, math.prod(x.shape[1:])),), x.shape[1:], x.dtype)
+            for number, x in enumerate(columns)
+        )
+        return Gather(outputs, [x.dtype for x in columns])
 
     def __repr__(self) -> str:
         leaves = (Leaf(path, x.shape[1:], x.dtype, False) for path, x in self._columns.items())
@@ -71,7 +83,7 @@ class Records(View[dict[str, Any]]):
         return f"{type(self).__name__}({counted(len(self), 'record')}: {described})"
 
 
-class Table(Records):
+class Table(TableView):
     """A read-only copy of a dict of arrays, nested to any depth, with a common first axis.
 
     It is a view: `table[indices]` and `table.sample(batch_size)` give dicts of new arrays.
@@ -79,7 +91,7 @@ class Table(Records):
     """
 
     def __init__(self, fields: Mapping[str, Nest]) -> None:
-        given = dict(fields) if isinstance(fields, Records) else fields
+        given = dict(fields) if isinstance(fields, TableView) else fields
         self._columns = {path: x.copy() for path, x in leaves_of_dict(given, "A table").items()}
         self._size = common_length(self._columns)
 
@@ -104,7 +116,7 @@ class Table(Records):
             flat, keys, gamma: as in `rd.transitions`.
             extras: as in `rd.transitions`. By default all that are stored.
         """
-        layout = checked_source(source).layout
+        layout = store_of(source).layout
         names = _stored_names(layout) if extras is None else as_names("extras", extras)
         view = transitions(source, flat=flat, keys=keys, extras=[*names, "is_last"], gamma=gamma)
         picked = checked_indices(slice(None) if steps is None else steps, len(view), "transitions")

@@ -7,20 +7,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, offsets, read_only
-from rwrl_data.core.bin_search import Grid
-from rwrl_data.core.discretizer import Discretizer
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import counted
-from rwrl_data.core.fingerprint import fingerprint
-from rwrl_data.core.selection import Names
+from rwrl_data.store import kernel
+from rwrl_data.store.fixed import EpisodeIndex, FixedStore
+from rwrl_data.store.gather import Gather, Output
+from rwrl_data.store.layout import Column, Names
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import Array, offsets, read_only
+from rwrl_data.support.atomic import atomic_file
+from rwrl_data.support.errors import counted
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.transforms.bins import thresholds
+from rwrl_data.transforms.discretizer import Discretizer
+from rwrl_data.views.keys import Rng, Starts
+from rwrl_data.views.plans import Role, StartRule, WindowSpan
 from rwrl_data.views.step_rows import StepRows
-from rwrl_data.views.token_cache import read_cached, write_cached
-from rwrl_data.views.view import View
+from rwrl_data.views.view import KeyedView
 
 # Part of every cache key. Raise it when the same data and settings would give other bytes.
 _ENCODING = 1
+_CACHED_VALUES = 100_000
 
 
 class TokenWindow(NamedTuple):
@@ -61,7 +67,7 @@ def tokens(
     return Tokens(steps, discretizer, whole_number("length", length), folder)
 
 
-class Tokens(View[TokenWindow]):
+class Tokens(KeyedView[TokenWindow]):
     """See `tokens`. `columns` has a slice for observation, action, reward and reward_to_go."""
 
     def __init__(
@@ -76,46 +82,43 @@ class Tokens(View[TokenWindow]):
             "keys": [leaf.name for leaf in steps.observation],
             "discretizer": discretizer.fingerprint,
         }
-        lengths = steps.episodes.lengths
-        self._step_offsets, self._offsets = offsets(lengths), offsets(np.maximum(lengths - 1, 0))
-        # Spare rows at the end let the last windows be read like any other.
         dtype = np.min_scalar_type(discretizer.num_bins - 1)
-        self._rows = np.zeros((len(steps) + length, steps.width), dtype)
-        encoded = self._rows[: len(steps)]
+        self._encoded = np.empty((len(steps), steps.width), dtype)
         if cache is None:
-            _encode(steps, discretizer, encoded)
-            return
-        key = fingerprint((_ENCODING, self._settings, steps.episodes.fingerprint), [])
-        if not read_cached(cache, key, encoded):
-            _encode(steps, discretizer, encoded)
-            write_cached(cache, key, encoded)
+            _encode(steps, discretizer, self._encoded)
+        else:
+            key = fingerprint((_ENCODING, self._settings, steps.store.fingerprint()), [])
+            if not _read_cached(cache, key, self._encoded):
+                _encode(steps, discretizer, self._encoded)
+                _write_cached(cache, key, self._encoded)
+        # A store of its own, in which every step is a row and none closes an episode.
+        lengths, self._span = steps.store.index.lengths, WindowSpan(length, pad=True)
+        self._step_offsets = offsets(lengths)
+        index: EpisodeIndex = steps.store.index._replace(
+            first_rows=self._step_offsets[:-1], transition_counts=lengths
+        )
+        self._store = FixedStore(kernel.host, steps.store.layout, [self._encoded], index)
+        whole_row = Output(0, (Column(0, 0, steps.width),), (steps.width,), dtype)
+        self._gather = Gather([whole_row], [dtype])
+        super().__init__(Starts(self._store, StartRule(needed=2)))
 
     @property
     def encoded(self) -> Array:
         """The tokens of every step, [steps, columns], in the smallest type that holds them."""
-        return read_only(self._rows[: -self.length])
-
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
+        return read_only(self._encoded)
 
     def identity(self) -> dict[str, Any]:
         return {**self._settings, "data": self._fingerprint}
 
-    def read(self, indices: Array) -> TokenWindow:
-        rows, width = self._rows, self._rows.shape[1]
-        following = self._offsets.searchsorted(indices, side="right")
-        # Counted from the episode's end, where its last window has two steps.
-        steps_left = self._offsets[following] - indices + 1
-        firsts = self._step_offsets[following] - steps_left
-        size = self.length * width
-        overlapping: Array = np.ndarray(
-            (len(rows) - self.length + 1, size), rows.dtype, rows, strides=rows.strides
-        )
-        windows, mask = overlapping[firsts], np.ones((len(indices), size - 1), bool)
-        if len(short := np.flatnonzero(steps_left < self.length)):
-            real = np.arange(size) < steps_left[short, None] * width
-            windows[short] *= real
-            mask[short] = real[:, 1:]
+    def _fetch(self, keys: Array, rng: Rng) -> TokenWindow:
+        store, width = self._store, self._encoded.shape[1]
+        plan = self._span.plan(store, store.places(keys))
+        assert plan.masks
+        is_real, size = plan.masks[Role.NOW], self.length * width
+        [rows] = store.backend.gather(self._gather, store.slabs, (plan.now,), [is_real])
+        windows, mask = rows.reshape(len(keys), size), np.ones((len(keys), size - 1), bool)
+        if len(short := np.flatnonzero(~is_real[:, -1])):
+            mask[short] = is_real[short].repeat(width, axis=1)[:, 1:]
         return TokenWindow(windows[:, :-1].astype(np.int64), windows[:, 1:].astype(np.int64), mask)
 
     @functools.cached_property
@@ -124,20 +127,42 @@ class Tokens(View[TokenWindow]):
 
 
 def _encode(steps: StepRows, discretizer: Discretizer, out: Array) -> None:
-    grid = Grid(discretizer.edges, np.dtype(np.float32))
-    for start, rows in steps.chunks():
+    bounds, size = thresholds(discretizer.edges, np.float32), _CACHED_VALUES // steps.width + 1
+    for start in range(0, len(steps), size):
+        rows = steps.read(start, start + size)
         if np.isnan(rows.max()):
             raise _nan_error(steps, start, rows)
-        grid.find(rows, out[start : start + len(rows)])
+        kernel.host.digitize(bounds, rows, out[start : start + size])
 
 
 def _nan_error(steps: StepRows, start: int, rows: Array) -> ValueError:
     # A NaN reward spoils every reward-to-go before it, so the other columns are blamed first.
     column, row = np.argwhere(np.isnan(rows.T))[0]
-    bounds = offsets(steps.episodes.lengths)
+    bounds = offsets(steps.store.catalog.lengths)
     episode = bounds.searchsorted(start + row, side="right") - 1
     field = next(name for name, part in steps.columns._asdict().items() if column < part.stop)
     return ValueError(
         f"Episode {episode:,}, step {start + row - bounds[episode]:,}: column {column} ({field}) "
         "is NaN, which has no bin."
     )
+
+
+def _read_cached(folder: Path, key: str, out: Array) -> bool:
+    """Fills `out` from the key's file. False if that is absent, damaged or another key's."""
+    try:
+        with (folder / f"{key}.tokens").open("rb") as file:
+            digest = file.readline(100)
+            whole = file.readinto(out.reshape(-1).data) == out.nbytes and not file.read(1)
+    except FileNotFoundError:
+        return False
+    return whole and digest == _digest(key, out)
+
+
+def _write_cached(folder: Path, key: str, tokens: Array) -> None:
+    with atomic_file(folder / f"{key}.tokens") as file:
+        file.write(_digest(key, tokens))
+        file.write(tokens.reshape(-1).data)
+
+
+def _digest(key: str, tokens: Array) -> bytes:
+    return f"{fingerprint(key, [tokens])}\n".encode()

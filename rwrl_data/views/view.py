@@ -1,24 +1,36 @@
 """What every view can do."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arguments import whole_number
-from rwrl_data.core.arrays import Array, checked_indices
-from rwrl_data.core.fetched import Fetched
+from rwrl_data.core.samples import Fetched
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import Array, checked_indices
+from rwrl_data.views.keys import KeySpace, Rng, generator
 
 Sample = TypeVar("Sample")
-Rng = np.random.Generator | int | None
 
 
 class View(abc.ABC, Generic[Sample]):
-    """A function from an index to a sample. Indices run in time order."""
+    """A function from an index to a sample. Indices run in time order.
 
-    # False if the samples may change between two reads, as they do over a store that grows.
+    `len(view)` counts the samples. `view[i]` gives one; integers, a slice or a mask give a batch,
+    in new arrays. Any view goes into `rd.batches`, `rd.mix` and PyTorch's `DataLoader`.
+
+    Attributes:
+        is_fixed: false if the samples may change between two reads, as those of a buffer do.
+
+    Example:
+        >>> view = rd.transitions(episodes)
+        >>> len(view), view[[0, -1]].reward.tolist()
+        (8, [1.0, 8.0])
+    """
+
     is_fixed = True
 
     @abc.abstractmethod
@@ -26,25 +38,81 @@ class View(abc.ABC, Generic[Sample]):
 
     @abc.abstractmethod
     def read(self, indices: Array) -> Sample:
-        """The samples at a vector of valid indices, in new C-contiguous arrays."""
+        """The batch at some indices, which are not checked. `view[indices]` checks them first.
+
+        Args:
+            indices: a vector of int64 within [0, len(view)). It may be empty.
+
+        Returns:
+            New arrays with a row for each index, or dicts and tuples of them.
+
+        Example:
+            >>> rd.transitions(episodes).read(np.array([2])).reward.tolist()
+            [4.0]
+        """
 
     @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
-        """The options and a digest of the data: all that decides the samples. JSON-safe."""
+        """All that decides the samples, by which an iterator refuses another view's state.
 
-    def draw(self, indices: Array, rng: Rng | np.random.SeedSequence) -> Sample:
-        """`read`, with the randomness of a view that has any taken from `rng`."""
+        Returns:
+            The options and a digest of the data, in JSON's types.
+
+        Example:
+            >>> rd.transitions(episodes, n_step=3).identity()["n_step"]
+            3
+        """
+
+    def draw(self, indices: Array, rng: Rng) -> Sample:
+        """`read`, with the randomness of a view that has any taken from `rng`.
+
+        Args:
+            indices: as for `read`.
+            rng: a NumPy generator or a seed. None draws one.
+
+        Returns:
+            The batch.
+
+        Example:
+            >>> pairs = rd.paired(rd.transitions(episodes))
+            >>> pairs.draw(np.arange(2), rng=0).first.reward.tolist()
+            [1.0, 2.0]
+        """
         return self.read(indices)
+
+    def sample(self, batch_size: int, *, rng: Rng = None) -> Sample:
+        """A batch drawn uniformly, with replacement.
+
+        Args:
+            batch_size: the number of samples.
+            rng: a NumPy generator or a seed. None draws one.
+
+        Returns:
+            The batch, in new arrays.
+
+        Raises:
+            ValueError: the view is empty.
+
+        Example:
+            >>> rd.transitions(episodes).sample(32, rng=0).reward.shape
+            (32,)
+        """
+        space, rng = self._space, generator(rng)
+        with space.lock:
+            keys = space.draw(whole_number("batch_size", batch_size), rng)
+            if not len(keys):
+                raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
+            return self._fetch(keys, rng)
 
     @property
     def version(self) -> int:
-        """It differs whenever the samples do."""
+        """A number that differs whenever the samples do."""
         return len(self)
 
     def __getitem__(self, key: Any) -> Sample:
-        """One sample for an integer; a batch for integers, a slice or a mask."""
-        indices = checked_indices(key, len(self), "samples")
-        batch = self.read(indices.reshape(-1))
+        with self._space.lock:
+            indices = checked_indices(key, len(self), "samples")
+            batch = self.read(indices.reshape(-1))
         if indices.ndim == 1:
             return batch
         return cast(
@@ -55,20 +123,101 @@ class View(abc.ABC, Generic[Sample]):
         """The samples at `indices`, read as one batch. PyTorch's `DataLoader` calls this."""
         if isinstance(indices, range):  # NumPy would convert it item by item.
             indices = np.arange(indices.start, indices.stop, indices.step)
-        checked = checked_indices(indices, len(self), "samples").reshape(-1)
-        return Fetched(self.read(checked), len(checked))
+        with self._space.lock:
+            checked = checked_indices(indices, len(self), "samples").reshape(-1)
+            return Fetched(self.read(checked), len(checked))
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
 
-    def sample(self, batch_size: int, *, rng: Rng = None) -> Sample:
-        """A batch drawn uniformly with replacement. `rng` is a NumPy generator or a seed."""
-        size = len(self)
-        if size == 0:
-            raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
-        count = whole_number("batch_size", batch_size)
-        # For a small batch this takes a third of the time of `integers`; its bias is size / 2^53.
-        return self.read((np.random.default_rng(rng).random(count) * size).astype(np.intp))
-
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} samples)"
+
+    # The seam between a sampler and a plan. By default a sample's key is its index.
+
+    @property
+    def _space(self) -> KeySpace:
+        return _Indices(self)
+
+    def _fetch(self, keys: Array, rng: Rng) -> Sample:
+        return self.draw(keys, rng)
+
+    @property
+    def _observed_leaves(self) -> Sequence[Leaf]:
+        """The observation's leaves as they are stored, if the samples have them as such."""
+        return ()
+
+
+class _Indices(KeySpace):
+    def __init__(self, view: View[Any]) -> None:
+        self._view, self.is_fixed = view, view.is_fixed
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    @property
+    def version(self) -> int:
+        return self._view.version
+
+
+class KeyedView(View[Sample]):
+    """A view that chooses keys apart from fetching their samples."""
+
+    def __init__(self, space: KeySpace) -> None:
+        self._own_space, self.is_fixed = space, space.is_fixed
+
+    @abc.abstractmethod
+    def _fetch(self, keys: Array, rng: Rng) -> Sample: ...
+
+    @property
+    def _space(self) -> KeySpace:
+        return self._own_space
+
+    @property
+    def version(self) -> int:
+        return self._own_space.version
+
+    def __len__(self) -> int:
+        return len(self._own_space)
+
+    def read(self, indices: Array) -> Sample:
+        return self.draw(indices, None)
+
+    def draw(self, indices: Array, rng: Rng) -> Sample:
+        space = self._own_space
+        with space.lock:
+            return self._fetch(space.at(indices), rng)
+
+
+class Transformed(KeyedView[Any]):
+    """Another view's samples, after `transform(batch, rng)`. `step` names that for saved states."""
+
+    def __init__(
+        self,
+        inner: View[Any],
+        transform: Callable[[Any, np.random.Generator], Any],
+        step: dict[str, Any],
+    ) -> None:
+        super().__init__(inner._space)
+        self.inner, self.transform, self._step = inner, transform, step
+
+    def identity(self) -> dict[str, Any]:
+        inner = self.inner.identity()
+        return {**inner, "augmentations": [*inner.get("augmentations", []), self._step]}
+
+    def _fetch(self, keys: Array, rng: Rng) -> Any:
+        rng = generator(rng)
+        return self.transform(self.inner._fetch(keys, rng), rng)
+
+    @property
+    def _observed_leaves(self) -> Sequence[Leaf]:
+        return self.inner._observed_leaves
+
+
+def checked_view(view: object) -> View[Any]:
+    if not isinstance(view, View):
+        raise TypeError(
+            f"Expected a view, not a {type(view).__name__}. "
+            "Make one with rd.transitions(episodes) or rd.windows(episodes, length)."
+        )
+    return view

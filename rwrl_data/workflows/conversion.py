@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from rwrl_data.formats.d4rl import HDF5_SUFFIXES
+from rwrl_data.formats.d4rl.reading import HDF5_SUFFIXES
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.published import names_of_folder
-from rwrl_data.formats.saving import even_counts, write_dataset
+from rwrl_data.formats.rwrl.published import names_of_folder
+from rwrl_data.formats.rwrl.writing import even_counts, write_dataset
 
 
 def convert(
@@ -25,7 +25,7 @@ def convert(
     if dataset.files and (names := names_of_folder(dataset.files[0].parent)):
         metadata.setdefault("environment", names)  # The new place may not tell it.
     if target.name.lower().endswith(HDF5_SUFFIXES):
-        from rwrl_data.formats.d4rl_writing import write_d4rl
+        from rwrl_data.formats.d4rl.writing import write_d4rl
 
         if num_shards is not None or compress or not target.is_local:
             raise ValueError("HDF5 is written as one plain, local file.")

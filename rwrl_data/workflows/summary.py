@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import TEXT, Array
-from rwrl_data.core.episode import Ending
-from rwrl_data.core.json_values import to_json
-from rwrl_data.core.layout import Layout
 from rwrl_data.core.statistics import statistics
 from rwrl_data.formats.dataset import Dataset
+from rwrl_data.store.catalog import Ending
+from rwrl_data.store.layout import Layout
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.json_values import to_json
 
 
 @dataclasses.dataclass(frozen=True)

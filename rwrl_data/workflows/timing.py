@@ -5,14 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from rwrl_data.core.arguments import real_number, whole_number
-from rwrl_data.core.arrays import TEXT
 from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.sharded import ShardedDataset
+from rwrl_data.formats.tfrecord.sharded import ShardedDataset
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.order import Order
 from rwrl_data.loading.stream import Stream
-from rwrl_data.views.transitions import transitions
+from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.arrays import TEXT
+from rwrl_data.views.steps import transitions
 
 _STREAM_BYTES = 10**9
 
@@ -52,13 +52,13 @@ def time_dataset(
         "rd.batches": lambda flat: batches(transitions(episodes, flat=flat), batch_size)
     }
     if isinstance(dataset, ShardedDataset) and not dataset.on_fault:
-        order = Order.checked(batch_size, 0, True, None, (0, 1), False)
+        order = Order(batch_size)
         ways["rd.stream"] = lambda flat: Stream(
-            dataset, functools.partial(transitions, flat=flat), order, _STREAM_BYTES, False
+            dataset, functools.partial(transitions, flat=flat), order, _STREAM_BYTES
         )
     if tensorflow:
-        from rwrl_data.pipelines.source import graph_streams
-        from rwrl_data.pipelines.transitions import tf_dataset
+        from rwrl_data.pipelines.tfdata.datasets import tf_dataset
+        from rwrl_data.pipelines.tfdata.source import graph_streams
 
         source = dataset if graph_streams(dataset) and dataset.files[0].is_local else episodes
         ways["rd.tf_dataset"] = lambda flat: tf_dataset(source, batch_size, flat=flat)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rwrl_data.core import nests
-from rwrl_data.core.arrays import Array
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.layout import DISCOUNT
-from rwrl_data.core.packing import RawEpisode
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.shard_names import missing_shards
+from rwrl_data.formats.tfrecord.shard_names import missing_shards
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import DISCOUNT
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError
 
 
 def validate(path: PathLike, report: Callable[[str], None], *, split: str | None = None) -> int:
@@ -28,7 +28,7 @@ def validate(path: PathLike, report: Callable[[str], None], *, split: str | None
             count += 1
             for cause in _faulty_values(episode):
                 report(f"{place}: {cause}")
-        for oddity in dataset.oddities():
+        for oddity in dataset.tolerated_faults():
             report(oddity)
     except DataError as error:
         report(f"{error} The rest was not checked.")

@@ -46,7 +46,7 @@ def test_an_error_is_one_line(tmp_path, capsys, command):
 def test_long_work_shows_a_bar_on_a_terminal_alone():
     code = """
 import time
-from rwrl_data.core.progress import progress
+from rwrl_data.support.progress import progress
 with progress("Reading", 2) as bar:
     time.sleep(1.1), bar.update()
 """

@@ -3,14 +3,14 @@ import numpy as np
 import pytest
 
 import rwrl_data as rd
-from rwrl_data.core.display import episodes_html, number
+from rwrl_data.core.display import number
 from tests import support
 
 MARKUP = "<img src=x>\"'&amp;$x$</td>"
 
 
 def parsed(episodes):
-    return lxml.html.fromstring(episodes_html(episodes).encode().decode())
+    return lxml.html.fromstring(episodes._repr_html_().encode().decode())
 
 
 def rows(episodes):
@@ -28,7 +28,7 @@ def test_it_shows_sizes_returns_the_spec_and_each_episode():
 
 def test_notebooks_find_it():
     episodes = support.counters(3)
-    assert episodes._repr_html_() == episodes_html(episodes)
+    assert episodes._repr_html_().startswith("<div")
 
 
 def test_users_text_stays_text():
@@ -44,7 +44,7 @@ def test_its_size_is_bounded():
     observation = {f"leaf{n}": [0, 1] for n in range(200)}
     episode = rd.Episode(observation, [0], [1], [1], info={"note": "x" * 10_000})
     episodes = rd.Episodes.from_episodes([episode] * 100)
-    assert len(episodes_html(episodes)) < 15_000
+    assert len(episodes._repr_html_()) < 15_000
     assert ["and 163 more"] in rows(episodes)
     assert rows(episodes)[-1][0] == "99"
 

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rwrl_data as rd
-from rwrl_data.core.returns import discounted_sums
 from tests.support import assert_same_episodes, counter, counters, random_episodes
 
 GOOD = {
@@ -125,14 +124,3 @@ def test_joined_sets_keep_only_the_metadata_they_agree_on():
     first = rd.Episodes.from_episodes([counter(0, 1)], metadata={"gamma": 0.9, "a": {"b": [1]}})
     second = rd.Episodes.from_episodes([counter(0, 1)], metadata={"gamma": 0.5, "a": {"b": [1]}})
     assert (first + second).metadata == {"a": {"b": [1]}}
-
-
-@pytest.mark.parametrize("size", [1, 31, 32, 33, 1025, 40_000])
-def test_discounted_sums_match_a_loop_and_keep_a_nan_in_its_episode(size):
-    rng = np.random.default_rng(size)
-    rewards, is_last = rng.normal(size=size), rng.random(size) < 0.002
-    rewards[size // 2] = np.nan
-    expected, total = np.empty(size), 0.0
-    for t in reversed(range(size)):
-        expected[t] = total = rewards[t] + (0 if is_last[t] else 0.999 * total)
-    np.testing.assert_allclose(discounted_sums(rewards, is_last, 0.999), expected, atol=1e-9)

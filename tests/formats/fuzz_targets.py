@@ -11,14 +11,14 @@ from pathlib import Path
 from fsspec.implementations.memory import MemoryFileSystem
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.errors import DataError
-from rwrl_data.core.json_values import to_json
-from rwrl_data.core.packing import Packer
-from rwrl_data.formats.example import decode_example, encode_example
 from rwrl_data.formats.files import Location
-from rwrl_data.formats.manifest import MANIFEST, Manifest
-from rwrl_data.formats.rwrl_record import RecordCodec
-from rwrl_data.formats.tfrecord import RecordFile, write_record
+from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
+from rwrl_data.formats.rwrl.record import RecordCodec
+from rwrl_data.formats.tfrecord.example import decode_example, encode_example
+from rwrl_data.formats.tfrecord.records import RecordFile, write_record
+from rwrl_data.store.packing import Packer
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.json_values import to_json
 
 STORED = Path(__file__).parents[1] / "stored"
 _FILE = Location(MemoryFileSystem(), "/fuzzed")
@@ -82,7 +82,7 @@ def _use(codec, features, entry):
     leaves, entry = codec.decode(features, entry)
     packer = Packer(codec.layout)
     packer.append(leaves, entry)
-    assert len(Episodes(*packer.finish())[0]) == entry.length
+    assert len(Episodes(packer.finish())[0]) == entry.length
 
 
 # Each target, and the sound inputs from which mutation starts.

@@ -18,10 +18,10 @@ import dm_env
 import numpy as np
 
 import rwrl_data as rd
-from rwrl_data.core import atomic
 from rwrl_data.formats.opening import open_dataset
+from rwrl_data.support import atomic
 from rwrl_data.workflows.conversion import convert
-from rwrl_data.workflows.recording import record
+from rwrl_data.workflows.rollouts.recording import record
 from tests.support import counter
 
 _KILLED, _FAILED = 77, 78

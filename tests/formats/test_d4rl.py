@@ -95,7 +95,7 @@ def test_episodes_dont_depend_on_how_much_is_read_at_once(monkeypatch, read_byte
     )
     arrays = {"observations": values, "next_observations": values + 1, "actions": values}
     expected = rd.Episodes.from_arrays(values, values, values, values + 1, terminals, timeouts)
-    monkeypatch.setattr("rwrl_data.formats.d4rl._CACHED_BYTES", read_bytes)
+    monkeypatch.setattr("rwrl_data.formats.d4rl.reading._CACHED_BYTES", read_bytes)
     found = rd.load({**arrays, "rewards": values, "terminals": terminals, "timeouts": timeouts})
     assert_same_episodes(found, expected)
 
@@ -176,7 +176,7 @@ def test_an_npz_file_is_read_piece_by_piece(tmp_path, monkeypatch, write):
         "metadata/policy": np.array("expert"),
     }
     write(tmp_path / "a.npz", **arrays)
-    monkeypatch.setattr("rwrl_data.formats.d4rl.PIECE_BYTES", 100_000)
+    monkeypatch.setattr("rwrl_data.formats.d4rl.reading.PIECE_BYTES", 100_000)
     found, expected = rd.load(tmp_path / "a.npz"), rd.load(arrays)
     assert_same_episodes(found, expected)
     assert found.metadata["policy"] == "expert" and found.metadata["weights"].shape == (3, 2)

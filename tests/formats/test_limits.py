@@ -9,8 +9,8 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.example import decode_example, encode_example
-from rwrl_data.formats.tfrecord import write_record
+from rwrl_data.formats.tfrecord.example import decode_example, encode_example
+from rwrl_data.formats.tfrecord.records import write_record
 from tests.support import counters, header, run_python
 
 BYTES, DEPTH, FEATURES, SHARDS = (

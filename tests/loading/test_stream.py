@@ -198,7 +198,7 @@ def test_large_blocks_that_share_memory_hold_their_own_episodes(tmp_path):
     lengths = [1, 999, 30, 2500] * 12
     wide = counters(*lengths).replace(observation=lambda o: np.repeat(o["x"][:, :1] + 0.1, 800, 1))
     rd.save(wide, tmp_path)
-    assert (rd.load(tmp_path).blocks[0] == wide.blocks[0]).all()
+    assert rd.load(tmp_path).fingerprint == wide.fingerprint
     expected = np.float32(counter_values(*lengths)) + np.float32(0.1)
     batches = list(rd.stream(tmp_path, 500, memory="130MB", epochs=2))
     assert all((x.observation == x.observation[:, :1]).all() for x in batches)

@@ -6,7 +6,6 @@ import pytest
 import tree
 
 import rwrl_data as rd
-from rwrl_data.core.bin_search import Grid
 from tests.support import assert_same, counter, counters, join, random_episodes
 
 
@@ -122,7 +121,9 @@ def test_the_cache_is_keyed_by_content_and_settings(tmp_path, monkeypatch):
     for _ in range(2):
         found = [rd.tokens(*case, gamma=gamma, cache=tmp_path)[:] for *case, gamma in cases]
         assert_same(found, expected)
-        monkeypatch.setattr(Grid, "find", None)  # The second round must encode nothing.
+        monkeypatch.setattr(
+            "rwrl_data.store.kernel.host.digitize", None
+        )  # The second round must encode nothing.
     assert len(list(tmp_path.iterdir())) == len(cases)
 
 

@@ -39,7 +39,7 @@ def test_the_real_shard_goes_to_d4rl_and_keeps_its_environment(real_rwrl, tmp_pa
 
 @pytest.mark.parametrize("seed", range(8))
 def test_any_episodes_convert(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("rwrl_data.formats.d4rl_writing.PIECE_BYTES", 1000)
+    monkeypatch.setattr("rwrl_data.formats.d4rl.writing.PIECE_BYTES", 1000)
     listed = random_episodes(seed, text=False)
     rd.save(listed, tmp_path / "a")
     assert run("convert", tmp_path / "a", tmp_path / "b", "--num-shards", 3, "--compress") == 0

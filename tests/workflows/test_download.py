@@ -17,9 +17,9 @@ from fsspec.implementations.memory import MemoryFileSystem
 import rwrl_data as rd
 from rwrl_data.cli import download as command
 from rwrl_data.formats.files import Location
-from rwrl_data.formats.published import find_folder
-from rwrl_data.workflows import published_sets, transfer
-from rwrl_data.workflows.download import _alone_in, download
+from rwrl_data.formats.rwrl.published import find_folder
+from rwrl_data.workflows.download import published_sets, transfer
+from rwrl_data.workflows.download.fetching import _alone_in, download
 from tests.support import RangeHandler, assert_same_episodes, counter, counters, http_server
 
 SET = "combined_challenge_none/cartpole/swingup/1_percent"

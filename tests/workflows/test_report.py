@@ -9,12 +9,12 @@ from matplotlib.image import imread
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.core.errors import counted
 from rwrl_data.formats import dataset as dataset_module
 from rwrl_data.formats.opening import open_dataset
-from rwrl_data.workflows.distributions import BINS, Histograms
-from rwrl_data.workflows.report import write_report
-from rwrl_data.workflows.survey import survey
+from rwrl_data.support.errors import counted
+from rwrl_data.workflows.report.distributions import BINS, Histograms
+from rwrl_data.workflows.report.page import write_report
+from rwrl_data.workflows.report.survey import survey
 from tests import support
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

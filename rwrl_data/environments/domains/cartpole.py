@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.environments.domain import (
+    Bound,
     Domain,
     Edit,
-    Limit,
     Parameter,
     below,
     default,
@@ -67,11 +67,11 @@ DOMAIN = Domain(
     combined=("pole_length", [(0.9, 1.1), (0.7, 1.7), (0.5, 2.3)]),
     safety_variables=_safety_variables,
     constraints={
-        "slider_pos_constraint": Limit(
+        "slider_pos_constraint": Bound(
             "slider_pos_constraint", lambda v, limit: limit[0] < v["slider_pos"] < limit[1]
         ),
         "slider_accel_constraint": below("slider_accel_constraint", "slider_accel"),
-        "balance_velocity_constraint": Limit("balance_velocity_constraint", _slow_near_the_top),
+        "balance_velocity_constraint": Bound("balance_velocity_constraint", _slow_near_the_top),
     },
     limits=_limits,
     timing_options=("n_sub_steps", "control_timestep"),

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.environments.domain import (
+    Bound,
     Domain,
     Edit,
-    Limit,
     Parameter,
     below,
     named,
@@ -53,7 +53,7 @@ DOMAIN = Domain(
     combined=("lower_arm_length", [(0.1, 0.25)] * 3),
     safety_variables=_safety_variables,
     constraints={
-        "joint_angle_constraint": Limit("joint_angle_constraint", _joints_within),
+        "joint_angle_constraint": Bound("joint_angle_constraint", _joints_within),
         "joint_velocity_constraint": below("joint_velocity_constraint", "joint_vels"),
         "joint_accel_constraint": below("joint_accel_constraint", "joint_accels"),
         "grasp_force_constraint": below("grasp_force_constraint", "grasp_force"),

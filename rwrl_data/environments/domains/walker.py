@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.environments.domain import (
+    Bound,
     Domain,
     Edit,
-    Limit,
     Parameter,
     above,
     below,
@@ -71,7 +71,7 @@ DOMAIN = Domain(
     combined=("thigh_length", [(0.225, 0.25), (0.225, 0.4), (0.225, 0.55)]),
     safety_variables=_safety_variables,
     constraints={
-        "joint_angle_constraint": Limit("joint_pos_constraint", _some_joint_within),
+        "joint_angle_constraint": Bound("joint_pos_constraint", _some_joint_within),
         "joint_velocity_constraint": below("joint_velocity_constraint", "joint_vels"),
         "dangerous_fall_constraint": above("dangerous_fall_constraint", "torso_forwards"),
         "torso_upright_constraint": above("torso_upright_constraint", "z_up"),

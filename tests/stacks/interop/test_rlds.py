@@ -196,7 +196,7 @@ def test_missing_or_short_field(tmp_path, shortened):
 def test_flag_inside_an_episode_is_an_oddity(tmp_path):
     odd = episode(4)
     odd["steps"][1]["is_last"] = True
-    [found] = open_dataset(write(tmp_path, {"train": [odd, episode(2)]})).oddities()
+    [found] = open_dataset(write(tmp_path, {"train": [odd, episode(2)]})).tolerated_faults()
     assert found.endswith("record 0: 'is_last' is set inside the episode, in row 1.")
 
 

@@ -1,0 +1,69 @@
+"""Sets of episodes as one, with a presence mask for each extra that only some have."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rwrl_data.core.presence import mask_path
+from rwrl_data.store.allocation import allocate
+from rwrl_data.store.catalog import Catalog
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout, Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, blank
+
+
+def concatenate(stores: Sequence[EpisodeStore]) -> EpisodeStore:
+    """A copy of all their episodes, in order."""
+    layout = _common_layout([store.layout for store in stores])
+    slabs, start = allocate(layout, sum(store.num_rows for store in stores)), 0
+    for store in stores:
+        _copy_rows(store, layout, [slab[start : start + store.num_rows] for slab in slabs])
+        start += store.num_rows
+    catalog = Catalog.of(entry for store in stores for entry in store.catalog.entries())
+    return EpisodeStore(layout, slabs, catalog)
+
+
+def _common_layout(layouts: Sequence[Layout]) -> Layout:
+    leaves = {leaf.path: leaf for layout in reversed(layouts) for leaf in layout.leaves}
+    required = [leaf for leaf in layouts[0].leaves if leaf.path[0] != "extras"]
+    for number, layout in enumerate(layouts):
+        expected = Layout([*required, *(leaves[leaf.path] for leaf in layout.under("extras"))])
+        if difference := expected.difference(layout):
+            which = "the second set" if len(layouts) == 2 else f"set {number}"
+            raise ValueError(f"Can't join episodes: in {which}, {difference}.")
+    masks = {mask_path(path) for path in leaves}
+    for path in sorted(p for p in leaves if any(p not in layout.columns for layout in layouts)):
+        if path in masks and leaves[path].dtype == bool:
+            continue  # A mask needs no mask.
+        mask = Leaf(mask_path(path), (), np.dtype(bool), per_observation=False)
+        if leaves.setdefault(mask.path, mask) != mask:
+            raise ValueError(
+                f"Can't join episodes: not every set has {nests.path_name(path)!r}, and the "
+                f"name of its mask, {mask.name!r}, is taken. Rename one of them."
+            )
+    nests.unflatten(leaves.items())  # Refuses a name that is a value here and a dict there.
+    return Layout(leaves.values())
+
+
+def _copy_rows(store: EpisodeStore, layout: Layout, slabs: Sequence[Array]) -> None:
+    own, catalog, given = store.layout, store.catalog, store.compact_slabs()
+    if own == layout:
+        for slab, rows in zip(slabs, given, strict=True):
+            slab[...] = rows
+        return
+    present = {mask_path(path) for path in own.columns}
+    for leaf in layout.leaves:
+        rows = layout.view(slabs, leaf)
+        if leaf.path in own.columns:
+            rows[...] = own.view(given, leaf)
+        elif leaf.per_observation and not catalog.has_final_observation.all():
+            raise ValueError(
+                f"Can't join episodes: {leaf.name!r} has T + 1 rows, which episodes without "
+                "their final observation can't hold."
+            )
+        else:
+            rows[...] = blank(leaf.dtype)
+            if leaf.dtype == bool and leaf.path in present:
+                rows[...] = True
+                rows[catalog.row_offsets[1:] - 1] = False

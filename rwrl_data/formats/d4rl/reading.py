@@ -1,0 +1,204 @@
+"""D4RL: arrays with one row for each step, in HDF5, in an npz file or in a dict."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.formats.d4rl.array_files import hdf5_arrays, npz_arrays
+from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
+from rwrl_data.formats.decoded import wrap_errors
+from rwrl_data.formats.files import Location
+from rwrl_data.store.catalog import Ending, Entry, RawEpisode
+from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array, as_array, rows_differ
+from rwrl_data.support.errors import DataError, counted
+from rwrl_data.support.nests import Path
+from rwrl_data.support.progress import progress
+
+HDF5_SUFFIXES = (".hdf5", ".h5")
+
+_REQUIRED = ("observations", "actions", "rewards", "terminals")
+_SCALARS = ("rewards", "terminals", "timeouts")
+_FIELDS = {
+    "observations": "observation",
+    "actions": "action",
+    "next_observations": "next",
+    "infos": "extras",
+}
+_LIKE_TIMEOUTS = {"timeout", "time_outs", "truncated", "truncateds", "truncation", "truncations"}
+_CACHED_BYTES = 2**21
+
+Opener = Callable[[], contextlib.AbstractContextManager[Mapping[str, Any]]]
+
+
+def find(given: Location) -> "D4rl | None":
+    if given.name.lower().endswith(HDF5_SUFFIXES):
+        return D4rl(str(given), lambda: hdf5_arrays(given), [given])
+    if given.name.lower().endswith(".npz"):
+        return D4rl(str(given), lambda: npz_arrays(given), [given])
+    return None
+
+
+def from_dict(arrays: Mapping[str, Any]) -> "D4rl":
+    flat = {"/".join(path): value for path, value in nests.flatten(arrays).items()}
+    converted = {key: as_array(value, key) for key, value in flat.items()}
+    return D4rl("The dict", lambda: contextlib.nullcontext(converted), [])
+
+
+class D4rl(Dataset):
+    """Episodes end at a terminal, a timeout, and where a next observation isn't the next row's."""
+
+    format = "D4RL"
+
+    def __init__(self, name: str, opener: Opener, files: Sequence[Location]) -> None:
+        self._name, self._opener, self.files = name, opener, files
+        self._wrong_flags: set[tuple[str, int]] = set()
+        with self._opened() as arrays:
+            self._rows = self._count_rows(arrays)
+            self._paths = {key: path for key in arrays if (path := self._path(key, arrays[key]))}
+            for key in [key for key in self._paths if key.startswith("infos/")]:
+                if self._paths.get(key.removeprefix("infos/")) == self._paths[key]:
+                    self._paths[key] = ("extras", *key.split("/"))
+            rest = (
+                (key.removeprefix("metadata/"), x)
+                for key, x in arrays.items()
+                if key not in self._paths
+            )
+            self.metadata = nests.unflatten((tuple(k.split("/")), _value(x, k)) for k, x in rest)
+            self.layout = self._layout(
+                {p: as_array(arrays[k][:1], k) for k, p in self._paths.items()}
+            )
+            if arrays["rewards"].dtype == np.float64:
+                self.losses = ("The float64 rewards are rounded to float32.",)
+
+    def expected_rows(self) -> int:
+        return self._rows + self._rows // 8
+
+    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
+        for first_row, columns, ending in self._runs():
+            steps, has_final = len(columns[REWARD]), False
+            leaves = {**columns, DISCOUNT: np.ones(steps, np.float32)}
+            leaves[DISCOUNT][-1] = ending != Ending.TERMINATED
+            for path in [path for path in columns if path[0] == "next"]:
+                own, has_final = ("observation", *path[1:]), True
+                leaves[own] = np.concatenate([leaves[own], leaves.pop(path)[-1:]])
+            place = f"{self._name}, the episode from row {first_row}"
+            yield place, (leaves, Entry(steps, ending, has_final_observation=has_final))
+
+    def tolerated_faults(self) -> Iterator[str]:
+        for first_row, columns, ending in self._runs():
+            row = first_row + len(columns[REWARD]) - 1
+            if ending == Ending.UNFINISHED and row < self._rows - 1:
+                yield (
+                    f"{self._name}, row {row}: the next observation isn't the next row's, but no "
+                    "terminal or timeout is flagged. A new episode is taken to start after it."
+                )
+
+    def _runs(self) -> Iterator[tuple[int, dict[Path, Array], Ending]]:
+        """Each episode's first row, its rows of each array, and its ending."""
+        with self._opened() as arrays, progress("Reading", self._rows, unit=" steps") as bar:
+            # Compressed chunks are dear to read twice; plain rows are best handled in the cache.
+            is_packed = any(getattr(arrays[key], "compression", None) for key in self._paths)
+            size = max((PIECE_BYTES if is_packed else _CACHED_BYTES) // self.layout.row_bytes, 2)
+            start = 0
+            while start < self._rows:
+                columns = {
+                    p: as_array(arrays[k][start : start + size], k) for k, p in self._paths.items()
+                }
+                terminals, timeouts = (self._flags(columns, name, start) for name in _SCALARS[1:])
+                columns[REWARD] = columns[REWARD].reshape(-1).astype(np.float32, copy=False)
+                ends = terminals | timeouts
+                ends[-1] |= start + size >= self._rows
+                for path in [path for path in columns if path[0] == "next"]:
+                    own = columns[("observation", *path[1:])]
+                    narrower = min(own.dtype, columns[path].dtype, key=lambda x: x.itemsize)
+                    pair = (x.astype(narrower, copy=False) for x in (columns[path][:-1], own[1:]))
+                    ends[:-1] |= rows_differ(*pair)
+                    columns[path] = columns[path].astype(own.dtype, copy=False)
+                done = 0
+                for last in np.flatnonzero(ends).tolist():
+                    ending = Ending.TRUNCATED if timeouts[last] else Ending.UNFINISHED
+                    rows = {path: array[done : last + 1] for path, array in columns.items()}
+                    yield start + done, rows, Ending.TERMINATED if terminals[last] else ending
+                    done = last + 1
+                start += done
+                bar.update(done)
+                if done < size * 0.9:  # Most of an unended episode would be read again.
+                    size *= 2
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Mapping[str, Any]]:
+        unreadable = f"{self._name} can't be read as D4RL data"
+        with wrap_errors(unreadable, DataError, FileNotFoundError), self._opener() as arrays:
+            yield arrays
+
+    def _count_rows(self, arrays: Mapping[str, Any]) -> int:
+        fields = {key.split("/")[0] for key in arrays}
+        for name in _REQUIRED:
+            if name not in (arrays if name in _SCALARS else fields):
+                raise DataError(
+                    f"{self._name} has no {name!r}, so it is no D4RL data. "
+                    f"Its keys are: {', '.join(sorted(fields)[:20]) or 'none'}."
+                )
+        for name in sorted(fields & _LIKE_TIMEOUTS) if "timeouts" not in arrays else ():
+            raise DataError(f"{self._name} has {name!r}, but time limits need the key 'timeouts'.")
+        for name in _SCALARS:
+            if name in arrays and (
+                not arrays[name].shape or arrays[name].shape[1:] not in ((), (1,))
+            ):
+                raise DataError(
+                    f"{self._name}: {name!r} must be [N] or [N, 1], not {list(arrays[name].shape)}."
+                )
+        return int(arrays["rewards"].shape[0])
+
+    def _path(self, key: str, array: Any) -> Path | None:
+        """Where an array of steps goes; None for one that is about the whole set."""
+        field, *rest = key.split("/")
+        has_rows = array.shape[:1] == (self._rows,)
+        if not has_rows and (field in _FIELDS or key in _SCALARS):
+            found = counted(array.shape[0], "row") if array.shape else "no rows"
+            raise DataError(f"{self._name}: {key!r} has {found}, but 'rewards' has {self._rows:,}.")
+        if key in _SCALARS:
+            return REWARD if key == "rewards" else (key,)
+        if field in _FIELDS and key != "infos":
+            return (_FIELDS[field], *rest)
+        return ("extras", field, *rest) if has_rows and field != "metadata" else None
+
+    def _layout(self, examples: Mapping[Path, Array]) -> Layout:
+        own, following = (
+            {p[1:]: (x.shape, x.dtype.kind) for p, x in examples.items() if p[0] == f}
+            for f in ("observation", "next")
+        )
+        if following and following != own:
+            raise DataError(
+                f"{self._name}: 'next_observations' and 'observations' differ in shape or kind."
+            )
+        leaves = [
+            Leaf(path, x.shape[1:], x.dtype, per_observation=path[0] == "observation")
+            for path, x in examples.items()
+            if path[0] in ("observation", "action", "extras")
+        ]
+        return Layout([*leaves, *(Leaf(p, (), np.dtype("f4"), False) for p in (REWARD, DISCOUNT))])
+
+    def _flags(self, columns: dict[Path, Array], name: str, start: int) -> Array:
+        values = columns.pop((name,), np.zeros(len(columns[REWARD]), bool)).reshape(-1)
+        wrong = np.flatnonzero((values != 0) & (values != 1))
+        for row in wrong.tolist():
+            if (name, start + row) not in self._wrong_flags:  # A row may be read more than once.
+                error = DataError(
+                    f"{self._name}, row {start + row}: {name!r} is {values[row]}, not 0 or 1."
+                )
+                error.records_lost = 0
+                self.fault(error)
+                self._wrong_flags.add((name, start + row))
+        flags: Array = values != 0
+        return flags
+
+
+def _value(array: Any, key: str) -> Any:
+    """A scalar as a Python value, and anything else as an array."""
+    values = as_array(array[()], key)
+    return values.item() if values.ndim == 0 else values

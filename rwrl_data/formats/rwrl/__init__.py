@@ -1,0 +1,1 @@
+"""RWRL shards: the published ones, and ours with their manifest."""

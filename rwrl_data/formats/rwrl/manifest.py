@@ -1,0 +1,137 @@
+"""rwrl_data.json: what the shards beside it can't say themselves."""
+
+import dataclasses
+import itertools
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.formats.files import Location
+from rwrl_data.store.catalog import Ending, Entry
+from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
+from rwrl_data.support import limits, nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.documents import versioned_document
+from rwrl_data.support.json_values import from_json, parse_dtype, to_json
+
+MANIFEST = "rwrl_data.json"
+_FORMAT, _VERSION = "rwrl_data.shards", 1
+_MOST_DIMENSIONS = 63 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 31  # Beside time.
+_MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more steps.
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    """`entries` is None where the records tell it all: complete episodes without info."""
+
+    layout: Layout
+    episodes_per_shard: Sequence[int]
+    entries: Sequence[Entry] | None
+    metadata: Mapping[str, Any]
+
+    def entries_by_shard(self) -> list[Sequence[Entry] | None]:
+        bounds = itertools.pairwise(itertools.accumulate(self.episodes_per_shard, initial=0))
+        return [None if self.entries is None else self.entries[a:b] for a, b in bounds]
+
+    def encode(self) -> bytes:
+        document = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "metadata": to_json(self.metadata, "metadata"),
+            "leaves": _layout_to_json(self.layout),
+            "episodes_per_shard": list(self.episodes_per_shard),
+            "episodes": None if self.entries is None else _entries_to_json(self.entries),
+        }
+        lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
+        content = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+        self.decode(content, f"Can't save: {MANIFEST}")  # What is written must be readable.
+        return content
+
+    @classmethod
+    def decode(cls, content: bytes, name: str) -> "Manifest":
+        remedy = "Restore it from where the dataset came."
+        limits.RECORD_BYTES.check(len(content), name)
+        with versioned_document(content, name, _FORMAT, _VERSION, remedy) as document:
+            limits.SHARDS.check(len(document["episodes_per_shard"]), name)
+            counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
+            listed = document["episodes"]
+            entries = None if listed is None else _entries_from_json(listed)
+            if entries is not None and len(entries) != sum(counts):
+                raise ValueError(f"it lists {len(entries):,} episodes of {sum(counts):,}")
+            layout = _layout_from_json(document["leaves"], name)
+            return cls(layout, counts, entries, dict(from_json(document["metadata"])))
+
+    @classmethod
+    def of_folder(cls, folder: Location) -> "Manifest | None":
+        location = folder / MANIFEST
+        if not location.exists():
+            return None
+        limits.RECORD_BYTES.check(location.size(), str(location))
+        with location.open() as file:
+            return cls.decode(file.read(), str(location))
+
+
+def _layout_to_json(layout: Layout) -> list[dict[str, Any]]:
+    return [{**dataclasses.asdict(leaf), "dtype": leaf.dtype.name} for leaf in layout.leaves]
+
+
+def _layout_from_json(listed: Any, name: str) -> Layout:
+    limits.FEATURES.check(len(listed), name)
+    leaves = [
+        Leaf(
+            tuple(leaf["path"]),
+            tuple(whole_number("a dimension", size, 0) for size in leaf["shape"]),
+            parse_dtype(leaf["dtype"]),
+            bool(leaf["per_observation"]),
+        )
+        for leaf in listed
+    ]
+    for leaf in leaves:
+        limits.DEPTH.check(len(leaf.path), f"{name}: a leaf")
+        if len(leaf.shape) > _MOST_DIMENSIONS:
+            raise ValueError(f"a leaf has {len(leaf.shape):,} dimensions, more than NumPy allows")
+        if math.prod(max(size, 1) for size in leaf.shape) > _MOST_COUNTED:
+            raise ValueError(f"no record can hold a leaf of the shape {list(leaf.shape)}")
+        field = leaf.path[0] if leaf.path and all(isinstance(p, str) for p in leaf.path) else None
+        aligned = {"observation": True, "extras": leaf.per_observation}.get(field or "", False)
+        if field not in FIELDS or leaf.per_observation != aligned or leaf.path == ("extras",):
+            raise ValueError(f"no step has a leaf like {leaf.path}")
+    fields = nests.unflatten((leaf.path, leaf) for leaf in leaves)
+    for path in (REWARD, DISCOUNT):
+        if fields[path[0]] != Leaf(path, (), np.dtype(np.float32), per_observation=False):
+            raise ValueError(f"{path[0]!r} is not a float32 scalar")
+    if not {"observation", "action"} <= fields.keys():
+        raise ValueError("the observation or the action is missing")
+    layout = Layout(leaves)
+    limits.RECORD_BYTES.check(layout.row_bytes, f"{name}: one step")
+    return layout
+
+
+def _entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+    columns = {name: [getattr(entry, name) for entry in entries] for name in Entry._fields}
+    columns["info"] = [to_json(x, f"Episode {n}'s info") for n, x in enumerate(columns["info"])]
+    return columns
+
+
+def _entries_from_json(columns: Any) -> list[Entry]:
+    rows = zip(*(columns[name] for name in Entry._fields), strict=True)
+    return [
+        Entry(
+            _count("a length", length, 1),
+            Ending(ending),
+            int(np.int64(whole_number("a first step", first_step, 0))),
+            bool(has_final_observation),
+            dict(from_json(info)),
+        )
+        for length, ending, first_step, has_final_observation, info in rows
+    ]
+
+
+def _count(name: str, value: object, minimum: int) -> int:
+    count = whole_number(name, value, minimum)
+    if count > _MOST_COUNTED:
+        raise ValueError(f"{name} of {count:,} is impossible")
+    return count

@@ -1,0 +1,68 @@
+"""Reading RWRL shards."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from rwrl_data.formats.files import Location
+from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
+from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
+from rwrl_data.formats.tfrecord.example import Feature
+from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
+from rwrl_data.formats.tfrecord.sharded import FirstRecord, Shard, ShardedDataset
+from rwrl_data.store.catalog import Entry, RawEpisode
+from rwrl_data.support.errors import DataError, in_record
+from rwrl_data.support.json_values import merge_metadata
+
+_PLAUSIBLE_ROW_BYTES = 2**22
+
+
+class RwrlShards(ShardedDataset):
+    """Opening reads the manifest, or where there is none the first record."""
+
+    format = "RWRL"
+
+    def __init__(self, files: Sequence[Location], first: Callable[[], FirstRecord]) -> None:
+        self.files = files
+        manifests = {folder: Manifest.of_folder(folder) for folder in {f.parent for f in files}}
+        entries = {folder: x.entries_by_shard() for folder, x in manifests.items() if x}
+        shards = self.shards = []
+        described: list[tuple[Location, Manifest]] = []
+        for file in files:
+            shard, manifest = Shard(file, file.size()), manifests[file.parent]
+            if manifest and (number := _number_in(manifest, file)) is not None:
+                count = manifest.episodes_per_shard[number]
+                shard = Shard(file, shard.size, count, entries[file.parent][number])
+                described.append((file.parent, manifest))
+            shards.append(shard)
+        self.metadata = merge_metadata(manifest.metadata for manifest in dict(described).values())
+        self.codec = RecordCodec(described[0][1].layout) if described else _inferred_codec(first())
+        self.layout = self.codec.layout
+        for folder, manifest in dict(described).items():
+            if difference := self.layout.difference(manifest.layout):
+                raise DataError(f"{folder} differs from {described[0][0]}: {difference}.")
+        # Readers allocate by the layout, so a record must bear out a manifest's wide rows first.
+        if self.layout.row_bytes > _PLAUSIBLE_ROW_BYTES and any(x.num_episodes for x in shards):
+            name, number, features = first()
+            with in_record(name, number):
+                self.codec.stored_rows(features, count_rows(features))
+
+    def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
+        return self.codec.decode(features, entry)
+
+
+def _inferred_codec(first: FirstRecord) -> RecordCodec:
+    name, number, features = first
+    with in_record(name, number):
+        return RecordCodec.inferred(features)
+
+
+def _number_in(manifest: Manifest, file: Location) -> int | None:
+    """Which of the manifest's shards this is; None for a file of another name."""
+    name = ShardName.parse(file.name)
+    if name is None or name.stem != STEM:
+        return None
+    if name.total != len(manifest.episodes_per_shard):
+        raise DataError(
+            f"{file} is one of {name.total:,} shards, but the {MANIFEST} beside it describes "
+            f"{len(manifest.episodes_per_shard):,}. They don't belong together: move one away."
+        )
+    return name.number

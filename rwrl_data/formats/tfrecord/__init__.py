@@ -1,0 +1,1 @@
+"""TFRecord shards of `tf.train.Example`s, on which several formats rest."""

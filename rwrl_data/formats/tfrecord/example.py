@@ -1,0 +1,145 @@
+"""`tf.train.Example` without TensorFlow.
+
+A packed float list has the wire form of `bytes`. Declared so, protobuf hands over all of a
+feature's floats in one piece, which NumPy reads in place.
+"""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError
+
+from rwrl_data.formats.tfrecord.feature_count import check_feature_count
+from rwrl_data.support import limits
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError
+
+# A float32 vector, an int64 vector or a list of byte strings.
+Feature: TypeAlias = Array | list[bytes]
+
+_Field = descriptor_pb2.FieldDescriptorProto
+_FLOAT = np.dtype("<f4")
+# Protobuf builds every feature before we can count them. Up to this size that costs little.
+_SMALL_RECORD_BYTES = 2**20
+
+
+def _example_class(package: str, float_type: Any) -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name=package, package=package, syntax="proto3")
+
+    def message(name: str, *fields: tuple[str, Any], repeated: bool = False) -> Any:
+        declared = file.message_type.add(name=name)
+        for number, (field_name, kind) in enumerate(fields, start=1):
+            label = _Field.LABEL_REPEATED if repeated else _Field.LABEL_OPTIONAL
+            field = declared.field.add(name=field_name, number=number, label=label)
+            if isinstance(kind, str):
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{package}.{kind}"
+            else:
+                field.type = kind
+        return declared
+
+    message("Bytes", ("value", _Field.TYPE_BYTES), repeated=True)
+    message("Floats", ("value", float_type), repeated=True)
+    message("Integers", ("value", _Field.TYPE_INT64), repeated=True)
+    feature = message(
+        "Feature", ("strings", "Bytes"), ("floats", "Floats"), ("integers", "Integers")
+    )
+    feature.oneof_decl.add(name="kind")
+    for field in feature.field:
+        field.oneof_index = 0
+    # A list of entries has a map's wire form, and keeps its order, so output is reproducible.
+    message("Entry", ("key", _Field.TYPE_BYTES), ("value", "Feature"))
+    message("Features", ("feature", "Entry"), repeated=True)
+    message("Example", ("features", "Features"))
+    return message_factory.GetMessages([file])[f"{package}.Example"]
+
+
+_Standard = _example_class("rwrl_data_standard", _Field.TYPE_FLOAT)
+_Packed = _example_class("rwrl_data_packed", _Field.TYPE_BYTES)
+
+
+def decode_example(record: bytes) -> dict[str, Feature]:
+    """The features of a serialized example. The arrays are read-only."""
+    try:
+        if len(record) > _SMALL_RECORD_BYTES:
+            check_feature_count(record)
+        example = _Packed.FromString(record)
+        limits.FEATURES.check(len(example.features.feature), "the record")
+        features = _features(example)
+        check_key_depths(features)
+        if _known_bytes(example, features) == len(record):
+            return features
+        standard = _Standard()
+        if standard.MergeFromString(record) != len(record):  # Protobuf 3 only warns of this.
+            raise ValueError("it ends early")
+        # Unpacked floats were passed over as unknown fields. Protobuf packs them when it writes.
+        return _features(_Packed.FromString(standard.SerializeToString()))
+    except limits.LimitError:
+        raise
+    except (DecodeError, ValueError) as error:
+        raise DataError(f"this is not a tf.train.Example ({error}).") from None
+
+
+def check_key_depths(keys: Collection[str]) -> None:
+    """RWRL's keys separate their levels by ':', and RLDS's by '/'."""
+    most = limits.DEPTH.value
+    for key in keys:
+        if len(key) >= most and (depth := max(key.count(":"), key.count("/")) + 1) > most:
+            raise limits.DEPTH.error(f"the key {key[:40]!r}…", f"{depth:,}")
+
+
+def _features(example: Any) -> dict[str, Feature]:
+    return {entry.key.decode(): _values(entry.value) for entry in example.features.feature}
+
+
+def _known_bytes(example: Any, features: Mapping[str, Feature]) -> int:
+    """How much of the record these features account for."""
+    if all(getattr(values, "dtype", None) is _FLOAT for values in features.values()):
+        return _bytes_of_floats(tuple(features), tuple(map(len, features.values())))
+    example.DiscardUnknownFields()
+    return int(example.ByteSize())
+
+
+@functools.lru_cache(maxsize=1024)  # Measuring a message costs more than parsing it.
+def _bytes_of_floats(keys: tuple[str, ...], sizes: tuple[int, ...]) -> int:
+    return len(encode_example({k: np.zeros(n, _FLOAT) for k, n in zip(keys, sizes, strict=True)}))
+
+
+def _values(feature: Any) -> Feature:
+    pieces = feature.floats.value
+    if len(pieces) == 1:
+        return np.frombuffer(pieces[0], _FLOAT)
+    if feature.HasField("strings"):
+        return list(feature.strings.value)
+    if feature.HasField("integers"):
+        return np.array(feature.integers.value[:], np.int64)
+    if any(len(piece) % _FLOAT.itemsize for piece in pieces):
+        raise ValueError("a float is split")
+    return np.frombuffer(b"".join(pieces), _FLOAT)
+
+
+def encode_example(features: Mapping[str, Feature]) -> bytes:
+    example = _Packed()
+    for key, values in features.items():
+        feature = example.features.feature.add(key=key.encode()).value
+        if isinstance(values, list):
+            feature.strings.value.extend(values)
+            feature.strings.SetInParent()
+        elif values.dtype == np.int64:
+            feature.integers.value.extend(values.ravel().tolist())
+            feature.integers.SetInParent()
+        elif values.size:
+            feature.floats.value.append(values.astype(_FLOAT, copy=False).tobytes())
+        else:
+            feature.floats.SetInParent()
+    record: bytes = example.SerializeToString()
+    return record
+
+
+def kind_of(values: Feature) -> str:
+    """TensorFlow's name for this kind of feature."""
+    if isinstance(values, list):
+        return "bytes list"
+    return "int64 list" if values.dtype == np.int64 else "float list"

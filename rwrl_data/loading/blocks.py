@@ -1,0 +1,71 @@
+"""Blocks: the episodes that a stream holds and shuffles together, within its budget of memory."""
+
+import math
+import threading
+
+import numpy as np
+
+from rwrl_data.formats.tfrecord.record_index import RecordIndex
+from rwrl_data.loading.order import Order
+from rwrl_data.support.arrays import TEXT, Array
+
+# Two blocks are held at once. The rest is for batches, the record in hand and the allocator.
+_BLOCK_SHARE = 0.4
+_BATCHES_HELD = 5  # The caller's, and the one being made with its parts and temporaries.
+# Beside its values, each step has a place in the order, and each episode an entry.
+_STEP_BYTES, _EPISODE_BYTES = 24, 600
+
+
+class BlockDealer:
+    """Each epoch deals the reader's episodes, at random, into blocks of about equal size."""
+
+    def __init__(self, index: RecordIndex, order: Order, memory: int, batch_bytes: int) -> None:
+        self._order = order
+        reader, readers = order.shard
+        self._records = np.arange(reader, len(index.lengths), readers)
+        order.refuse_empty_share(len(self._records), "episodes")
+        self._sizes = _sizes(index, self._records)
+        largest, for_batches = int(self._sizes.max(initial=0)), _BATCHES_HELD * batch_bytes
+        limit = min(int(memory * _BLOCK_SHARE), (memory - for_batches) // 2)
+        if 2 * largest > limit:
+            needed = max(math.ceil(2 * largest / _BLOCK_SHARE), 4 * largest + for_batches)
+            raise ValueError(
+                f"memory is {memory:,} bytes, but episodes of {largest:,} bytes and batches of "
+                f"{batch_bytes:,} need at least {needed:,}."
+            )
+        total = int(self._sizes.sum())
+        self.most_rows = min(total, limit) // index.dataset.layout.row_bytes
+        self.blocks_per_epoch = 1 if total <= limit else math.ceil(total / (limit - largest))
+        # A gzipped shard is read from its start each time, so its records travel in runs: few
+        # enough to bound that work, and small enough to mix.
+        passed = np.cumsum(self._sizes) // max(limit // 32, 1)
+        shards = index.shard_of[self._records]
+        opens_run = (np.diff(passed, prepend=-1) != 0) | (np.diff(shards, prepend=-1) != 0)
+        self._run_of = np.cumsum(opens_run | ~index.is_gzipped[self._records]) - 1
+        self._dealt: tuple[int, Array, Array] | None = None
+
+    def block(self, number: int) -> Array:
+        """The records of a block, ascending."""
+        epoch, within = divmod(number, self.blocks_per_epoch)
+        if self._dealt is None or self._dealt[0] != epoch:
+            places = self._order.permutation(int(self._run_of.max(initial=0)) + 1, epoch)
+            dealt = np.argsort(places[self._run_of], kind="stable")
+            before = np.cumsum(self._sizes[dealt]) - self._sizes[dealt]
+            self._dealt = epoch, dealt, before * self.blocks_per_epoch // max(self._sizes.sum(), 1)
+        _, dealt, block_of = self._dealt
+        members = np.sort(dealt[slice(*np.searchsorted(block_of, [within, within + 1]))])
+        records: Array = self._records[members]
+        return records
+
+
+def _sizes(index: RecordIndex, records: Array) -> Array:
+    """What each record takes in memory, going by the longest one's rows for each byte."""
+    if not len(records):
+        return records
+    layout, lengths = index.dataset.layout, index.lengths[records]
+    [(_, entry)] = index.episodes(records[[lengths.argmax()]], threading.Event())
+    rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
+    strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
+    text = lengths + rows * strings * 64 if strings else 0
+    sizes: Array = rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text
+    return sizes

@@ -1,0 +1,92 @@
+"""What every iterator of batches can do."""
+
+import abc
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from rwrl_data.views.view import Sample
+
+_Self = TypeVar("_Self")
+
+
+class Loader(Iterator[Sample]):
+    """An iterator of NumPy batches, as `rd.batches`, `rd.stream` and `rd.mix` give one.
+
+    Batches are C-contiguous and writable, and a later one never overwrites them. Its threads end
+    when it does, when it is dropped, and at the end of a `with` block.
+
+    Example:
+        >>> with rd.batches(rd.transitions(episodes), 4) as loader:
+        ...     next(loader).reward.shape
+        (4,)
+    """
+
+    @abc.abstractmethod
+    def get_state(self) -> dict[str, Any]:
+        """The position, to save with a checkpoint.
+
+        Returns:
+            A small dict of JSON's types: counters, the options and a digest of the data. For data
+            in memory, the first call reads it all for that digest.
+
+        Example:
+            >>> loader = rd.batches(rd.transitions(episodes), 4)
+            >>> batch = next(loader)
+            >>> loader.get_state()["batches"]
+            1
+        """
+
+    @abc.abstractmethod
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved position, with the very batches that followed it.
+
+        Args:
+            state: from `get_state`. A loader made with `seed=None` takes the seed from it.
+
+        Raises:
+            ValueError: the state is of other data or other options. Nothing has then changed.
+
+        Example:
+            >>> loader = rd.batches(rd.transitions(episodes), 4)
+            >>> state, first = loader.get_state(), next(loader)
+            >>> loader.set_state(state)
+            >>> next(loader).reward.tolist() == first.reward.tolist()
+            True
+        """
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Ends the threads and frees what was read ahead. Iterating again goes on where it was.
+
+        Example:
+            >>> loader = rd.batches(rd.transitions(episodes), 5, epochs=1)
+            >>> batch = next(loader)
+            >>> loader.close()
+            >>> len(next(loader).reward)
+            3
+        """
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def check_state(state: object, expected: Mapping[str, Any], counters: tuple[str, ...]) -> list[int]:
+    """Refuses a state of other data or options, and returns its counters."""
+    if not isinstance(state, Mapping) or not {"algorithm", *counters} <= state.keys():
+        raise ValueError("This is not what get_state() of such an iterator returned.")
+    for name, value in expected.items():
+        if state.get(name) == value:
+            continue
+        if name == "data":
+            raise ValueError("The state was saved on other data, so it can't be resumed exactly.")
+        raise ValueError(
+            f"The state was saved with {name}={state.get(name)!r}, but this iterator has "
+            f"{name}={value!r}, so it can't be resumed exactly."
+        )
+    for name in counters:
+        if type(state[name]) is not int or state[name] < 0:
+            raise ValueError(f"The state is damaged: its {name} is {state[name]!r}.")
+    return [state[name] for name in counters]

@@ -1,0 +1,1 @@
+"""Samples through a Reverb table."""

@@ -1,0 +1,1 @@
+"""Samples as a pure tf.data graph."""

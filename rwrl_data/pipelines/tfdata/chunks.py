@@ -1,0 +1,115 @@
+"""From a source to shuffled chunks of samples: the engine's sampler, plan and gather as a graph."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.formats.rwrl.reading import RwrlShards
+from rwrl_data.loading.order import Order
+from rwrl_data.pipelines.tfdata.backend import TENSORFLOW
+from rwrl_data.pipelines.tfdata.budget import Budget
+from rwrl_data.pipelines.tfdata.graph import traced
+from rwrl_data.pipelines.tfdata.parsing import Block
+from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed, units
+from rwrl_data.pipelines.tfdata.shard_blocks import shard_blocks
+from rwrl_data.store import kernel
+from rwrl_data.store.allocation import ALIGNMENT
+from rwrl_data.store.backend import Tensor
+from rwrl_data.store.fixed import EpisodeIndex, EpisodeStore, FixedStore
+from rwrl_data.store.layout import Layout
+from rwrl_data.store.store import Runs
+from rwrl_data.support.arrays import TEXT, Array, text_bytes
+from rwrl_data.support.errors import warn
+from rwrl_data.views.options import Fields, SampleOptions
+from rwrl_data.views.plans import Span
+from rwrl_data.views.reader import SampleReader
+
+
+class Chunks(NamedTuple):
+    """All samples of all epochs, in batches of up to `size`, whichever is the fastest to gather."""
+
+    dataset: tf.data.Dataset
+    size: int
+
+
+def chunks(
+    source: Episodes | RwrlShards,
+    options: SampleOptions,
+    span: Span,
+    order: Order,
+    budget: Budget,
+    arrange: Callable[[Any], Any] = lambda samples: samples,
+) -> Chunks:
+    """`arrange` gives a chunk its final structure."""
+    is_parsed = isinstance(source, RwrlShards)
+    layout = Layout(Fields(source.layout, options).leaves) if is_parsed else source.layout
+    reader, rule = SampleReader(layout, options, span), span.starts
+    chunk_size = budget.chunk_size(reader.sample_bytes)
+
+    def store_of(block: Block) -> FixedStore:
+        store = FixedStore(TENSORFLOW, layout, block.slabs, block.index)
+        if "return_to_go" in reader.fields.computed_extras:
+            store.returns_by_step(options.gamma)  # Once for the block, not for each chunk.
+        return store
+
+    def cut(store: FixedStore, seed: Tensor) -> tf.data.Dataset:
+        counts = rule.counts(TENSORFLOW, store.transition_counts)
+        samples, size = Runs.of(TENSORFLOW, counts), tf.cast(tf.reduce_sum(counts), tf.int32)
+        picks = permutation(size, seed) if order.shuffle else tf.range(size)
+
+        @traced
+        def chunk(start: Tensor) -> Any:
+            indices = tf.cast(picks[start : start + chunk_size], tf.int64)
+            places = store.places_in(*rule.locate(TENSORFLOW, samples, indices))
+            return arrange(reader.read(store, places))
+
+        return tf.data.Dataset.range(0, tf.cast(size, tf.int64), chunk_size).map(chunk)
+
+    if isinstance(source, RwrlShards):
+        blocks, per_block = shard_blocks(source, reader, order, budget)
+        dataset = blocks.flat_map(traced(lambda block, seed: cut(store_of(block), seed)))
+        return Chunks(dataset, min(chunk_size, per_block))
+    mine = np.arange(order.shard[0], len(source), order.shard[1])
+    share = episode_store(source).select(mine)
+    count = int(rule.counts(kernel.host, share.transition_counts).sum())
+    order.refuse_empty_share(count, span.noun)
+    with tf.init_scope(), tf.device("CPU"):
+        whole = store_of(_block_in_memory(share, mine, reader, budget))
+    seed = root_seed(order)
+    dataset = units(order, 1).flat_map(traced(lambda epoch: cut(whole, derive(seed, epoch))))
+    return Chunks(dataset, min(chunk_size, count))
+
+
+def _block_in_memory(
+    store: EpisodeStore, numbers: Array, reader: SampleReader, budget: Budget
+) -> Block:
+    """The store's own memory as tensors. Only what TensorFlow can't share is copied."""
+    needed = {store.layout.columns[leaf.path].slab for leaf in reader.fields.leaves}
+    slabs = [store.slabs[number] for number in needed]
+    copied = sum(x[:1].nbytes for x in slabs if not _is_shareable(x)) * store.num_rows
+    if any(x.dtype != TEXT and x.ctypes.data % ALIGNMENT for x in slabs):  # As after unpickling.
+        store, copied = store.copy(), store.num_rows * store.layout.row_bytes
+    if copied > budget.bytes:
+        warn(
+            f"TensorFlow needs a copy of {copied:,} bytes of these episodes, which is past "
+            f"memory={budget.memory!r}. Save them with rd.save, and pass the folder."
+        )
+    tensors = tuple(
+        _tensor(x) if number in needed else None for number, x in enumerate(store.slabs)
+    )
+    return Block(EpisodeIndex(*map(tf.constant, store.index._replace(numbers=numbers))), tensors)
+
+
+def _is_shareable(slab: Array) -> bool:
+    return slab.size > 0 and slab.dtype.kind in "iuf" and slab.flags.writeable
+
+
+def _tensor(slab: Array) -> Tensor:
+    if slab.dtype == TEXT:
+        return tf.constant(text_bytes(slab), tf.string, shape=slab.shape)
+    if _is_shareable(slab):
+        return tf.experimental.dlpack.from_dlpack(slab.__dlpack__())
+    return tf.constant(slab)

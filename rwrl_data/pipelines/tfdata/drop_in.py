@@ -1,0 +1,107 @@
+"""Single SARSA samples in the shapes of the RL Unplugged loader, which `batch` need not make."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from rwrl_data.core.samples import Transition
+from rwrl_data.formats.files import Location
+from rwrl_data.loading.order import Order
+from rwrl_data.pipelines.tfdata.budget import Budget
+from rwrl_data.pipelines.tfdata.chunks import chunks
+from rwrl_data.pipelines.tfdata.graph import (
+    Wrapped,
+    cut_evenly,
+    rebatch,
+    traced,
+    unbatch,
+)
+from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
+from rwrl_data.pipelines.tfdata.source import open_source
+from rwrl_data.pipelines.tfdata.vectorising import Vectorised, vectorise
+from rwrl_data.support.nests import Nest
+from rwrl_data.views.options import SampleOptions
+from rwrl_data.views.plans import TransitionSpan
+
+_ASSUMED_BATCH_SIZE = 512  # Only for the size of the blocks.
+
+
+def sarsa_dataset(
+    folder: Location, budget: Budget, seed: int | None, **options: Any
+) -> tf.data.Dataset:
+    """Endless and shuffled. `options` are those of `open_dataset`."""
+    order, source = Order(_ASSUMED_BATCH_SIZE, seed), open_source(folder, **options)
+    sarsa = SampleOptions(extras="next_action")
+    samples = chunks(source, sarsa, TransitionSpan(), order, budget, as_replay_sample(_as_sarsa))
+    return SingleSamples(samples.dataset, max(samples.size, 2), budget)
+
+
+def _as_sarsa(transition: Transition) -> tuple[Nest, ...]:
+    sarsa = (*transition[:5], transition.extras["next_action"])
+    return tuple(tf.nest.map_structure(lambda x: x[:, None] if x.shape.rank == 1 else x, sarsa))
+
+
+class SingleSamples(Wrapped):
+    """An endless dataset of single samples, whose methods work on whole chunks where they can.
+
+    Each gives what TensorFlow's own would. A function is vectorised for chunks of one fixed size,
+    so a filter only marks rows, and they are taken out last.
+
+    Args:
+        chunked: the samples in chunks of any size.
+        marked: the same as (chunk of `size` samples, mask of those to keep or None).
+    """
+
+    def __init__(
+        self, chunked: tf.data.Dataset, size: int, budget: Budget, marked: Any = None
+    ) -> None:
+        self._chunked, self._size, self._budget, self._marked = chunked, size, budget, marked
+        super().__init__(unbatch(chunked.prefetch(2)))
+
+    def map(self, map_func: Any, *more: Any, **named: Any) -> Any:
+        function = self._vectorise(map_func)
+        if function is None:
+            return super().map(map_func, *more, **named)
+        return self._then(lambda chunk, keep: (function(chunk), keep))
+
+    def filter(self, predicate: Any, *more: Any, **named: Any) -> Any:
+        function = self._vectorise(predicate)
+        if function is None or function.result_spec != tf.TensorSpec([], tf.bool):
+            return super().filter(predicate, *more, **named)
+
+        def mark(chunk: Any, keep: Any) -> tuple[Any, Any]:
+            return chunk, function(chunk) if keep is None else keep & function(chunk)
+
+        return self._then(mark)
+
+    def batch(self, batch_size: Any, drop_remainder: Any = False, *more: Any, **named: Any) -> Any:
+        is_plain = isinstance(batch_size, numbers.Integral) and type(drop_remainder) is bool
+        if is_plain and batch_size > 0:
+            return rebatch(self._chunked, int(batch_size), drop_remainder, self._budget)
+        return super().batch(batch_size, drop_remainder, *more, **named)
+
+    def prefetch(self, *_: Any, **__: Any) -> Any:
+        return self  # The chunks are made ahead already.
+
+    def repeat(self, count: Any = None, *more: Any, **named: Any) -> Any:
+        return self if count is None else super().repeat(count, *more, **named)
+
+    def _vectorise(self, function: Any) -> Vectorised | None:
+        return vectorise(function, self.element_spec, self._size, self._budget.bytes // 20)
+
+    def _then(self, step: Callable[[Any, Any], tuple[Any, Any]]) -> "SingleSamples":
+        if self._marked is None:
+            even = cut_evenly(self._chunked, self._size).prefetch(1)
+            marked = even.map(traced(lambda chunk: step(chunk, None)))
+        else:
+            marked = self._marked.map(traced(step))
+        return SingleSamples(marked.map(traced(_kept)), self._size, self._budget, marked)
+
+
+def _kept(chunk: Any, keep: Any) -> Any:
+    if keep is None:
+        return chunk
+    rows = tf.where(keep)[:, 0]
+    return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), chunk)

@@ -1,0 +1,104 @@
+"""A function of one sample as a function of a chunk, where that is sure to give the same results.
+
+`tf.vectorized_map` does the work. It is trusted only with the ops that are listed here: they have
+no state, and no value can make them fail. An error would otherwise cost a chunk in place of one
+sample, or come from a sample that a filter has dropped.
+"""
+
+import collections
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rwrl_data.pipelines.tfdata.graph import traced
+
+_SAFE_OPS = frozenset(
+    """
+    Placeholder Const NoOp Identity IdentityN StopGradient Snapshot PartitionedCall StatelessIf
+    Shape ShapeN Size Rank Range Fill ZerosLike OnesLike EnsureShape BroadcastTo
+    Reshape Squeeze ExpandDims Transpose ConcatV2 Pack Unpack Split SplitV Slice StridedSlice
+    Tile Pad PadV2 ReverseV2 Roll Cast OneHot
+    Add AddV2 AddN BiasAdd Sub Mul RealDiv DivNoNan MulNoNan SquaredDifference Maximum Minimum
+    ClipByValue Neg Abs Sign Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Xlogy Erf
+    Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Acosh Atanh Floor Ceil Round Rint
+    Sigmoid Softplus Softsign Relu Relu6 LeakyRelu Elu Selu Softmax LogSoftmax
+    IsNan IsInf IsFinite Equal NotEqual Less LessEqual Greater GreaterEqual
+    LogicalAnd LogicalOr LogicalNot BitwiseAnd BitwiseOr BitwiseXor Select SelectV2
+    Sum Mean Prod Max Min All Any ArgMax ArgMin Cumsum Cumprod MatMul BatchMatMulV2 Einsum
+    """.split()  # noqa: SIM905
+)
+_DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "Pow"})
+_BRANCHING = "StatelessIf"
+# A branch gets as many rows as take it. For none or one, these two guess the wrong shape.
+_UNSAFE_IN_BRANCHES = frozenset({"Reshape", "Squeeze"})
+
+
+class Vectorised(NamedTuple):
+    """A function of chunks. `result_spec` is that of one sample's result."""
+
+    of_leaves: Any
+    result_spec: Any
+
+    def __call__(self, chunk: Any) -> Any:
+        return tf.nest.pack_sequence_as(self.result_spec, self.of_leaves(*tf.nest.flatten(chunk)))
+
+
+def vectorise(function: Any, element_spec: Any, size: int, most_bytes: int) -> Vectorised | None:
+    """`function` for chunks of `size` samples, at least two, if none of its tensors is too large."""
+    try:
+        # tf.data unpacks a plain tuple, and no other structure.
+        specs = element_spec if type(element_spec) is tuple else (element_spec,)
+        single = tf.function(function).get_concrete_function(*specs)
+        result = single.structured_outputs
+        result = tuple(result) if type(result) is list else result
+        if not (_is_dense(result) and _has_safe_ops(single.graph, most_bytes // size)):
+            return None
+
+        def of_row(leaves: Any) -> Any:
+            return tf.nest.flatten(single(*tf.nest.pack_sequence_as(specs, leaves)))
+
+        def of_leaves(*leaves: Any) -> Any:
+            results = tf.vectorized_map(traced(of_row), leaves, fallback_to_while_loop=False)
+            shapes = [[size, *leaf.shape] for leaf in tf.nest.flatten(result)]
+            return [tf.ensure_shape(*pair) for pair in zip(results, shapes, strict=True)]
+
+        chunk = [tf.TensorSpec([size, *x.shape], x.dtype) for x in tf.nest.flatten(specs)]
+        whole = tf.function(of_leaves, autograph=False).get_concrete_function(*chunk)
+    except Exception:  # TensorFlow's own way then works, or raises what it always has.
+        return None
+    return Vectorised(
+        whole, tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), result)
+    )
+
+
+def _is_dense(result: Any) -> bool:
+    """Whether these are tensors of fixed shape, in containers that tf.data keeps as they are."""
+    if type(result) in (dict, collections.OrderedDict):
+        return all(map(_is_dense, result.values()))
+    if isinstance(result, tuple):
+        return all(map(_is_dense, result))
+    return isinstance(result, tf.Tensor) and result.shape.is_fully_defined()
+
+
+def _has_safe_ops(graph: tf.Graph, most_bytes: int) -> bool:
+    nested = {node.op for x in graph.as_graph_def().library.function for node in x.node_def}
+    operations = graph.get_operations()
+    has_branches = _BRANCHING in nested or any(op.type == _BRANCHING for op in operations)
+    if not nested <= _SAFE_OPS or (has_branches and nested & _UNSAFE_IN_BRANCHES):
+        return False
+    if not all(_is_safe(op) for op in operations):
+        return False
+    varying = (x for op in operations if op.type != "Const" for x in op.outputs)
+    return all(x.shape.num_elements() * x.dtype.size <= most_bytes for x in varying)
+
+
+def _is_safe(op: tf.Operation) -> bool:
+    if not all(output.shape.is_fully_defined() for output in op.outputs):
+        return False
+    if op.type in _DIVISIONS:  # Integers fail on a divisor of 0, and on an exponent below it.
+        second = tf.get_static_value(op.inputs[1])
+        return op.inputs[1].dtype.is_floating or (second is not None and bool(np.all(second > 0)))
+    if op.type == "GatherV2":
+        return tf.get_static_value(op.inputs[1]) is not None
+    return op.type in _SAFE_OPS

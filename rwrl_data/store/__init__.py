@@ -1,0 +1,1 @@
+"""Packed rows, and the loops that copy them in and out."""

@@ -1,0 +1,197 @@
+"""The few array operations that plans use, and the twins of the kernel's loops, written in them.
+
+A twin says what its loop computes. It runs where the kernel is not built, and in other frameworks,
+whose backends replace only the operations.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from rwrl_data.store.gather import Gather, Output
+from rwrl_data.store.layout import Column
+from rwrl_data.support.arrays import Array, blank
+
+Tensor: TypeAlias = Any  # An array of the backend's framework.
+State = TypeVar("State", bound=tuple[Any, ...])
+
+
+class Backend:
+    """NumPy's operations. Indices are int64."""
+
+    take: Callable[[Tensor, Tensor], Tensor] = staticmethod(lambda x, rows: x.take(rows, 0))
+    minimum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.minimum)
+    maximum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.maximum)
+    where: Callable[[Tensor, Tensor, Tensor], Tensor] = staticmethod(np.where)
+
+    def arange(self, size: Tensor) -> Tensor:
+        return np.arange(size, dtype=np.int64)
+
+    def cumsum(self, counts: Tensor) -> Tensor:
+        return np.cumsum(counts, dtype=np.int64)
+
+    def sum(self, counts: Tensor) -> Tensor:
+        return counts.sum()
+
+    def largest(self, counts: Tensor) -> Tensor:
+        """0 if there are none."""
+        return counts.max(initial=0)
+
+    def common_value(self, counts: Tensor) -> int:
+        """The count that all have; 0 if they differ, or if that can't be known yet."""
+        return int(counts[0]) if len(counts) and (counts == counts[0]).all() else 0
+
+    def cast(self, values: Tensor, dtype: Any) -> Tensor:
+        return values.astype(dtype, copy=False)
+
+    def cut(self, values: Tensor, columns: Sequence[Column]) -> list[Tensor]:
+        """These parts of the last axis, which ascend and don't overlap."""
+        return [values[..., start:stop] for _, start, stop in columns]
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Along the last axis, into a C-contiguous array."""
+        return np.concatenate(parts, -1) if len(parts) > 1 else np.ascontiguousarray(parts[0])
+
+    def unflatten(self, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """With `shape` in place of the last axis."""
+        return values.reshape(tuple(values.shape[:-1]) + shape)
+
+    def masked(self, values: Tensor, mask: Tensor) -> Tensor:
+        """Zeros, or empty text, where the mask of the leading axes is false."""
+        return np.where(aligned(mask, values), values, np.array(blank(values.dtype), values.dtype))
+
+    def loop(self, count: Tensor, step: Callable[[Tensor, State], State], state: State) -> State:
+        """`state = step(number, state)` for each number below `count`."""
+        for number in range(int(count)):
+            state = step(number, state)
+        return state
+
+    # The twins.
+
+    def search(self, bounds: Tensor, values: Tensor) -> Tensor:
+        """For each value, the number of the ascending bounds that it reaches."""
+        return bounds.searchsorted(values, side="right")
+
+    def gather(
+        self,
+        gather: Gather,
+        slabs: tuple[Tensor, ...],
+        rows: tuple[Tensor, ...],
+        masks: Sequence[Tensor | None] | None = None,
+    ) -> list[Tensor]:
+        """The outputs, as new arrays. A row array may have a mask, which is false for padding."""
+        return self._gather_outputs(gather.outputs, slabs, rows, masks)
+
+    def fold(
+        self, slab: Tensor, rows: Tensor, steps: Tensor, gamma: float, successors: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The reward and the discount of m = `steps` steps from each row t, summed in float64:
+
+            r[t] + γ·d[t]·r[t+1] + γ²·d[t]·d[t+1]·r[t+2] + …   and   γ^(m-1)·d[t]·…·d[t+m-1]
+
+        The slab's two columns are r and d. A row is followed by its successor, or else by the next.
+        """
+
+        def read(rows: Tensor) -> tuple[Tensor, Tensor]:
+            pairs = self.cast(self.take(slab, rows), np.float64)
+            return pairs[:, 0], pairs[:, 1]
+
+        def add_step(number: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            rows, reward, discount = state
+            goes_on = number + 1 < steps
+            following = rows + 1 if successors is None else self.take(successors, rows)
+            rows, weight = self.where(goes_on, following, rows), discount * gamma
+            next_reward, next_discount = read(rows)
+            return (
+                rows,
+                self.where(goes_on, reward + weight * next_reward, reward),
+                self.where(goes_on, weight * next_discount, discount),
+            )
+
+        _, reward, discount = self.loop(self.largest(steps - 1), add_step, (rows, *read(rows)))
+        return self.cast(reward, np.float32), self.cast(discount, np.float32)
+
+    def discounted_sums(
+        self, slab: Tensor, firsts: Tensor, lengths: Tensor, gamma: float
+    ) -> Tensor:
+        """r[t] + γ·r[t+1] + … to the end of its run, for each row of each run in turn, as float32.
+
+        r is the slab's first column. A run is `lengths[i]` rows from `firsts[i]`, at least one.
+        """
+        return self.cast(self._sums_by_doubling(slab, firsts, lengths, gamma), np.float32)
+
+    def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
+        """`discounted_sums` at each run's first row, as float64."""
+        sums: Array = self._sums_by_doubling(slab, firsts, lengths, gamma)
+        return sums.take(self.cumsum(lengths) - lengths)
+
+    def pack(
+        self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]
+    ) -> None:
+        """The inverse of `gather`, for single leaves. A short array fills the first rows only."""
+        for output, array in zip(copies.outputs, arrays, strict=True):
+            pack_leaf(output, slabs, rows, array)
+
+    def digitize(self, bounds: Array, values: Array, out: Array) -> None:
+        """`search` for each column of a matrix of floats, in that column's row of `bounds`."""
+        for column, own in enumerate(bounds):
+            out[:, column] = own.searchsorted(values[:, column], side="right")
+
+    def _gather_outputs(
+        self,
+        outputs: Sequence[Output],
+        slabs: tuple[Tensor, ...],
+        rows: tuple[Tensor, ...],
+        masks: Sequence[Tensor | None] | None,
+    ) -> list[Tensor]:
+        wanted: dict[tuple[int, int], set[Column]] = collections.defaultdict(set)
+        for output in outputs:
+            for column in output.columns:
+                wanted[output.rows, column.slab].add(column)
+        parts = {}
+        for (at, slab), columns in wanted.items():  # Each row is fetched once, and then cut up.
+            taken = self.take(slabs[slab], rows[at])
+            if masks and masks[at] is not None:
+                taken = self.masked(taken, masks[at])
+            ordered = sorted(columns)
+            for column, part in zip(ordered, self.cut(taken, ordered), strict=True):
+                parts[at, column] = part
+        return [
+            self.unflatten(
+                self.concatenate([self.cast(parts[at, column], dtype) for column in columns]), shape
+            )
+            for at, columns, shape, dtype in outputs
+        ]
+
+    def _sums_by_doubling(
+        self, slab: Tensor, firsts: Tensor, lengths: Tensor, gamma: float
+    ) -> Tensor:
+        ends, places = self.cumsum(lengths), self.arange(self.sum(lengths))
+        runs = self.search(ends, places)
+        left = self.take(ends, runs) - places
+        rewards = self.take(slab, self.take(firsts + lengths, runs) - left)[:, 0]
+
+        def double(_: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            sums, reach, factor = state
+            further = self.take(sums, places + self.minimum(reach, left - 1))
+            # 0·NaN would carry one episode's NaN into the episode before it.
+            counts = (left > reach) & (factor != 0)
+            return sums + factor * self.masked(further, counts), 2 * reach, factor * factor
+
+        one = self.arange(2)[1]
+        rounds = self.sum(self.cast(2 ** self.arange(62) < self.largest(lengths), np.int64))
+        start = self.cast(rewards, np.float64), one, self.cast(one, np.float64) * gamma
+        return self.loop(rounds, double, start)[0]
+
+
+def aligned(leading: Tensor, like: Tensor) -> Tensor:
+    """`leading` with axes of length 1 at its end, so that it broadcasts against `like`."""
+    missing = len(getattr(like, "shape", ())) - len(leading.shape)
+    return leading[(..., *[None] * missing)] if missing > 0 else leading
+
+
+def pack_leaf(output: Output, slabs: tuple[Array, ...], rows: Array, array: Array) -> None:
+    [(slab, start, stop)] = output.columns
+    slabs[slab][rows[: len(array)], start:stop] = array.reshape(len(array), stop - start)

@@ -1,0 +1,219 @@
+"""Stores whose content never changes. Each episode is a run of consecutive rows."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rwrl_data.store import kernel
+from rwrl_data.store.allocation import allocate
+from rwrl_data.store.backend import Backend, Tensor, aligned
+from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
+from rwrl_data.store.layout import Layout, Leaf
+from rwrl_data.store.store import Places, Runs, Store
+from rwrl_data.support.arrays import Array, ranges, read_only
+from rwrl_data.support.fingerprint import Pieces, fingerprint
+
+_DIGESTED_BYTES = 2**20
+
+
+class EpisodeIndex(NamedTuple):
+    """A value for each episode: int64, but for the booleans of `ended`."""
+
+    first_rows: Tensor
+    lengths: Tensor
+    transition_counts: Tensor
+    first_steps: Tensor
+    ended: Tensor
+    numbers: Tensor  # What the extra `episode_index` gives.
+
+
+class FixedStore(Store):
+    """On any backend. A transition's key is its number."""
+
+    def __init__(
+        self, backend: Backend, layout: Layout, slabs: Sequence[Tensor], index: EpisodeIndex
+    ) -> None:
+        self.backend, self.layout, self.slabs, self.index = backend, layout, tuple(slabs), index
+        self.transitions = Runs.of(backend, index.transition_counts)
+        self.row_shifts = index.first_rows - self.transitions.starts
+        self._returns: tuple[float, Tensor, Tensor] | None = None
+
+    @property
+    def num_transitions(self) -> int:
+        return int(self.transitions.ends[-1]) if len(self.transitions.ends) else 0
+
+    @property
+    def transition_counts(self) -> Tensor:
+        return self.index.transition_counts
+
+    def places(self, keys: Tensor) -> Places:
+        return _FixedPlaces(self, keys, self.transitions.containing(self.backend, keys))
+
+    def places_in(self, episodes: Tensor, steps: Tensor) -> Places:
+        """By episode and step. Unlike a key, these can also name an episode's last row."""
+        keys = self.backend.take(self.transitions.starts, episodes) + steps
+        return _FixedPlaces(self, keys, episodes)
+
+    def returns_by_step(self, gamma: float) -> tuple[Tensor, Tensor]:
+        """Every step's return to go, and where each episode's end. The latest γ's are kept."""
+        kept, index = self._returns, self.index
+        if kept is None or kept[0] != gamma:
+            backend, slab = self.backend, self.reward_slab
+            sums = backend.discounted_sums(slab, index.first_rows, index.lengths, gamma)
+            kept = self._returns = gamma, sums, backend.cumsum(index.lengths)
+        return kept[1:]
+
+
+class _FixedPlaces(Places):
+    def __init__(self, store: FixedStore, keys: Tensor, episodes: Tensor) -> None:
+        self._store, self._keys, self._episodes = store, keys, episodes
+        self.rows = keys + store.backend.take(store.row_shifts, episodes)
+
+    def rows_at(self, offsets: Tensor) -> Tensor:
+        return aligned(self.rows, offsets) + offsets
+
+    @property
+    def before(self) -> Tensor:
+        return self._keys - self._look_up(self._store.transitions.starts)
+
+    @property
+    def left(self) -> Tensor:
+        return self._look_up(self._store.transitions.ends) - self._keys
+
+    @property
+    def timestep(self) -> Tensor:
+        return self._look_up(self._store.index.first_steps) + self.before
+
+    @property
+    def episode_index(self) -> Tensor:
+        return self._look_up(self._store.index.numbers)
+
+    @property
+    def episode_ended(self) -> Tensor:
+        return self._look_up(self._store.index.ended)
+
+    def returns_to_go(self, offsets: Tensor, gamma: float) -> Tensor:
+        backend, (sums, ends) = self._store.backend, self._store.returns_by_step(gamma)
+        ends = self._look_up(ends)
+        here = ends - self._look_up(self._store.index.lengths) + self.before
+        wanted = aligned(here, offsets) + offsets
+        # A closing row has no sum of its own. The plan masks what it is given there.
+        return backend.take(sums, backend.minimum(wanted, aligned(ends - 1, offsets)))
+
+    def _look_up(self, by_episode: Tensor) -> Tensor:
+        return self._store.backend.take(by_episode, self._episodes)
+
+
+class EpisodeStore(FixedStore):
+    """In NumPy arrays, with a catalog. A selection shares the slabs of the whole.
+
+    Args:
+        first_rows: by default the episodes fill the slabs, one after the other.
+        numbers: the episodes' numbers in a larger dataset. By default they count from 0.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        slabs: Sequence[Array],
+        catalog: Catalog,
+        first_rows: Array | None = None,
+        numbers: Array | None = None,
+    ) -> None:
+        index = EpisodeIndex(
+            first_rows=catalog.row_offsets[:-1] if first_rows is None else first_rows,
+            lengths=catalog.lengths,
+            transition_counts=catalog.transition_counts,
+            first_steps=catalog.first_steps,
+            ended=catalog.endings != UNFINISHED,
+            numbers=np.arange(len(catalog)) if numbers is None else numbers,
+        )
+        super().__init__(kernel.host, layout, slabs, index)
+        self.catalog = catalog
+        self._fingerprint: str | None = None
+
+    @classmethod
+    def empty(cls, layout: Layout) -> "EpisodeStore":
+        return cls(layout, allocate(layout, 0), Catalog.of([]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the selected rows, and nothing that can be derived from them.
+        slabs = self.compact_slabs()
+        return EpisodeStore, (self.layout, slabs, self.catalog, None, self.index.numbers)
+
+    @property
+    def num_rows(self) -> int:
+        return int(self.catalog.row_offsets[-1])
+
+    def select(self, episodes: Array) -> "EpisodeStore":
+        """These episodes, without a copy of their rows."""
+        catalog, first_rows = self.catalog.take(episodes), self.index.first_rows[episodes]
+        return EpisodeStore(self.layout, self.slabs, catalog, first_rows)
+
+    def copy(self) -> "EpisodeStore":
+        """With slabs of its own, so that those of the whole can be freed."""
+        rows, slabs = self._all_rows(), allocate(self.layout, self.num_rows)
+        for slab, own in zip(self.slabs, slabs, strict=True):
+            slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
+        return EpisodeStore(self.layout, slabs, self.catalog)
+
+    def compact_slabs(self) -> tuple[Array, ...]:
+        """Slabs with just these episodes' rows, in order. They are a copy only if need be."""
+        shifts = self.index.first_rows - self.catalog.row_offsets[:-1]
+        first = int(shifts[0]) if len(shifts) else 0
+        if (shifts != first).any():
+            return self.copy().slabs
+        return tuple(slab[first : first + self.num_rows] for slab in self.slabs)
+
+    def leaf(self, leaf: Leaf) -> Array:
+        return self._leaves[leaf]
+
+    def rows_with(self, leaf: Leaf) -> Array:
+        """The rows in which a leaf holds data, which leaves out most closing rows."""
+        return ranges(self.index.first_rows, self.catalog.row_counts(leaf.per_observation))
+
+    def episode(self, number: int) -> RawEpisode:
+        entry, start = self.catalog.entry(number), int(self.index.first_rows[number])
+        stop = start + entry.length
+        leaves = {
+            leaf.path: rows[start : stop + (leaf.per_observation and entry.has_final_observation)]
+            for leaf, rows in self._leaves.items()
+        }
+        return leaves, entry
+
+    def returns(self, gamma: float) -> Array:
+        index = self.index
+        return self.backend.discounted_totals(
+            self.reward_slab, index.first_rows, index.lengths, gamma
+        )
+
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            catalog, layout = self.catalog, self.layout
+            leaves = [(leaf.path, leaf.describe()) for leaf in layout.leaves]
+            columns = catalog.lengths, catalog.endings, catalog.first_steps, self.transition_counts
+            rows = [self._in_pieces(group) for group in layout.digested_slabs()]
+            self._fingerprint = fingerprint(leaves, [*columns, *rows])
+        return self._fingerprint
+
+    @functools.cached_property
+    def _leaves(self) -> dict[Leaf, Array]:
+        return {x: read_only(self.layout.view(self.slabs, x)) for x in self.layout.leaves}
+
+    def _all_rows(self) -> Array:
+        return ranges(self.index.first_rows, self.catalog.lengths + 1)
+
+    def _in_pieces(self, group: Sequence[int]) -> Pieces:
+        """The episodes' rows of these slabs, side by side."""
+        slabs = [self.slabs[number] for number in group]
+
+        def pieces() -> Iterator[Array]:
+            rows, size = self._all_rows(), _DIGESTED_BYTES // self.layout.row_bytes + 1
+            for start in range(0, len(rows), size):
+                parts = [slab.take(rows[start : start + size], axis=0) for slab in slabs]
+                yield self.backend.concatenate(parts)
+
+        shape = self.num_rows, sum(slab.shape[1] for slab in slabs)
+        return Pieces(slabs[0].dtype, shape, pieces())

@@ -1,0 +1,155 @@
+"""What plans need from a store of experience."""
+
+import abc
+import contextlib
+from typing import Any, NamedTuple
+
+from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.store.layout import Layout, Leaf
+from rwrl_data.support.arrays import Array
+
+
+class Places(abc.ABC):
+    """Where some transitions stand: a value for each, looked up when a plan asks for it."""
+
+    rows: Tensor  # At which they start.
+
+    @abc.abstractmethod
+    def rows_at(self, offsets: Tensor) -> Tensor:
+        """The rows so many steps later, for offsets [B, ...] from -`before` to `left`."""
+
+    @property
+    @abc.abstractmethod
+    def before(self) -> Tensor:
+        """The number of the episode's earlier transitions that are held."""
+
+    @property
+    @abc.abstractmethod
+    def left(self) -> Tensor:
+        """The number of the episode's transitions from this one on."""
+
+    @property
+    @abc.abstractmethod
+    def timestep(self) -> Tensor: ...
+
+    @property
+    @abc.abstractmethod
+    def episode_index(self) -> Tensor: ...
+
+    @property
+    @abc.abstractmethod
+    def episode_ended(self) -> Tensor: ...
+
+    @abc.abstractmethod
+    def returns_to_go(self, offsets: Tensor, gamma: float) -> Tensor:
+        """r[t] + γ·r[t + 1] + … to the episode's end as float32, with t so many steps later."""
+
+
+class Store(abc.ABC):
+    """Packed rows, and the knowledge of which follows which.
+
+    A row holds observation[t], action[t], reward[t] and discount[t]. An episode closes with one
+    more row (see `Closing`). A *key* names one transition for good, also once it is evicted.
+    The memory of the slabs never moves, and lives as long as anything refers to it.
+    """
+
+    backend: Backend
+    layout: Layout
+    slabs: tuple[Tensor, ...]
+    successors: Tensor | None = None  # The row that follows each. None: the next in the slab.
+
+    is_fixed = True
+    version = 0  # It rises whenever the content changes.
+    # Readers hold it from choosing keys until they have gathered, and writers while they write.
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+
+    @property
+    @abc.abstractmethod
+    def num_transitions(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def transition_counts(self) -> Tensor:
+        """The number of transitions of each episode."""
+
+    def keys(self, numbers: Tensor) -> Tensor:
+        """The keys of the transitions that have these numbers now, counted in time order."""
+        return numbers
+
+    @abc.abstractmethod
+    def places(self, keys: Tensor) -> Places: ...
+
+    def following(self, rows: Tensor) -> Tensor:
+        """The rows at which the transitions that start at `rows` end."""
+        return rows + 1 if self.successors is None else self.backend.take(self.successors, rows)
+
+    @property
+    def reward_slab(self) -> Tensor:
+        """Two columns: the rewards and the discounts."""
+        return self.slabs[self.layout.reward_slab]
+
+    def fingerprint(self) -> str:
+        """A digest of the content."""
+        raise NotImplementedError
+
+    def leaf(self, leaf: Leaf) -> Array:
+        """Every row of one leaf, without a copy."""
+        return self.layout.view(self.slabs, leaf)
+
+
+class Runs(NamedTuple):
+    """Consecutive runs of numbers, such as each episode's transitions. A run may be empty."""
+
+    starts: Tensor
+    ends: Tensor
+    common_length: int  # Of all runs; 0 if they differ, or if that is not known.
+
+    @classmethod
+    def of(cls, backend: Backend, counts: Tensor) -> "Runs":
+        ends = backend.cumsum(counts)
+        return cls(ends - counts, ends, backend.common_value(counts))
+
+    def containing(self, backend: Backend, numbers: Tensor) -> Tensor:
+        """The run that each number is in."""
+        if self.common_length:
+            return numbers // self.common_length
+        return backend.search(self.ends, numbers)
+
+
+class Source:
+    """What views are made of: `Episodes`, or a `ReplayBuffer`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def num_transitions(self) -> int:
+        """The number of transitions that are held."""
+        return self._store.num_transitions
+
+    @property
+    def transition_counts(self) -> Array:
+        """Each episode's number of transitions, which is its number of samples in `transitions`."""
+        with self._store.lock:
+            counts: Array = self._store.transition_counts.copy()
+        return counts
+
+    @property
+    def layout(self) -> Layout:
+        """The leaves of a step, each with its `name`, `shape` and `dtype`."""
+        return self._store.layout
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the steps, by which a saved state knows its data. It reads them all."""
+        with self._store.lock:
+            return self._store.fingerprint()
+
+
+def store_of(source: object) -> Store:
+    if not isinstance(source, Source):
+        raise TypeError(
+            f"Expected Episodes or a ReplayBuffer, not a {type(source).__name__}. "
+            "Make them with rd.load(path) or rd.Episodes.from_episodes(...)."
+        )
+    return source._store

@@ -1,0 +1,49 @@
+"""The library's own error, and the words that place it."""
+
+import contextlib
+import difflib
+import inspect
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+
+
+class DataError(ValueError):
+    """Something is wrong with a file's content."""
+
+    records_lost: int | None = 1  # If reading goes on; None where that is unknown.
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """A warning that points to the user's own line."""
+    package, frame, level = os.path.dirname(os.path.dirname(__file__)), inspect.currentframe(), 1
+    while frame and frame.f_code.co_filename.startswith(package + os.sep):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def record_place(path: str, number: int) -> str:
+    """Names a record of a file. Records count from 0."""
+    return f"{path}, record {number}"
+
+
+@contextlib.contextmanager
+def in_record(path: str, number: int) -> Iterator[None]:
+    """Puts the file and the record before any `DataError` of the block."""
+    try:
+        yield
+    except DataError as error:
+        raise type(error)(f"{record_place(path, number)}: {error}") from None
+
+
+def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:
+    """The error for a name that is none of `valid`."""
+    names = [str(choice) for choice in valid]
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
+    return ValueError(f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}.")
+
+
+def counted(number: int, noun: str) -> str:
+    """'1 row', '1,001 rows'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

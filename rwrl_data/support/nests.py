@@ -1,0 +1,130 @@
+"""Nests: an array, or dicts of arrays to any depth, and the paths to their leaves."""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rwrl_data.support.arrays import Array, as_array
+from rwrl_data.support.errors import counted
+
+Nest: TypeAlias = Any
+Path: TypeAlias = tuple[str, ...]
+
+DELIMITER = ":"
+
+
+def path_name(path: Path) -> str:
+    """('observation', 'arm') as 'observation:arm'."""
+    return DELIMITER.join(path)
+
+
+def flatten(nest: Nest, prefix: Path = ()) -> dict[Path, Any]:
+    """The leaves by path, in dm-tree's order. Unlike in dm-tree, a list is a leaf."""
+    if not isinstance(nest, Mapping):
+        return {prefix: nest}
+    for key in nest:
+        if not isinstance(key, str):
+            raise TypeError(f"{path_name(prefix)!r} has the key {key!r}; keys must be strings.")
+    leaves: dict[Path, Any] = {}
+    for key in sorted(nest):
+        leaves.update(flatten(nest[key], (*prefix, key)))
+    return leaves
+
+
+def unflatten(leaves: Iterable[tuple[Path, Any]]) -> Nest:
+    """The nest with these leaves. The empty path alone gives a bare leaf."""
+    root: dict[str, Any] = {}
+    branches: dict[Path, dict[str, Any]] = {(): root}
+    for path, leaf in leaves:
+        full = ("", *path)
+        for depth in range(1, len(full) + 1):
+            parent, key, is_leaf = branches[full[: depth - 1]], full[depth - 1], depth == len(full)
+            if key in parent and (is_leaf or full[:depth] not in branches):
+                raise ValueError(f"{path_name(path[: depth - 1])!r} is both a value and a dict.")
+            if is_leaf:
+                parent[key] = leaf
+            elif key not in parent:
+                parent[key] = branches[full[:depth]] = {}
+    return root.get("", {})
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
+    """Applies `function` to each leaf of dicts and tuples, named ones too."""
+    if isinstance(nest, Mapping):
+        return {key: map_leaves(function, value) for key, value in nest.items()}
+    if isinstance(nest, tuple):
+        return rebuilt(nest, (map_leaves(function, value) for value in nest))
+    return function(nest)
+
+
+def leaves_in(nest: Nest) -> list[Any]:
+    """Those of dicts and tuples, in the nest's own order."""
+    found: list[Any] = []
+    map_leaves(found.append, nest)
+    return found
+
+
+def num_rows(batch: Nest) -> int:
+    while isinstance(batch, Mapping | tuple):
+        children = batch.values() if isinstance(batch, Mapping) else batch
+        batch = next(x for x in children if not isinstance(x, Mapping | tuple) or x)
+    return int(batch.shape[0])
+
+
+def builder(positions: Nest) -> Callable[[Sequence[Any]], Nest]:
+    """A quick function from a list of leaves to the nest that `positions` describes.
+
+    Each leaf of `positions` is an index into that list.
+    """
+    if isinstance(positions, int):
+        return operator.itemgetter(positions)
+    if positions is None:
+        return lambda _: None
+    children = list(positions.values() if isinstance(positions, Mapping) else positions)
+    parts, kind = [builder(child) for child in children], type(positions)
+    if not isinstance(positions, Mapping):
+        return lambda flat: tuple.__new__(kind, [part(flat) for part in parts])
+    keys = list(positions)
+    if len(children) > 1 and all(isinstance(child, int) for child in children):
+        pick = operator.itemgetter(*children)
+        return lambda flat: kind(zip(keys, pick(flat), strict=False))
+    return lambda flat: kind(zip(keys, [part(flat) for part in parts], strict=False))
+
+
+def rebuilt(like: tuple[Any, ...], fields: Iterable[Any]) -> Any:
+    """A tuple of the same class, named or plain."""
+    return getattr(like, "_make", tuple)(fields)
+
+
+def leaves_of_dict(nest: Nest, noun: str) -> dict[Path, Array]:
+    """The arrays of a dict that has at least one."""
+    if not isinstance(nest, Mapping):
+        raise TypeError(f"{noun} must be a dict of arrays, not a {type(nest).__name__}.")
+    leaves = {path: as_array(x, path_name(path)) for path, x in flatten(nest).items()}
+    if not leaves:
+        raise ValueError(f"{noun} needs at least one array.")
+    return leaves
+
+
+def common_length(columns: Mapping[Path, Array]) -> int:
+    """The number of rows, which every array must have."""
+    first = next(iter(columns))
+    for path, array in columns.items():
+        if array.ndim == 0:
+            raise ValueError(f"{path_name(path)!r} is a single value, not an array of rows.")
+        if len(array) != len(columns[first]):
+            raise ValueError(
+                f"{path_name(path)!r} has {counted(len(array), 'row')}, "
+                f"but {path_name(first)!r} has {len(columns[first]):,}."
+            )
+    return len(columns[first])
+
+
+def check_paths(found: Collection[Path], expected: Collection[Path]) -> None:
+    """Refuses a missing leaf and an unexpected one."""
+    for path in expected:
+        if path not in found:
+            raise ValueError(f"{path_name(path)!r} is missing.")
+    for path in found:
+        if path not in expected:
+            raise ValueError(f"{path_name(path)!r} is unexpected.")

@@ -1,0 +1,127 @@
+"""Work done on threads ahead of the caller, with the results in order."""
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, cast
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Job = Callable[[], Result]
+
+# A read that has stalled can't be cancelled, and must hold up neither Ctrl-C nor the exit.
+_PATIENCE = 1.0
+_Outcome = queue.SimpleQueue[tuple[Any, BaseException | None]]
+
+
+class _Workers:
+    """Daemon threads. Those of `concurrent.futures` would finish their jobs before any exit hook."""
+
+    def __init__(self, count: int, cancelled: threading.Event) -> None:
+        self._cancelled, self._process = cancelled, os.getpid()
+        self._jobs: queue.SimpleQueue[tuple[Job[Any], _Outcome] | None] = queue.SimpleQueue()
+        self._count, self._threads = count, list[threading.Thread]()
+
+    def submit(self, job: Job[Any]) -> _Outcome:
+        if len(self._threads) < self._count:
+            thread = threading.Thread(target=self._work, name="rwrl_data", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        outcome: _Outcome = queue.SimpleQueue()
+        self._jobs.put((job, outcome))
+        return outcome
+
+    def stop(self, patience: float | None) -> None:
+        """Drops the jobs that haven't begun, and waits for the others."""
+        if self._process != os.getpid():
+            return
+        self._cancelled.set()
+        for _ in self._threads:
+            self._jobs.put(None)
+        began = time.monotonic()
+        for thread in self._threads:
+            if thread is not threading.current_thread():  # The garbage collector runs anywhere.
+                thread.join(patience and max(began + patience - time.monotonic(), 0))
+
+    def _work(self) -> None:
+        while (task := self._jobs.get()) and not self._cancelled.is_set():
+            try:
+                task[1].put((task[0](), None))
+            except BaseException as error:
+                task[1].put((None, error))
+            del task  # So that an idle thread holds no result.
+
+
+class ReadAhead(Generic[Result]):
+    """Runs numbered jobs before they are asked for. With no `threads`, it runs them when asked.
+
+    A result depends on its number alone, so threads can't change it. The threads end when this
+    object is closed or dropped; jobs must not refer to it, or to its owner.
+    """
+
+    def __init__(self, threads: int, depth: int) -> None:
+        self._threads, self._depth = threads, depth
+        self._pending: dict[int, _Outcome] = {}
+        self._workers: _Workers | None = None
+        self._process = os.getpid()
+        self.cancelled = threading.Event()  # For a long job to look at; it is replaced once set.
+
+    def result(self, number: int, job_for: Callable[[int], Job[Result] | None]) -> Result | None:
+        """The result of job `number`. `job_for` gives None past the last job, and so does this."""
+        if not self._threads:
+            job = job_for(number)
+            return job() if job else None
+        # A forked child has none of its parent's threads, and an exit hook may have ended them.
+        if number not in self._pending or self._process != os.getpid() or self.cancelled.is_set():
+            self.close()
+        for ahead in range(number + len(self._pending), number + 1 + self._depth):
+            if (job := job_for(ahead)) is None:
+                break
+            self._pending[ahead] = self._running_workers().submit(job)
+        if number not in self._pending:
+            return None
+        try:
+            result, error = self._pending.pop(number).get()
+        except BaseException:
+            self.close(_PATIENCE)
+            raise
+        if error is not None:
+            self.close()
+            try:
+                raise error
+            finally:
+                del error  # It refers to this frame, and so to the caller's data.
+        return cast(Result, result)
+
+    def close(self, patience: float | None = None) -> None:
+        """Drops the work in hand and ends the threads. A later `result` starts afresh.
+
+        It waits for running jobs; with `patience`, for at most so many seconds.
+        """
+        self._pending, self._process = {}, os.getpid()
+        if workers := self._workers:
+            self._workers, self.cancelled = None, threading.Event()
+            self._stop_when_dropped.detach()
+            workers.stop(patience)
+
+    def _running_workers(self) -> _Workers:
+        if self._workers is None:
+            self._workers = _Workers(self._threads, self.cancelled)
+            # It also runs at exit, once the threads that are no daemons have ended.
+            self._stop_when_dropped = weakref.finalize(self, self._workers.stop, _PATIENCE)
+        return self._workers
+
+
+def mapped(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """`function` of each item, on so many threads."""
+
+    def job_for(number: int) -> Job[Result] | None:
+        return functools.partial(function, items[number]) if number < len(items) else None
+
+    with contextlib.closing(ReadAhead[Result](threads, depth=4 * threads)) as jobs:
+        return [cast(Result, jobs.result(number, job_for)) for number in range(len(items))]

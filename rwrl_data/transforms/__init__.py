@@ -1,0 +1,1 @@
+"""Functions from a batch to a batch, row by row."""

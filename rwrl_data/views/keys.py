@@ -1,0 +1,115 @@
+"""Which samples a view has. A sampler picks among them, and gets keys for a plan to read."""
+
+import abc
+import contextlib
+import os
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.store.store import Runs, Store
+from rwrl_data.support.arrays import Array
+from rwrl_data.views.plans import StartRule
+
+Rng = np.random.Generator | np.random.SeedSequence | int | None
+
+_REJECTION_ROUNDS = 8
+_unseeded: dict[int, np.random.Generator] = {}
+
+
+def generator(rng: Rng) -> np.random.Generator:
+    """`np.random.default_rng`. Seeding costs more than a batch, so None is seeded once a process."""
+    if rng is not None:
+        return np.random.default_rng(rng)
+    if (process := os.getpid()) not in _unseeded:
+        _unseeded.clear()
+        _unseeded[process] = np.random.default_rng()
+    return _unseeded[process]
+
+
+class KeySpace(abc.ABC):
+    """A view's samples, numbered in time order. An index shifts as a store evicts; a key doesn't."""
+
+    is_fixed = True
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    def version(self) -> int:
+        """It differs whenever the samples do."""
+        return 0
+
+    def at(self, indices: Array) -> Array:
+        """The keys of the samples that have these indices now."""
+        return indices
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """The uniform sampler: keys drawn with replacement. None if there are no samples."""
+        size = len(self)
+        # For a small batch this takes a third of the time of `integers`; its bias is size / 2^53.
+        return self.at((rng.random(count if size else 0) * size).astype(np.int64))
+
+
+class AllTransitions(KeySpace):
+    def __init__(self, store: Store) -> None:
+        self.store, self.is_fixed = store, store.is_fixed
+
+    def __len__(self) -> int:
+        return self.store.num_transitions
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+        return self.store.lock
+
+    @property
+    def version(self) -> int:
+        return self.store.version
+
+    def at(self, indices: Array) -> Array:
+        keys: Array = self.store.keys(indices)
+        return keys
+
+
+class Starts(AllTransitions):
+    """The transitions that a rule admits."""
+
+    def __init__(self, store: Store, rule: StartRule) -> None:
+        super().__init__(store)
+        self.rule = rule
+        self._counted: tuple[int, Runs, Runs] | None = None
+
+    def __len__(self) -> int:
+        ends = self._runs()[0].ends
+        return int(ends[-1]) if len(ends) else 0
+
+    def at(self, indices: Array) -> Array:
+        samples, transitions = self._runs()
+        episodes, steps = self.rule.locate(self.store.backend, samples, indices)
+        return super().at(transitions.starts.take(episodes) + steps)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        store, found = self.store, np.empty(0, np.int64)
+        # Counting anew after each added step would scan the episodes. Rejection doesn't.
+        if not store.is_fixed and store.num_transitions:
+            for _ in range(_REJECTION_ROUNDS):
+                size = 2 * count * min(self.rule.stride, 32)
+                tried = store.keys(rng.integers(store.num_transitions, size=size))
+                found = np.append(found, tried[self.rule.admits(store.places(tried))])
+                if len(found) >= count:
+                    return found[:count]
+        return self.at(rng.integers(len(self), size=count)) if len(self) else found
+
+    def _runs(self) -> tuple[Runs, Runs]:
+        """Each episode's samples, and its transitions."""
+        with self.lock:
+            if self._counted is None or self._counted[0] != self.version:
+                backend, transitions = self.store.backend, self.store.transition_counts
+                samples = Runs.of(backend, self.rule.counts(backend, transitions))
+                self._counted = self.version, samples, Runs.of(backend, transitions)
+            return self._counted[1:]
+
+
+def starts_in(store: Store, rule: StartRule) -> KeySpace:
+    return AllTransitions(store) if rule == StartRule() else Starts(store, rule)

@@ -1,0 +1,157 @@
+"""Views of a store's steps: transitions, and windows of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rwrl_data.core.samples import Transition, Window
+from rwrl_data.store.layout import Leaf, Names
+from rwrl_data.store.store import Source, store_of
+from rwrl_data.support.arrays import Array
+from rwrl_data.views.keys import Rng, starts_in
+from rwrl_data.views.options import SampleOptions
+from rwrl_data.views.plans import Span, StartRule, TransitionSpan, WindowSpan
+from rwrl_data.views.reader import SampleReader
+from rwrl_data.views.view import KeyedView, Sample, View
+
+
+def transitions(
+    source: Source,
+    *,
+    n_step: int = 1,
+    gamma: float = 0.99,
+    flat: bool = False,
+    keys: Names | None = None,
+    extras: Names = (),
+    frame_stack: int | None = None,
+) -> View[Transition]:
+    """A view with one `Transition` for each transition of `source`.
+
+    With m = min(n_step, transitions left in the episode), as in Acme:
+
+        reward           = r[t] + γ·d[t]·r[t+1] + γ²·d[t]·d[t+1]·r[t+2] + …    (m terms)
+        discount         = γ^(m-1)·d[t]·…·d[t+m-1]
+        next_observation = observation[t+m]
+
+    Args:
+        source: `Episodes`, or a `ReplayBuffer`, whose later steps the view then has too.
+        n_step: n.
+        gamma: γ, also for the extra `return_to_go`.
+        flat: makes the observation's leaves one float32 vector, in sorted order.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+        extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
+            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+        frame_stack: gives each uint8 image a first axis of so many frames, the newest last. Before
+            an episode's first frame that is held, that frame repeats.
+
+    Returns:
+        A `View`, in time order.
+
+    Raises:
+        TypeError: `source` is neither `Episodes` nor a buffer.
+        ValueError: an option is out of its range, or names what the data lacks.
+
+    Example:
+        >>> first = rd.transitions(episodes, n_step=3, gamma=0.5)[0]  # The rewards are 1, 2, 4.
+        >>> float(first.reward), float(first.discount)
+        (3.0, 0.25)
+    """
+    options = SampleOptions(
+        n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+    )
+    return StepView(source, options, TransitionSpan())
+
+
+def windows(
+    source: Source,
+    length: int,
+    *,
+    stride: int = 1,
+    pad: bool = False,
+    gamma: float = 0.99,
+    flat: bool = False,
+    keys: Names | None = None,
+    extras: Names = (),
+    frame_stack: int | None = None,
+) -> View[Window]:
+    """A view of `Window`s: `length` consecutive transitions of one episode.
+
+    Args:
+        source: `Episodes`, or a `ReplayBuffer`, whose later steps the view then has too.
+        length: the number of transitions in a window.
+        stride: a window starts at an episode's first transition and at every `stride`-th after it.
+        pad: keeps the windows that pass their episode's end, filled with zeros and masked.
+        gamma: γ of the extra `return_to_go`.
+        flat: makes the observation's leaves one float32 vector, in sorted order.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+        extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
+            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+        frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+
+    Returns:
+        A `View`, in time order. Each field of a batch is [B, length, ...].
+
+    Raises:
+        TypeError: `source` is neither `Episodes` nor a buffer.
+        ValueError: an option is out of its range, or names what the data lacks.
+
+    Example:
+        >>> window = rd.windows(episodes, 3, stride=2, pad=True)[1]
+        >>> window.reward.tolist(), window.mask.tolist()
+        ([4.0, 8.0, 0.0], [True, True, False])
+    """
+    options = SampleOptions(
+        gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+    )
+    return StepView(source, options, WindowSpan(length, stride, pad))
+
+
+def without_last_steps(view: View[Transition]) -> View[Transition]:
+    """A view less the last transition that is held of each episode.
+
+    Args:
+        view: from `transitions`.
+
+    Returns:
+        A `View` in which all other transitions stay equally likely.
+
+    Raises:
+        TypeError: `view` is of another kind.
+
+    Example:
+        >>> rd.without_last_steps(rd.transitions(episodes))[:].reward.tolist()
+        [1.0, 2.0, 4.0, 1.0, 2.0, 4.0]
+    """
+    if not isinstance(view, StepView) or view.identity_of_span()["view"] != "transitions":
+        raise TypeError(f"Expected a view from rd.transitions, not {view!r}.")
+    return StepView(view.source, view.reader.options, view.reader.span, StartRule(needed=2))
+
+
+class StepView(KeyedView[Sample]):
+    """The samples of a span, at the starts that it admits, or that `rule` does."""
+
+    def __init__(
+        self, source: Source, options: SampleOptions, span: Span, rule: StartRule | None = None
+    ) -> None:
+        self.source, self._store, self._rule = source, store_of(source), rule
+        self.reader = SampleReader(self._store.layout, options, span)
+        super().__init__(starts_in(self._store, rule or span.starts))
+
+    def __repr__(self) -> str:
+        return f"View({len(self):,} {self.reader.span.noun})"
+
+    def identity(self) -> dict[str, Any]:
+        own = {"data": self.source.fingerprint, **self.reader.fields.identity()}
+        return {**self.identity_of_span(), **own}
+
+    def identity_of_span(self) -> dict[str, Any]:
+        span = self.reader.span
+        if isinstance(span, WindowSpan):
+            return {"view": "windows", **vars(span)}
+        return {"view": "without_last_steps" if self._rule else "transitions"}
+
+    def _fetch(self, keys: Array, rng: Rng) -> Any:
+        return self.reader.read(self._store, self._store.places(keys))
+
+    @property
+    def _observed_leaves(self) -> Sequence[Leaf]:
+        return () if self.reader.options.flat else self.reader.fields.observation

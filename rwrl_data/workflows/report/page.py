@@ -1,0 +1,182 @@
+"""One self-contained HTML page about a dataset."""
+
+import collections
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from rwrl_data.core.display import number, spread_table, table, text
+from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.rwrl.manifest import MANIFEST
+from rwrl_data.formats.tfrecord.shard_names import is_shard
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support.atomic import atomic_file
+from rwrl_data.support.errors import counted
+from rwrl_data.workflows.report import charts
+from rwrl_data.workflows.report.distributions import MOST_TEXTS, Histograms
+from rwrl_data.workflows.report.survey import (
+    MOST_FRAMES,
+    MOST_PIXELS,
+    MOST_POINTS,
+    Survey,
+    is_picture,
+    survey,
+)
+
+_MOST_ROWS, _TEXTS_SHOWN = 500, 10
+_STYLE = """
+body { font: 15px/1.4 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1200px;
+  margin: 24px auto; padding: 0 16px; overflow-wrap: anywhere }
+h1 { font-size: 22px } h2 { font-size: 18px; margin-top: 32px } h3 { font-size: 14px }
+table { border-collapse: collapse; margin: 12px 0; font-size: 14px }
+td, th { padding: 3px 20px 3px 0; border-bottom: 1px solid #dde; min-width: 5em }
+.grid { display: grid; gap: 8px; grid-template-columns: repeat(auto-fill, minmax(220px, 1fr)) }
+.large { grid-template-columns: repeat(auto-fill, minmax(340px, 1fr)) }
+.large svg { height: 110px }
+.frames { grid-template-columns: repeat(auto-fill, minmax(135px, 1fr)) }
+"""
+
+
+def write_report(dataset: Dataset, path: str | os.PathLike[str], *, title: str) -> None:
+    """Reads the dataset twice, and replaces `path` with the page."""
+    target = Path(path).expanduser().resolve()
+    is_data = target.name == MANIFEST or is_shard(target.name)
+    if is_data or any(Path(str(file)).resolve() == target for file in dataset.files):
+        raise ValueError(f"{target} is one of the dataset's files. Name another for the report.")
+    # Opened first, so that a bad path fails before the long read.
+    with atomic_file(target) as file:
+        for part in _page(dataset, survey(dataset), title):
+            file.write(f"{part}\n".encode())
+
+
+def _page(dataset: Dataset, found: Survey, title: str) -> Iterator[str]:
+    yield '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
+    yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
+    yield f"<title>{text(title)}</title><style>{charts.STYLE}{_STYLE}</style></head><body>"
+    yield f"<h1>{text(title, 1000)}</h1><p>{text(_sizes(dataset, found))}</p>"
+    if len(found.lengths):
+        yield from _episodes(found)
+        yield from _distributions(found)
+        yield from _trajectories(found)
+        if omissions := [f"<li>{text(line, 500)}</li>" for line in _omissions(found)]:
+            yield f"<h2>Left out</h2><ul>{''.join(omissions)}</ul>"
+    else:
+        yield "<p>There are no episodes to draw.</p>"
+    leaves = [(leaf.name, leaf.describe()) for leaf in dataset.layout.leaves]
+    yield "<h2>Spec</h2>" + table(("leaf", "one step"), leaves, most=_MOST_ROWS)
+    if items := list(dataset.metadata.items()):
+        yield "<h2>Metadata</h2>" + table(("key", "value"), items, most=_MOST_ROWS)
+    yield "</body></html>"
+
+
+def _sizes(dataset: Dataset, found: Survey) -> str:
+    endings = ", ".join(f"{n:,} {x}" for x, n in collections.Counter(found.endings).items())
+    megabytes = sum(file.size() for file in dataset.files) / 1e6
+    return (
+        f"{counted(len(found.lengths), 'episode')}{f' ({endings})' if endings else ''}, "
+        f"{counted(found.transitions, 'transition')}. Format {dataset.format}, "
+        f"{counted(len(dataset.files), 'file')}, {megabytes:,.2f} MB."
+    )
+
+
+def _episodes(found: Survey) -> Iterator[str]:
+    yield "<h2>Returns and lengths</h2>"
+    yield spread_table({"return": found.returns, "length": found.lengths})
+    count = len(found.returns)
+    shown = np.linspace(0, count - 1, min(count, MOST_POINTS)).round().astype(np.int64)
+    figures = (
+        charts.histogram("return", Histograms.of(found.returns)),
+        charts.curves("return by episode", [(shown, found.returns[shown])], "episode"),
+        charts.histogram("length", Histograms.of(found.lengths)),
+    )
+    yield _grid(figures, "large")
+
+
+def _distributions(found: Survey) -> Iterator[str]:
+    yield "<h2>Distributions</h2><p>Over every step of every episode.</p>"
+    yield _grid(
+        charts.histogram(
+            _dimension(leaf, column) if len(each.low) == leaf.width else f"{leaf.name}, pooled",
+            each,
+            column,
+        )
+        for leaf, each in found.histograms.items()
+        for column in range(len(each.low))
+    )
+    for leaf, texts in found.texts.items():
+        rows = [(words, f"{count:,}") for words, count in texts.counts.most_common()]
+        yield table((leaf.name, "count"), rows, most=_TEXTS_SHOWN)
+
+
+def _trajectories(found: Survey) -> Iterator[str]:
+    yield "<h2>Sample trajectories</h2>"
+    for each, colour in zip(found.trajectories, charts.COLOURS, strict=False):
+        yield (
+            f'<p><b style="color:{colour}">━ Episode {each.index}</b> ({each.label}): return '
+            f"{number(found.returns[each.index])}, {counted(each.entry.length, 'step')}, "
+            f"{each.entry.ending.value}. {text(each.entry.info or '')}</p>"
+        )
+    figures = []
+    for leaf, count in found.curves.items():
+        thinned = [each.leaves[leaf] for each in found.trajectories]
+        for column in range(count):
+            series = [(steps, values[:, column]) for steps, values in thinned]
+            figures.append(charts.curves(_dimension(leaf, column), series, "step"))
+    yield _grid(figures, "large")
+    for leaf in found.strips:
+        for each in found.trajectories:
+            yield f"<h3>{text(leaf.name)}, episode {each.index} ({each.label})</h3>"
+            frames = [(f"step {t:,}", value) for t, value in zip(*each.leaves[leaf], strict=True)]
+            if is_picture(leaf):
+                low, high = _black_and_white(leaf, found.histograms[leaf])
+                figures = [charts.picture(step, pixels, low, high) for step, pixels in frames]
+            else:
+                figures = [charts.quotation(step, " | ".join(words)) for step, words in frames]
+            yield _grid(figures, "frames")
+
+
+def _omissions(found: Survey) -> Iterator[str]:
+    if len(found.returns) > MOST_POINTS:
+        yield f"'Return by episode' shows {MOST_POINTS} evenly spaced episodes."
+    for leaf, each in found.histograms.items():
+        if len(each.low) < leaf.width:
+            yield f"{leaf.name}: its {leaf.width:,} dimensions are pooled in one histogram."
+    for leaf, texts in found.texts.items():
+        if texts.others:
+            yield (
+                f"{leaf.name}: only the first {MOST_TEXTS:,} distinct texts are counted, "
+                f"which leaves out {counted(texts.others, 'value')}."
+            )
+    if others := len(found.returns) - len(found.trajectories):
+        yield f"The trajectories leave out {counted(others, 'episode')}."
+    if any(each.entry.length >= MOST_POINTS for each in found.trajectories):
+        yield f"A curve shows {MOST_POINTS} evenly spaced steps, so it may miss a spike."
+    for leaf in [*found.histograms, *found.texts]:
+        drawn = found.curves.get(leaf, 0)
+        if leaf in found.strips:
+            detail = f", {MOST_PIXELS} pixels a side and 3 channels" * is_picture(leaf)
+            yield f"{leaf.name}: a trajectory shows at most {MOST_FRAMES} steps{detail}."
+        elif not drawn:
+            yield f"{leaf.name} is not among the trajectories."
+        elif drawn < leaf.width:
+            yield f"{leaf.name}: trajectories show the first {drawn} of {leaf.width:,} dimensions."
+
+
+def _black_and_white(leaf: Leaf, histograms: Histograms) -> tuple[float, float]:
+    """The range in the whole dataset, so that frames compare and dim ones show."""
+    low, high = histograms.low[0], histograms.high[0]
+    if low < high:
+        return low, high
+    return 0, 255 if leaf.dtype == np.uint8 else 1
+
+
+def _dimension(leaf: Leaf, column: int) -> str:
+    if leaf.width == 1:
+        return leaf.name
+    return f"{leaf.name}{[int(i) for i in np.unravel_index(column, leaf.shape)]}"
+
+
+def _grid(figures: Iterable[str], kind: str = "") -> str:
+    return f'<div class="grid {kind}">{"".join(figures)}</div>'

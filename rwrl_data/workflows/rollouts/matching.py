@@ -1,0 +1,85 @@
+"""The environment that belongs to a dataset."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rwrl_data.environments.settings import Seed, Settings, environment
+from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.files import PathLike
+from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.rwrl.published import names_of_folder
+from rwrl_data.store.layout import Leaf, Names, select
+from rwrl_data.support import nests
+from rwrl_data.support.errors import DataError
+
+_CODE = "<code>"
+
+
+def environment_for(
+    path: PathLike,
+    *,
+    flat: bool = False,
+    keys: Names | None = None,
+    seed: Seed = None,
+    **changes: Any,
+) -> Any:
+    """The environment in which a dataset was recorded, with the dataset's specs.
+
+    It is found from the dataset's metadata, or else from its folders' names. `flat` and `keys` are
+    as in `transitions`, and give the same columns. `changes` go to `environment`.
+    """
+    from rwrl_data.environments.wrappers import Conformed
+
+    dataset = open_dataset(path, allow_missing=True)
+    made = environment(**_arguments(dataset, changes), seed=seed)
+    leaves = select(dataset.layout.under("observation"), keys, flat)
+    specs = nests.flatten({"observation": made.observation_spec(), "action": made.action_spec()})
+    _check_fit(str(path), [*leaves, *dataset.layout.under("action")], specs, made.settings)
+    return Conformed(made, leaves, bool(flat))
+
+
+def described(settings: Settings) -> dict[str, Any]:
+    """Settings for a dataset's metadata. A user's function or class is only marked, not stored."""
+
+    def without_code(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: without_code(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [without_code(item) for item in value]
+        return _CODE if callable(value) else value
+
+    return dict(without_code(settings.arguments()))
+
+
+def _arguments(dataset: Dataset, changes: Mapping[str, Any]) -> dict[str, Any]:
+    folder = dataset.files[0].parent
+    stored = dataset.metadata.get("environment") or names_of_folder(folder) or {}
+    if not isinstance(stored, Mapping) or {"log_output", "seed"} & stored.keys():
+        raise DataError(f"{folder}: the metadata's 'environment' is not an environment's settings.")
+    arguments = {"combined_challenge": None, **stored, **changes}
+    if not {"domain", "task"} <= arguments.keys():
+        raise ValueError(
+            f"{folder} doesn't say which environment it is from: it has no such metadata, and is "
+            "not in combined_challenge_NAME/DOMAIN/TASK/SIZE. Pass domain= and task=."
+        )
+    for name, value in arguments.items():
+        if name not in changes and repr(_CODE) in repr(value):
+            raise ValueError(
+                f"{folder} was recorded with a function or class of yours in {name}, which a "
+                f"dataset doesn't store. Pass {name}= again."
+            )
+    return arguments
+
+
+def _check_fit(
+    path: str, leaves: Sequence[Leaf], specs: Mapping[Any, Any], settings: Settings
+) -> None:
+    for leaf in leaves:
+        spec = specs.get(leaf.path)
+        if spec is None or spec.generate_value().size != leaf.width:
+            found = "no such leaf" if spec is None else f"it as {list(spec.shape)}"
+            raise DataError(
+                f"{path} has {leaf.name!r} as {leaf.describe()}, but {settings.domain} "
+                f"with the challenge {settings.combined_challenge!r} has {found}. Pass the right "
+                "settings, or leave the leaf out by keys=."
+            )

@@ -1,0 +1,154 @@
+"""Policies: the built-in ones, a user's, and noise on top of either."""
+
+import contextlib
+import importlib
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import tree
+
+from rwrl_data.support.arguments import real_number
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.nests import Nest
+
+Policy: TypeAlias = str | Callable[[Nest], Nest]
+
+_BUILT_IN = ("random", "swingup", "MODULE:FUNCTION")
+
+# From a linear-quadratic regulator of the upright pole: x, angle, and their velocities.
+_BALANCE_GAINS = np.array([0.93, 7.44, 1.13, 1.82])
+_SQUARED_FREQUENCY = 14.25  # Of the hanging pole's small swings.
+
+
+def swingup(observation: Nest) -> Array:
+    """Cartpole: pumps the pole's energy to that of the top, and balances it there."""
+    (x, cosine, sine), (speed, spin) = observation["position"], observation["velocity"]
+    if cosine > 0.85:
+        force = _BALANCE_GAINS @ [x, np.arctan2(sine, cosine), speed, spin]
+    else:
+        energy = spin**2 / (2 * _SQUARED_FREQUENCY) + cosine - 1
+        force = 0.65 * energy * np.tanh(13 * spin * cosine) - 0.27 * x - 0.08 * speed
+    return np.array([min(max(force, -1), 1)])
+
+
+class Actor:
+    """A policy in one environment. Its actions have the spec's shapes and dtypes."""
+
+    def __init__(self, policy: Policy, environment: Any, noise: float, seed: int) -> None:
+        if not hasattr(environment, "action_spec"):
+            raise TypeError(f"Expected a dm_env environment, not {environment!r}.")
+        self._spec, self._noise = environment.action_spec(), real_number("noise", noise)
+        self._rng = np.random.default_rng([seed, 1])
+        if policy == "swingup":
+            _check_is_cartpole(environment.observation_spec())
+        self._policy = self._random if policy == "random" else resolve(policy)
+        if isinstance(self._policy, type):
+            raise TypeError(f"The policy {name_of(policy)} is a class. Give an instance of it.")
+        if callable(seed_policy := getattr(self._policy, "seed", None)):
+            seed_policy(seed)
+
+    def start_episode(self) -> None:
+        if callable(reset := getattr(self._policy, "reset", None)):
+            reset()
+
+    def act(self, observation: Nest) -> Nest:
+        action = self._policy(observation)
+        if hasattr(self._spec, "shape"):
+            return self._conformed(self._spec, action)
+        return tree.map_structure_up_to(self._spec, self._conformed, self._spec, action)
+
+    def _conformed(self, spec: Any, action: Any) -> Array:
+        values = np.asarray(action)
+        is_float = spec.dtype.kind == "f"
+        is_valid = values.shape == spec.shape and values.dtype.kind in "biuf"
+        if not (
+            is_valid
+            and (np.isfinite(values) if is_float else values == values.astype(spec.dtype)).all()
+        ):
+            raise ValueError(
+                f"The policy gave the action {action!r}, but the environment takes finite "
+                f"{spec.dtype} values of the shape {spec.shape}."
+            )
+        if self._noise:
+            if not is_float:
+                raise ValueError(f"noise needs continuous actions, and these are {spec.dtype}.")
+            values = values + self._rng.normal(0, self._noise, spec.shape)
+            if hasattr(spec, "minimum"):
+                values = np.clip(values, spec.minimum, spec.maximum)
+        return np.array(values, spec.dtype)
+
+    def _random(self, _: Nest) -> Nest:
+        def draw(spec: Any) -> Any:
+            if (
+                not hasattr(spec, "minimum")
+                or not np.isfinite([spec.minimum.min(), spec.maximum.max()]).all()
+            ):
+                raise ValueError(f"The random policy needs actions with finite bounds, not {spec}.")
+            if spec.dtype.kind == "f":
+                return self._rng.uniform(spec.minimum, spec.maximum, spec.shape)
+            return self._rng.integers(spec.minimum, spec.maximum, spec.shape, endpoint=True)
+
+        return tree.map_structure(draw, self._spec)
+
+
+def resolve(policy: Policy) -> Callable[[Nest], Nest]:
+    """The function that a policy other than 'random' stands for."""
+    if callable(policy):
+        return policy
+    if policy == "swingup":
+        return swingup
+    module, _, name = str(policy).partition(":")
+    if not module or not name:
+        raise unknown_name("policy", policy, _BUILT_IN)
+    if os.getcwd() not in sys.path:  # As `python -m` has it; an installed command doesn't.
+        sys.path.append(os.getcwd())
+    try:
+        function = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"Can't import the policy {policy!r}: {error}. Name a module that is installed or "
+            "in the working directory, without '.py'."
+        ) from error
+    if not callable(function):
+        raise ValueError(f"The module {module!r} has no function {name!r}.")
+    return function  # type: ignore[no-any-return]
+
+
+def name_of(policy: object) -> str:
+    """What stands for a policy, or any other function, in a dataset's metadata."""
+    if isinstance(policy, str):
+        return policy
+    named: Any = policy if hasattr(policy, "__qualname__") else type(policy)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seeds the generators that a user's policy is likely to draw from, and restores them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    # Another stream than the one that dm_control makes of the same seed.
+    np.random.seed(np.random.SeedSequence(seed).generate_state(2))
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _check_is_cartpole(spec: Nest) -> None:
+    shapes = (
+        {key: x.shape for key, x in spec.items() if hasattr(x, "shape")}
+        if isinstance(spec, Mapping)
+        else {}
+    )
+    if (shapes.get("position"), shapes.get("velocity")) != ((3,), (2,)):
+        raise ValueError(
+            "The policy 'swingup' is for cartpole, with nested observations. "
+            "Valid here: random, MODULE:FUNCTION."
+        )
