@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy
 import setuptools
 import setuptools.errors
 
@@ -20,7 +21,9 @@ FLAGS = [] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"]
 
 def compile_kernel(source: Path, target: Path) -> bool:
     """Whether it worked. Setuptools knows each platform's compiler, and obeys CC and CFLAGS."""
-    extension = setuptools.Extension("_kernel", [str(source)], extra_compile_args=FLAGS)
+    extension = setuptools.Extension(
+        "_kernel", [str(source)], [numpy.get_include()], extra_compile_args=FLAGS
+    )
     command = setuptools.Distribution({"ext_modules": [extension]}).get_command_obj("build_ext")
     with tempfile.TemporaryDirectory() as scratch:
         command.build_lib = command.build_temp = scratch

@@ -8,7 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-SECTIONS = ("loaders", "loading", "buffers", "tokens", "environments", "learners", "scale")
+from rwrl_data.store.kernel import IN_USE
+
+SECTIONS = ("loaders", "views", "loading", "buffers", "tokens", "environments", "learners", "scale")
 INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 
 
@@ -20,6 +22,8 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help="put the figures into docs/")
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    if not arguments.here:
+        print(f"rwrl_data runs on its {IN_USE}.")
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.data or Path(scratch)
         for section in arguments.sections:

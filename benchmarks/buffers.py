@@ -12,6 +12,7 @@ from benchmarks.measure import (
     calls_per_second,
     in_fresh_process,
     report,
+    report_copies,
     samples_per_second,
 )
 
@@ -41,16 +42,12 @@ def run(_: Path) -> None:
 
 def sampling(buffer: rd.ReplayBuffer, table: rd.Transition) -> None:
     others = peers.samplers(table)
-    rates = samples_per_second({"ours": lambda: buffer.sample(BATCH_SIZE), **others})
-    fastest = max(others, key=rates.__getitem__)
-    for name in others:
-        report(
-            "`buffer.sample(256)`",
-            rates["ours"],
-            name,
-            rates[name],
-            at_least=2 if name == fastest else None,
-        )
+    name, five_steps = "`buffer.sample(256)`", rd.transitions(buffer, n_step=5)
+    ours = {name: lambda: buffer.sample(BATCH_SIZE), "n": lambda: five_steps.sample(BATCH_SIZE)}
+    rates = samples_per_second({**ours, **others}, rounds=7)
+    peers.report_against(name, rates[name], {peer: rates[peer] for peer in others}, 2)
+    report("The same with `n_step=5`", rates["n"], "one step", rates[name], at_least=0.5)
+    report_copies({name: (rates[name], ours[name]())})
 
 
 def windows(buffer: rd.ReplayBuffer, table: rd.Transition) -> None:
@@ -64,6 +61,7 @@ def windows(buffer: rd.ReplayBuffer, table: rd.Transition) -> None:
         {"ours": lambda: view.sample(BATCH_SIZE, rng=rng), "theirs": theirs.sample}
     )
     report("Windows of 32", rates["ours"], "TorchRL's slice sampler", rates["theirs"], at_least=3)
+    report_copies({"Windows of 32": (rates["ours"], view.sample(BATCH_SIZE))})
 
 
 def adding(buffer: rd.ReplayBuffer, episodes: rd.Episodes, table: rd.Transition) -> None:
@@ -89,7 +87,7 @@ def returns(episodes: rd.Episodes) -> None:
             totals.append(total)
         return totals
 
-    # The first call also copies the rewards out of the rows; a fresh slice repeats that.
+    # A fresh slice has nothing that an earlier call could have kept.
     ways = {
         "first call": lambda: episodes[:].returns(gamma=0.99),
         "later calls": lambda: episodes.returns(gamma=0.99),

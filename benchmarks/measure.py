@@ -1,11 +1,15 @@
 """Timing and reporting."""
 
+import itertools
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+import tree
 
 BATCH_SIZE = 256
 
@@ -65,6 +69,23 @@ def report(
         f"| {what} | {ours} | {baseline_name}: {theirs} | {_rounded(ratio)} | {verdict} |",
         flush=True,
     )
+
+
+def report_copies(paths: dict[str, tuple[float, Any]]) -> None:
+    """For each path's rate and one of its batches: the rate against a plain copy of those bytes.
+
+    The copies come from consecutive places of an array far larger than the cache.
+    """
+    source = np.ones(2**28, np.uint8)
+
+    def copier(batch: Any) -> Callable[[], Any]:
+        size = sum(np.asarray(leaf).nbytes for leaf in tree.flatten(batch))
+        starts = itertools.cycle(range(0, len(source) - size, size))
+        return lambda: source[(start := next(starts)) : start + size].copy()
+
+    copies = samples_per_second({name: copier(batch) for name, (_, batch) in paths.items()})
+    for name, (rate, _) in paths.items():
+        report(name, rate, "a plain copy of its bytes", copies[name])
 
 
 def _rounded(value: float) -> str:

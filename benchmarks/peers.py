@@ -8,7 +8,7 @@ import numpy as np
 
 import rwrl_data as rd
 from benchmarks.data import STEPS
-from benchmarks.measure import BATCH_SIZE
+from benchmarks.measure import BATCH_SIZE, report
 
 
 def columns(flat: rd.Transition) -> dict[str, np.ndarray]:
@@ -72,3 +72,9 @@ def samplers(flat: rd.Transition) -> dict[str, Callable[[], Any]]:
         "flashbax": flashbax_sampler(arrays),
         "rlox": rlox_sampler(flat),
     }
+
+
+def report_against(what: str, rate: float, peers: dict[str, float], target: float) -> None:
+    """A row for each peer. The target holds for the fastest."""
+    for name, theirs in peers.items():
+        report(what, rate, name, theirs, at_least=target if theirs == max(peers.values()) else None)

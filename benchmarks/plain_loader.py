@@ -42,13 +42,28 @@ def feature_widths(path: str, rows: int) -> dict[str, int]:
     return {key: len(feature.float_list.value) // rows for key, feature in features.items()}
 
 
+def flatten_observations(sample: Any) -> Any:
+    """What RL Unplugged's notebook does to each sample before it batches them."""
+
+    def flat(observation: dict[str, tf.Tensor]) -> tf.Tensor:
+        return tf.concat([tf.reshape(observation[key], [-1]) for key in sorted(observation)], 0)
+
+    observation, action, reward, discount, next_observation = sample.data[:5]
+    data = flat(observation), action, reward, discount, flat(next_observation)
+    return sample._replace(data=data)
+
+
 def plain_loader(
-    paths: list[str], batch_size: int, shuffle_buffer_size: int = 100_000, rows: int = 1001
+    paths: list[str],
+    batch_size: int,
+    shuffle_buffer_size: int = 100_000,
+    rows: int = 1001,
+    function: Any = None,
 ) -> tf.data.Dataset:
     widths = feature_widths(paths[0], rows)
     files = tf.data.Dataset.from_tensor_slices(paths).repeat().shuffle(len(paths))
     parallel = {"cycle_length": tf.data.AUTOTUNE, "block_length": 5}
-    return (
+    samples = (
         files.interleave(tf.data.TFRecordDataset, **parallel)
         .interleave(
             lambda record: episode_transitions(record, widths, rows).map(as_sample),
@@ -57,5 +72,5 @@ def plain_loader(
         )
         .prefetch(100)
         .shuffle(shuffle_buffer_size)
-        .batch(batch_size)
     )
+    return (samples.map(function) if function else samples).batch(batch_size)

@@ -6,24 +6,30 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+CHARTED = ("loaders", "views")
+UNCHARTED = re.compile("copy|`.prefetch`|iterator|The same|n_step")
 
 
 def publish(section: str, table: str) -> None:
     page = DOCS / "performance.md"
     marked = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(marked.sub(lambda found: f"{found[1]}{table}{found[2]}", page.read_text()))
-    if section == "loaders":
-        chart(table)
+    if section in CHARTED:
+        tables = (
+            re.search(rf"<!-- {x} -->.*?<!-- end", page.read_text(), re.DOTALL) for x in CHARTED
+        )
+        chart("".join(found[0] for found in tables if found))
 
 
 def chart(table: str) -> None:
     rates: dict[str, float] = {}
     for ours, value, theirs, baseline in re.findall(
-        r"\| (.+) \| ([\d,]+)/s \| (.+): ([\d,]+)/s", table
+        r"\| (.+) \| ([\d,]+)/s \| (.+): ([\d,]+)/s",
+        "\n".join(row for row in table.splitlines() if not UNCHARTED.search(row)),
     ):
         rates[ours], rates[theirs] = (float(x.replace(",", "")) for x in (value, baseline))
     names = sorted(rates, key=rates.__getitem__)
-    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
     axes = figure.subplots()
     colours = ["tab:blue" if "`" in name else "silver" for name in names]
     bars = axes.barh(

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+import rwrl_data as rd
 from benchmarks import data
-from benchmarks.measure import BATCH_SIZE, calls_per_second, in_fresh_process, report
+from benchmarks.measure import BATCH_SIZE, calls_per_second, in_fresh_process, report, report_copies
 
 EPOCH = """
 import glob, itertools, resource, sys, time
@@ -65,7 +66,9 @@ def run(root: Path) -> None:
         "`rd.stream`, first batch", stream["first"], "`rd.load`", load["seconds"], "s", at_most=0.1
     )
     rates = (BATCH_SIZE * x["batches"] for x in (stream, measured["plain"]))
-    report("`rd.stream`, flat", next(rates), "the plain loader", next(rates), at_least=200)
+    report("`rd.stream`, flat", next(rates), "the plain loader", next(rates), at_least=250)
+    batch = next(rd.stream(tenth, BATCH_SIZE, flat=True))
+    report_copies({"`rd.stream`, flat": (BATCH_SIZE * stream["batches"], batch)})
     start_up(tenth)
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from rwrl_data.cli import options
+from rwrl_data.store.kernel import IN_USE, compiled
 from rwrl_data.workflows.timing import time_dataset
 
 
@@ -22,7 +23,8 @@ def run(arguments: argparse.Namespace) -> None:
         tensorflow=not arguments.no_tensorflow,
     )
     if arguments.json:
-        options.print_json([timing._asdict() for timing in timings])
+        options.print_json([{**timing._asdict(), "kernel": bool(compiled)} for timing in timings])
         return
+    print(f"The NumPy path runs on the {IN_USE}.")
     for way, wait, rate in timings:
         print(f"{way:<22}{rate:>13,.0f} transitions/s, the first after {wait:.2f} s", flush=True)

@@ -20,6 +20,7 @@ from rwrl_data.cli import (
     serve,
     validate,
 )
+from rwrl_data.store.kernel import IN_USE
 from rwrl_data.support.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="rwrl-data", description="Work with offline reinforcement learning datasets."
     )
-    parser.add_argument("--version", action="version", version=f"rwrl-data {VERSION}")
+    parser.add_argument("--version", action="version", version=f"rwrl-data {VERSION} ({IN_USE})")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in _COMMANDS:
         name, description = module.__name__.rpartition(".")[2], module.__doc__ or ""

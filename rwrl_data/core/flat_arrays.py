@@ -7,13 +7,12 @@ import numpy as np
 
 from rwrl_data.core.episode import copy_info
 from rwrl_data.core.presence import stack_infos
-from rwrl_data.store.allocation import allocate
-from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
+from rwrl_data.store.catalog import ENDINGS, TERMINATED, TRUNCATED, UNFINISHED, Entry
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.store.packing import RowWriter
+from rwrl_data.store.packing import Packer
 from rwrl_data.support import nests
-from rwrl_data.support.arrays import Array, cast, offsets, rows_differ
+from rwrl_data.support.arrays import Array, cast, rows_differ
 from rwrl_data.support.errors import counted
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
 
@@ -60,23 +59,14 @@ def pack(
         closes[:-1] |= rows_differ(array[:-1], columns[path][1:])
     ends = np.flatnonzero(closes)
     endings = np.select([terminal[ends], ended[ends]], [TERMINATED, TRUNCATED], UNFINISHED)
-    catalog = Catalog(
-        np.diff(ends, prepend=-1).astype(np.int64),
-        endings.astype(np.int8),
-        np.zeros(len(ends), np.int64),
-        np.ones(len(ends), bool),
-        _episode_infos(info, len(ends)),
-    )
+    facts = np.diff(ends, prepend=-1).tolist(), endings.tolist(), _episode_infos(info, len(ends))
+    entries = [Entry(n, ENDINGS[ending], info=x) for n, ending, x in zip(*facts, strict=True)]
 
     columns |= {REWARD: rewards, DISCOUNT: (~terminal).astype(np.float32)}
     layout = Layout(Leaf(p, x.shape[1:], x.dtype, p in following) for p, x in columns.items())
-    slabs, writer = allocate(layout, len(closes) + len(ends)), RowWriter(layout)
-    writer.write(slabs, np.arange(len(closes)) + offsets(closes)[:-1], columns)
-    closing_rows = catalog.row_offsets[1:] - 1
-    writer.close(slabs, closing_rows - 1, closing_rows, catalog.has_final_observation)
-    for path, array in following.items():
-        layout.view(slabs, *layout.under(*path))[closing_rows] = array[ends]
-    return EpisodeStore(layout, slabs, catalog)
+    packer = Packer(layout, len(closes) + len(ends))
+    packer.append_steps(columns, entries, {path: x[ends] for path, x in following.items()})
+    return packer.finish()
 
 
 def unpack(store: EpisodeStore) -> dict[str, Nest]:

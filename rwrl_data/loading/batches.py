@@ -1,6 +1,7 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
 import functools
+import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -83,7 +84,7 @@ class Batches(Loader[Sample]):
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
         threaded = is_large and (os.cpu_count() or 1) > 1
-        self._chunks: ReadAhead[list[Sample]] = ReadAhead(threads=2 if threaded else 0, depth=3)
+        self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(threads=2 if threaded else 0, depth=3)
         self._orders: ReadAhead[Array] = ReadAhead(threads=1 if threaded else 0, depth=1)
         self._seek(0)
 
@@ -98,11 +99,11 @@ class Batches(Loader[Sample]):
         batch = next(self._ready, None)
         if batch is None:
             number, skipped = divmod(self._delivered, self._batches_per_chunk)
-            chunk = (self._chunks.result(number, self._chunk_job) or [])[skipped:]
-            if not chunk:
+            self._ready = self._chunks.result(number, self._chunk_job) or iter(())
+            batch = next(itertools.islice(self._ready, skipped, None), None)
+            if batch is None:
                 self.close()
-            self._ready = iter(chunk)
-            batch = next(self._ready)
+                raise StopIteration
         self._delivered += 1
         return batch
 
@@ -127,7 +128,7 @@ class Batches(Loader[Sample]):
         self._ready = iter(())
         self._epoch: tuple[int, Array] | None = None
 
-    def _chunk_job(self, number: int) -> Job[list[Sample]] | None:
+    def _chunk_job(self, number: int) -> Job[Iterator[Sample]] | None:
         size = self._batches_per_chunk * self._order.batch_size
         count = size if self._end is None else min(size, self._end - number * size)
         if count <= 0:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +21,13 @@ def sample_bytes(view: View[Any]) -> int:
 
 def read_batches(
     view: View[Sample], indices: Array, batch_size: int, entropy: np.random.SeedSequence
-) -> list[Sample]:
-    """The samples at `indices` as batches, the last one short."""
+) -> Iterator[Sample]:
+    """The samples at `indices` as batches, the last one short. They are read now, and cut later."""
     full, short = divmod(len(indices), batch_size)
-    found = list(_split(view.draw(indices[: full * batch_size], entropy), full)) if full else []
-    return [*found, view.draw(indices[-short:], entropy.spawn(1)[0])] if short else found
+    found = _split(view.draw(indices[: full * batch_size], entropy), full) if full else []
+    if short:
+        return itertools.chain(found, [view.draw(indices[-short:], entropy.spawn(1)[0])])
+    return iter(found)
 
 
 def concatenated(parts: Sequence[Nest]) -> Nest:

@@ -26,7 +26,7 @@ from rwrl_data.views.plans import TransitionSpan, WindowSpan
 from rwrl_data.views.steps import StepView
 from rwrl_data.views.view import View
 
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES = 2**23
 
 
 def stream(
@@ -185,7 +185,7 @@ class Stream(Loader[Any]):
             assert self._held
             left = len(self._held[1]) - self._position
             if left >= size and not parts:
-                self._ready = iter(self._read(min(self._chunk, left - left % size), size))
+                self._ready = self._read(min(self._chunk, left - left % size), size)
                 self._position += size
                 return next(self._ready)
             if left > 0:
@@ -219,7 +219,7 @@ class Stream(Loader[Any]):
         key = divmod(self._number, self._dealer.blocks_per_epoch)
         return view, self._order.permutation(len(view), *key)
 
-    def _read(self, count: int, batch_size: int) -> list[Any]:
+    def _read(self, count: int, batch_size: int) -> Iterator[Any]:
         assert self._held
         view, order = self._held
         indices = order[self._position : self._position + count]

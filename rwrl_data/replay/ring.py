@@ -11,7 +11,7 @@ import numpy as np
 
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import allocate, reserve
-from rwrl_data.store.backend import aligned
+from rwrl_data.store.backend import Runs, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
@@ -33,7 +33,7 @@ class Ring(Store):
     moves out to the episode's *slot*, behind all lanes. So the ring never has to grow: slots for
     the worst case, one step an episode, are only address space until they are used.
 
-    A key is the transition's row, plus the number of all lanes' rows for each lap of its lane.
+    A key's low bits are the transition's row, and its high bits count the laps of its lane.
     """
 
     is_fixed = False
@@ -44,6 +44,8 @@ class Ring(Store):
         self.capacities = capacity // lanes + (np.arange(lanes) >= lanes - capacity % lanes)
         self.lane_rows = int(self.capacities[-1]) + 1
         self.ring_rows = lanes * self.lane_rows
+        self.row_bits = self.ring_rows.bit_length()
+        self.row_mask = np.array((1 << self.row_bits) - 1, np.int64)
         self.lane_starts = np.arange(lanes, dtype=np.int64) * self.lane_rows
         self.added, self._cleared = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
         self.heads = self.lane_starts.copy()
@@ -67,17 +69,13 @@ class Ring(Store):
         return self._census().oldest
 
     def keys(self, numbers: Array) -> Array:
-        census = self._census()
-        if self.lanes == 1:
-            return numbers + census.oldest
-        ends, shifts = census.runs()
-        keys: Array = numbers + shifts.take(self.backend.search(ends, numbers))
+        keys: Array = self.backend.locate(self._census().runs(), numbers)[1]
         return keys
 
     def keys_in(self, lanes: Array | int, numbers: Array) -> Array:
         """The keys of transitions that are numbered within their lanes."""
         laps, rows = np.divmod(numbers, self.lane_rows)
-        keys: Array = laps * self.ring_rows + self.lane_starts[lanes] + rows
+        keys: Array = (laps << self.row_bits) + self.lane_starts[lanes] + rows
         return keys
 
     def places(self, keys: Array) -> "RingPlaces":
@@ -229,28 +227,28 @@ class _Census:
         self.version, self.oldest, self._held = ring.version, oldest, ring.added - oldest
         self.size = int(np.add.reduce(self._held))
         self._lane_rows, self._lane_starts = ring.lane_rows, ring.lane_starts
-        self._runs: tuple[Array, Array] | None = None
+        self._row_bits = ring.row_bits
+        self._runs: Runs | None = None
 
-    def runs(self) -> tuple[Array, Array]:
-        """Keys ascend by 1 within a lane's lap. Where each such run ends, and its key − number."""
+    def runs(self) -> Runs:
+        """From transitions' numbers to their keys, which ascend by 1 within a lane's lap."""
         if self._runs is None:
-            held, ring_rows = self._held, self._lane_rows * len(self._held)
+            held = self._held
             laps, rows = np.divmod(self.oldest, self._lane_rows)
             ends, shifts = np.empty((2, len(held), 2), np.int64)
             ends[:, 1] = held.cumsum()
             starts = ends[:, 1] - held
             ends[:, 0] = starts + np.minimum(held, self._lane_rows - rows)
-            shifts[:, 0] = laps * ring_rows + self._lane_starts + rows - starts
-            shifts[:, 1] = shifts[:, 0] + (ring_rows - self._lane_rows)
-            self._runs = ends.ravel(), shifts.ravel()
+            shifts[:, 0] = (laps << self._row_bits) + self._lane_starts + rows - starts
+            shifts[:, 1] = shifts[:, 0] + ((1 << self._row_bits) - self._lane_rows)
+            self._runs = Runs(ends.ravel(), shifts.ravel())
         return self._runs
 
 
 class RingPlaces(Places):
     def __init__(self, ring: Ring, keys: Array) -> None:
         self._ring, self._keys = ring, keys
-        self._laps = keys // ring.ring_rows  # NumPy divides several times faster than it takes %.
-        self.rows = keys - self._laps * ring.ring_rows
+        self.rows = keys & ring.row_mask
         self._located: tuple[Array | int, Array, Array, Array] | None = None
 
     def rows_at(self, offsets: Array) -> Array:
@@ -266,11 +264,9 @@ class RingPlaces(Places):
         """Each transition's lane and its number in that; its episode's slot and line."""
         if self._located is None:
             ring, slots = self._ring, self._ring.slot_of.take(self.rows)
-            lanes: Array | int = 0
-            numbers = self._keys
-            if ring.lanes > 1:
-                lanes = self.rows // ring.lane_rows
-                numbers = self.rows + (self._laps - lanes) * ring.lane_rows
+            lanes = self.rows // ring.lane_rows if ring.lanes > 1 else 0
+            laps = self._keys >> ring.row_bits
+            numbers = self.rows + (laps - lanes if ring.lanes > 1 else laps) * ring.lane_rows
             self._located = lanes, numbers, slots, ring.episodes.take(slots, axis=0)
         return self._located
 

@@ -4,7 +4,11 @@
  * An index is checked where it is used, since another thread may write to it meanwhile.
  */
 #define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
 #include <Python.h>
+#include <numpy/arrayobject.h>
+#include <numpy/random/bitgen.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -13,76 +17,59 @@
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
+#define INLINE inline __attribute__((always_inline))
 #else
 #define PREFETCH(address) ((void)(address))
+#define INLINE inline
 #endif
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 enum {
     LINE_BYTES = 64,
-    ROWS_AHEAD = 16,        /* How far reads from memory are started ahead of their use. */
-    PREFETCHED_BYTES = 384, /* Past these, the processor sees by itself that a row goes on. */
     /* Taking the GIL back can cost 5 ms while another thread runs, so short loops keep it. */
     LEAST_BYTES_WITHOUT_GIL = 1 << 17,
 };
 
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
+typedef PyArrayObject Array;
+typedef npy_intp Size;
 
 /* ---- Arguments ---- */
 
-/* The arrays that a call holds, so that their memory stays while it runs. */
-typedef struct {
-    Py_buffer *views;
-    Py_ssize_t count;
-} Held;
-
-static int hold_begin(Held *held, Py_ssize_t most) {
-    held->count = 0;
-    held->views = PyMem_New(Py_buffer, most + 1);
-    return held->views ? 0 : (PyErr_NoMemory(), -1);
-}
-
-/* Lets the arrays go, and gives the call's result. */
-static PyObject *hold_end(Held *held) {
-    while (held->count) PyBuffer_Release(&held->views[--held->count]);
-    PyMem_Free(held->views);
-    if (PyErr_Occurred()) return NULL;
-    Py_RETURN_NONE;
-}
-
-#define NUMBERS "?bBhHiIlLqQefd"
-#define INTEGERS "bBhHiIlLqQ"
-#define INDICES "lq", 8
-#define FLOATS "f", 4
-enum { READ = 0, WRITE = PyBUF_WRITABLE };
-
-static char type_code(const Py_buffer *view) {
-    const char *format = view->format ? view->format : "B";
-    if (format[0] == '@' || format[0] == '=' || format[0] == (PY_LITTLE_ENDIAN ? '<' : '>')) format++;
-    return format[0] && !format[1] ? format[0] : '*';
-}
-
-/* A C-contiguous, aligned array of one of the `struct` type codes. An itemsize of 0 is any. */
-static Py_buffer *hold(Held *held, PyObject *array, int access, const char *codes, int itemsize,
-                       const char *name) {
-    Py_buffer *view = &held->views[held->count];
-    if (PyErr_Occurred()) return NULL;
-    if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT | access)) return NULL;
-    held->count++;
-    if (!strchr(codes, type_code(view)) || view->itemsize < 1 ||
-        (itemsize && view->itemsize != itemsize) ||
-        (view->len && (uintptr_t)view->buf % view->itemsize)) {
-        PyErr_Format(PyExc_TypeError, "The kernel's %s has the wrong dtype, or is unaligned.", name);
-        return NULL;
-    }
-    return view;
-}
-
-static Py_ssize_t size_of(const Py_buffer *view) { return view->len / view->itemsize; }
-
 static int require(int condition, const char *what) {
-    if (!condition) PyErr_Format(PyExc_ValueError, "The kernel needs %s.", what);
+    if (!condition && !PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "The kernel needs %s.", what);
     return condition;
+}
+
+static int is_number(int type) { return PyTypeNum_ISNUMBER(type) && !PyTypeNum_ISCOMPLEX(type); }
+
+/* `object` if it is a plain array of this type; NPY_NOTYPE stands for any real number. */
+static Array *checked(PyObject *object, int type) {
+    Array *array = (Array *)object;
+    int is_plain = PyArray_Check(object) && PyArray_ISCARRAY_RO(array);
+    int found = is_plain ? PyArray_TYPE(array) : NPY_NOTYPE;
+    int fits = is_number(found) &&
+               (type == NPY_NOTYPE || found == type || PyArray_EquivTypenums(found, type));
+    return require(fits, "C-contiguous, aligned arrays of the right dtypes") ? array : NULL;
+}
+
+/* Converters for PyArg_ParseTuple. */
+static int numbers(PyObject *x, void *to) { return !!(*(Array **)to = checked(x, NPY_NOTYPE)); }
+static int indices(PyObject *x, void *to) { return !!(*(Array **)to = checked(x, NPY_INT64)); }
+static int indices_or_none(PyObject *x, void *to) { return x == Py_None || indices(x, to); }
+static int reward_slab(PyObject *x, void *to) {
+    Array *slab = *(Array **)to = checked(x, NPY_FLOAT32);
+    return slab && require(PyArray_NDIM(slab) == 2 && PyArray_DIM(slab, 1) == 2, "two columns");
+}
+
+static Size size_of(Array *array) {
+    Size size = 1;
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) size *= PyArray_DIM(array, axis);
+    return size;
+}
+
+static Array *shaped_like(Array *other, int type) {
+    return (Array *)PyArray_SimpleNew(PyArray_NDIM(other), PyArray_DIMS(other), type);
 }
 
 static PyThreadState *release_gil(double bytes) {
@@ -91,197 +78,263 @@ static PyThreadState *release_gil(double bytes) {
 
 static void take_gil(PyThreadState *state, int in_bounds) {
     if (state) PyEval_RestoreThread(state);
-    if (!in_bounds) PyErr_SetString(PyExc_IndexError, "The kernel was given a row outside its slab.");
+    if (!in_bounds) PyErr_SetString(PyExc_IndexError, "The kernel was given an index out of bounds.");
 }
 
-static inline int64_t load(const int64_t *index) { return *(const volatile int64_t *)index; }
-static inline int is_below(int64_t index, Py_ssize_t limit) { return (uint64_t)index < (uint64_t)limit; }
+/* A loop's two results, or NULL after an error. */
+static PyObject *both(Array *first, Array *second) {
+    PyObject *result = PyErr_Occurred() ? NULL : PyTuple_Pack(2, first, second);
+    Py_XDECREF(first);
+    Py_XDECREF(second);
+    return result;
+}
+
+static INLINE int64_t load(const int64_t *index) { return *(const volatile int64_t *)index; }
+static INLINE int is_below(int64_t index, Size limit) { return (uint64_t)index < (uint64_t)limit; }
 
 /* ---- gather and pack ---- */
 
-/* Columns of a slab at scattered rows, and the same values in consecutive rows of an array. */
-typedef struct {
-    char *slab, *array; /* At the first column. */
-    const int64_t *rows;
-    Py_ssize_t count, slab_rows, slab_stride, array_stride;
-    Py_ssize_t bytes; /* Of one row in the array. */
-    int narrows;      /* From float64 to float32. */
-    Py_ssize_t prefetched; /* Bytes from `slab` on, also for the following copies from these rows. */
-    Py_ssize_t done;
-} Copy;
-
-static inline void move(char *to, const char *from, Py_ssize_t bytes) {
-    /* A call of memmove costs more than a small leaf's copy. The last piece may overlap. */
-#define PIECE(size, at) memmove(to + (at), from + (at), size)
-    if (bytes > 512) {
-        memmove(to, from, bytes);
-    } else if (bytes >= 16) {
-        for (Py_ssize_t at = 0; at < bytes - 16; at += 16) PIECE(16, at);
-        PIECE(16, bytes - 16);
-    } else if (bytes >= 8) {
-        PIECE(8, 0), PIECE(8, bytes - 8);
-    } else if (bytes >= 4) {
-        PIECE(4, 0), PIECE(4, bytes - 4);
-    } else {
-        PIECE(1, 0), PIECE(1, bytes / 2), PIECE(1, bytes - 1);
-    }
-}
-
-static inline void prefetch_row(const Copy *copy, Py_ssize_t number) {
-    int64_t row = number < copy->count ? load(copy->rows + number) : -1;
-    if (!is_below(row, copy->slab_rows)) return;
-    const char *first = copy->slab + row * copy->slab_stride;
-    for (Py_ssize_t at = 0; at < copy->prefetched; at += LINE_BYTES) PREFETCH(first + at);
-    PREFETCH(first + copy->prefetched - 1);
-}
-
-static inline int copy_until(const Copy copy, Py_ssize_t stop, const int packs) {
-    char *array = copy.array + copy.done * copy.array_stride;
-    for (Py_ssize_t number = copy.done; number < stop; number++, array += copy.array_stride) {
-        if (!packs && copy.prefetched) prefetch_row(&copy, number + ROWS_AHEAD);
-        int64_t row = load(copy.rows + number);
-        if (!is_below(row, copy.slab_rows)) {
-            if (packs || row != -1) return 0;
-            memset(array, 0, copy.bytes);
-            continue;
-        }
-        char *slab = copy.slab + row * copy.slab_stride;
-        if (packs) {
-            move(slab, array, copy.bytes);
-        } else if (copy.narrows) {
-            for (Py_ssize_t i = 0; i < copy.bytes / 4; i++) ((float *)array)[i] = (float)((double *)slab)[i];
-        } else {
-            move(array, slab, copy.bytes);
-        }
-    }
-    return 1;
-}
-
-/* All copies advance together, a few rows at a time, so that each row comes from memory once. */
-static int run_copies(Copy *copies, Py_ssize_t count, int packs) {
-    Py_ssize_t fewest = PY_SSIZE_T_MAX;
-    for (Copy *copy = copies; copy < copies + count; copy++) {
-        fewest = MIN(fewest, copy->count);
-        for (int number = 0; !packs && copy->prefetched && number < ROWS_AHEAD; number++)
-            prefetch_row(copy, number);
-    }
-    Py_ssize_t rounds = count ? (fewest - 1) / (packs ? 4 * ROWS_AHEAD : ROWS_AHEAD) + 1 : 0;
-    for (Py_ssize_t round = 1; round <= rounds; round++) {
-        for (Copy *copy = copies; copy < copies + count; copy++) {
-            Py_ssize_t stop = MIN(copy->count, round * ((copy->count - 1) / rounds + 1));
-            if (!(packs ? copy_until(*copy, stop, 1) : copy_until(*copy, stop, 0))) return 0;
-            copy->done = stop;
-        }
-    }
-    return 1;
-}
+enum {
+    GATHERED_A_ROUND = 16,
+    PACKED_A_ROUND = 16,
+    ROUNDS_A_SWEEP = 2,
+    BURSTS_A_ROUND = 8,
+    PREFETCHED_BYTES = 384, /* Past these, the processor sees by itself that a row goes on. */
+};
 
 /* One line of the list of copies. Columns count values, not bytes. */
 typedef struct { int64_t rows, slab, start, stop, array, array_start; } Line;
 
-/* The array at `index` of a tuple. One that no line names is never looked at, so it may be text. */
-static Py_buffer *hold_item(Held *held, Py_buffer **known, PyObject *arrays, int64_t index, int access,
-                            const char *codes, int itemsize, const char *name) {
-    if (PyErr_Occurred() || !require(is_below(index, PyTuple_GET_SIZE(arrays)), "copies of given arrays"))
-        return NULL;
-    if (!known[index]) known[index] = hold(held, PyTuple_GET_ITEM(arrays, index), access, codes, itemsize, name);
-    return known[index];
+/* Columns of a slab at scattered rows, and the same values in consecutive rows of an array. */
+typedef struct Copy {
+    char *slab, *array; /* At the first column. */
+    const int64_t *rows;
+    Size count, slab_rows, slab_stride, array_stride;
+    Size bytes;  /* Of one row in the array. */
+    int narrows; /* From float64 to float32. */
+    Size a_round, done;
+    /* A leader prefetches for itself and for the copies of its neighbours in a row. */
+    struct Copy *next_leader;
+    Size prefetched_bytes, prefetched;
+} Copy;
+
+/* A call of memmove costs more than a small leaf's copy, so that goes in pieces of a fixed size,
+ * of which the last may overlap the one before. A `piece` of 0 is for any other copy. */
+static INLINE void move(char *to, const char *from, Size bytes, const int piece) {
+    for (Size at = 0; piece && at < bytes - piece; at += piece) memmove(to + at, from + at, piece);
+    Size last = piece ? bytes - piece : 0;
+    memmove(to + last, from + last, piece ? piece : bytes);
 }
 
-static int describe_copy(Copy *copy, Line line, Py_buffer *slab, Py_buffer *rows, Py_buffer *array, int packs) {
-    if (!require(slab->ndim == 2 && array->ndim >= rows->ndim, "slabs of two axes, and arrays of rows"))
-        return 0;
-    *copy = (Copy){0};
-    if (!array->len) return 1;
-    Py_ssize_t count = 1;
-    for (int axis = 0; axis < rows->ndim; axis++) count *= array->shape[axis];
-    Py_ssize_t array_width = size_of(array) / count;
-    int narrows = !packs && type_code(slab) == 'd' && type_code(array) == 'f';
-    if (!require(packs ? count <= size_of(rows) : count == size_of(rows), "a row for each of an array's") ||
-        !require(narrows || slab->itemsize == array->itemsize, "a slab and its arrays of one dtype") ||
-        !require(0 <= line.start && line.start <= line.stop && line.stop <= slab->shape[1] &&
-                     0 <= line.array_start && line.stop - line.start <= array_width - line.array_start,
-                 "columns within their arrays"))
-        return 0;
-    *copy = (Copy){
-        .slab = (char *)slab->buf + line.start * slab->itemsize,
-        .array = (char *)array->buf + line.array_start * array->itemsize,
-        .rows = rows->buf,
-        .count = count,
-        .slab_rows = slab->shape[0],
-        .slab_stride = slab->shape[1] * slab->itemsize,
-        .array_stride = array_width * array->itemsize,
-        .bytes = (line.stop - line.start) * array->itemsize,
-        .narrows = narrows,
-        .prefetched = MIN((line.stop - line.start) * slab->itemsize, PREFETCHED_BYTES),
-    };
+static INLINE int move_rows(const Copy *given, Size stop, Size bytes, const int piece, int packs) {
+    const Copy copy = *given;
+    char *array = copy.array + copy.done * copy.array_stride;
+    for (Size number = copy.done; number < stop; number++, array += copy.array_stride) {
+        int64_t row = load(copy.rows + number);
+        if (!is_below(row, copy.slab_rows)) {
+            if (packs || row != -1) return 0;
+            memset(array, 0, bytes);
+            continue;
+        }
+        char *slab = copy.slab + row * copy.slab_stride;
+        if (packs) {
+            move(slab, array, bytes, piece);
+        } else if (!piece && copy.narrows) {
+            for (Size i = 0; i < bytes / 4; i++) ((float *)array)[i] = (float)((double *)slab)[i];
+        } else {
+            move(array, slab, bytes, piece);
+        }
+    }
     return 1;
 }
 
-static PyObject *copy_rows(PyObject *arguments, int packs) {
-    PyObject *slabs, *rows, *arrays, *listed;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O", &PyTuple_Type, &slabs, &PyTuple_Type, &rows, &PyTuple_Type,
-                          &arrays, &listed))
-        return NULL;
-    Py_ssize_t first_rows = PyTuple_GET_SIZE(slabs), first_array = first_rows + PyTuple_GET_SIZE(rows);
-    Py_ssize_t total = first_array + PyTuple_GET_SIZE(arrays), count = 0;
-    Held held;
-    if (hold_begin(&held, total + 1)) return NULL;
-    Py_buffer *lines = hold(&held, listed, READ, INDICES, "list of copies");
-    if (!lines || !require(lines->ndim == 2 && lines->shape[1] == 6, "six numbers for each copy"))
-        return hold_end(&held);
-    Py_buffer **known = PyMem_Calloc(total + 1, sizeof(Py_buffer *));
-    Copy *copies = PyMem_New(Copy, lines->shape[0] + 1), *leader = NULL;
+/* The compiler makes a loop of its own for each of these sizes. */
+static INLINE int copy_round(Copy *copy, int packs) {
+    Size bytes = copy->bytes, stop = MIN(copy->count, copy->done + copy->a_round);
+    /* A new array is not in the cache either, and the processor follows only a few at once. */
+    Size coming = MIN(copy->a_round * copy->array_stride, 32 * LINE_BYTES);
+    uintptr_t next = (uintptr_t)copy->array + stop * copy->array_stride + 2 * LINE_BYTES;
+    for (Size at = 0; !packs && at < coming; at += LINE_BYTES) PREFETCH((void *)(next + at));
+    int in_bounds = copy->narrows || bytes > 512 ? move_rows(copy, stop, bytes, 0, packs)
+                    : bytes >= 16                ? move_rows(copy, stop, bytes, 16, packs)
+                    : bytes >= 8                 ? move_rows(copy, stop, bytes, 8, packs)
+                    : bytes == 4                 ? move_rows(copy, stop, 4, 4, packs)
+                                                 : move_rows(copy, stop, bytes, 1, packs);
+    copy->done = stop;
+    return in_bounds;
+}
+
+static INLINE void prefetch_rows(const Copy *copy, Size start, Size stop, Size bytes) {
+    for (Size number = start; number < MIN(stop, copy->count); number++) {
+        int64_t row = load(copy->rows + number);
+        if (!is_below(row, copy->slab_rows)) continue;
+        const char *first = copy->slab + row * copy->slab_stride;
+        for (Size at = 0; at < bytes - 1; at += LINE_BYTES) PREFETCH(first + at);
+        PREFETCH(first + bytes - 1);
+    }
+}
+
+/* All copies advance together, a few rows in a round, so that each row comes from memory once.
+ * A random row first misses the address translation, and those misses overlap only in a tight
+ * loop: so a sweep touches the first byte of many coming rows. The rest of the next round's rows
+ * is asked for in bursts between the copies, which keeps the memory busy. */
+static INLINE int run_copies(Copy *copies, Size count, const int packs) {
+    Size fewest = NPY_MAX_INTP, burst = (count - 1) / BURSTS_A_ROUND + 1;
+    for (Size i = 0; i < count; i++) fewest = MIN(fewest, copies[i].count);
+    Size rounds = count ? (fewest - 1) / (packs ? PACKED_A_ROUND : GATHERED_A_ROUND) + 1 : 0;
+    for (Size i = 0; i < count; i++) copies[i].a_round = (copies[i].count - 1) / rounds + 1;
+    Copy *leaders = copies;
+    for (Size round = 0; round < rounds; round++) {
+        for (Copy *leader = round % ROUNDS_A_SWEEP ? NULL : leaders; leader; leader = leader->next_leader) {
+            Size sweep = ROUNDS_A_SWEEP * leader->a_round;
+            prefetch_rows(leader, round ? leader->done + sweep : 0, leader->done + 2 * sweep, 1);
+        }
+        for (Size first = 0, bursts = 1; first < count; first += burst, bursts++) {
+            Size stop = MIN(first + burst, count), due = stop == count ? BURSTS_A_ROUND : bursts;
+            for (Copy *leader = leaders; leader; leader = leader->next_leader) {
+                Size until = (round + 1) * leader->a_round + leader->a_round * due / BURSTS_A_ROUND;
+                prefetch_rows(leader, leader->prefetched, until, leader->prefetched_bytes);
+                leader->prefetched = until;
+            }
+            for (Size i = first; i < stop; i++)
+                if (!copy_round(&copies[i], packs)) return 0;
+        }
+    }
+    return 1;
+}
+
+static Array *item(PyObject *arrays, int64_t index, int type) {
+    if (!require(is_below(index, PyTuple_GET_SIZE(arrays)), "copies of given arrays")) return NULL;
+    return checked(PyTuple_GET_ITEM(arrays, index), type);
+}
+
+/* A copy of nothing has 0 bytes. */
+static int describe_copy(Copy *copy, Line line, Array *slab, Array *rows, Array *array, int packs) {
+    *copy = (Copy){0};
+    if (!slab || !rows || !array ||
+        !require(PyArray_NDIM(slab) == 2 && PyArray_NDIM(array) >= PyArray_NDIM(rows), "rows") ||
+        !require(PyArray_ISWRITEABLE(packs ? slab : array), "a writable target"))
+        return 0;
+    Size count = 1, array_width = 1, width = PyArray_DIM(slab, 1);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++)
+        *(axis < PyArray_NDIM(rows) ? &count : &array_width) *= PyArray_DIM(array, axis);
+    int from = PyArray_TYPE(slab), to = PyArray_TYPE(array);
+    int narrows = !packs && from == NPY_FLOAT64 && to == NPY_FLOAT32;
+    if (!require(packs ? count <= size_of(rows) : count == size_of(rows), "a row for each value") ||
+        !require(from == to || narrows || PyArray_EquivTypenums(from, to), "copies of one dtype") ||
+        !require(0 <= line.start && line.start <= line.stop && line.stop <= width &&
+                     0 <= line.array_start && line.stop - line.start <= array_width - line.array_start,
+                 "columns within their arrays"))
+        return 0;
+    Size in_slab = PyArray_ITEMSIZE(slab), in_array = PyArray_ITEMSIZE(array);
+    if (count)
+        *copy = (Copy){
+            .slab = PyArray_BYTES(slab) + line.start * in_slab,
+            .array = PyArray_BYTES(array) + line.array_start * in_array,
+            .rows = PyArray_DATA(rows),
+            .count = count,
+            .slab_rows = PyArray_DIM(slab, 0),
+            .slab_stride = width * in_slab,
+            .array_stride = array_width * in_array,
+            .bytes = (line.stop - line.start) * in_array,
+            .narrows = narrows,
+            .prefetched_bytes = MIN((line.stop - line.start) * in_slab, PREFETCHED_BYTES),
+        };
+    return 1;
+}
+
+/* Sets an error if it fails. */
+static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *lines, int packs) {
+    if (!require(PyArray_NDIM(lines) == 2 && PyArray_DIM(lines, 1) == 6, "six numbers a copy")) return;
+    Copy *copies = PyMem_New(Copy, PyArray_DIM(lines, 0) + 1), *leader = NULL;
+    if (!copies) PyErr_NoMemory();
+    Size count = 0, number = 0;
     int64_t leaders_slab = -1;
     double bytes = 0;
-    if (!known || !copies) PyErr_NoMemory();
-    for (Py_ssize_t number = 0; !PyErr_Occurred() && number < lines->shape[0]; number++) {
-        Line line = ((Line *)lines->buf)[number];
-        Py_buffer *slab = hold_item(&held, known, slabs, line.slab, packs ? WRITE : READ, NUMBERS, 0, "slab");
-        Py_buffer *at = hold_item(&held, known + first_rows, rows, line.rows, READ, INDICES, "rows");
-        Py_buffer *array =
-            hold_item(&held, known + first_array, arrays, line.array, packs ? READ : WRITE, NUMBERS, 0, "array");
+    for (; copies && number < PyArray_DIM(lines, 0); number++) {
+        Line line = ((Line *)PyArray_DATA(lines))[number];
         Copy *copy = &copies[count];
-        if (!array || !describe_copy(copy, line, slab, at, array, packs) || !copy->bytes) continue;
+        if (!describe_copy(copy, line, item(slabs, line.slab, NPY_NOTYPE), item(rows, line.rows, NPY_INT64),
+                           item(arrays, line.array, NPY_NOTYPE), packs))
+            break;
+        if (!copy->bytes) continue;
         count++, bytes += (double)copy->bytes * copy->count;
-        /* Neighbours in a row are prefetched as one. */
-        Py_ssize_t gap = leader && leader->rows == copy->rows && leaders_slab == line.slab ? copy->slab - leader->slab : -1;
-        if (0 <= gap && gap + copy->prefetched <= PREFETCHED_BYTES) {
-            leader->prefetched = MAX(leader->prefetched, gap + copy->prefetched);
-            copy->prefetched = 0;
+        int is_beside = leader && leader->rows == copy->rows && leaders_slab == line.slab;
+        Size gap = is_beside ? copy->slab - leader->slab : -1;
+        if (0 <= gap && gap + copy->prefetched_bytes <= PREFETCHED_BYTES) {
+            leader->prefetched_bytes = MAX(leader->prefetched_bytes, gap + copy->prefetched_bytes);
         } else {
+            if (leader) leader->next_leader = copy;
             leader = copy, leaders_slab = line.slab;
         }
     }
-    if (!PyErr_Occurred()) {
+    if (copies && number == PyArray_DIM(lines, 0)) {
         PyThreadState *state = release_gil(bytes);
-        take_gil(state, run_copies(copies, count, packs));
+        take_gil(state, packs ? run_copies(copies, count, 1) : run_copies(copies, count, 0));
     }
-    PyMem_Free(known);
     PyMem_Free(copies);
-    return hold_end(&held);
 }
 
-static PyObject *gather(PyObject *self, PyObject *arguments) { return copy_rows(arguments, 0); }
-static PyObject *pack(PyObject *self, PyObject *arguments) { return copy_rows(arguments, 1); }
+/* For an output (which rows, columns, shape of a row, dtype). */
+static PyObject *new_output(PyObject *output, PyObject *rows) {
+    if (output == Py_None) return Py_NewRef(output);
+    if (!require(PyTuple_Check(output) && PyTuple_GET_SIZE(output) == 4, "outputs")) return NULL;
+    PyObject *shape = PyTuple_GET_ITEM(output, 2), *dtype = PyTuple_GET_ITEM(output, 3);
+    Array *at = item(rows, PyLong_AsSsize_t(PyTuple_GET_ITEM(output, 0)), NPY_INT64);
+    if (!at || !require(PyTuple_Check(shape) && PyArray_NDIM(at) + PyTuple_GET_SIZE(shape) <= 64 &&
+                            PyArray_DescrCheck(dtype), "an output's shape and dtype"))
+        return NULL;
+    Size axes[64];
+    int rank = 0;
+    for (; rank < PyArray_NDIM(at); rank++) axes[rank] = PyArray_DIM(at, rank);
+    for (Size i = 0; i < PyTuple_GET_SIZE(shape); i++)
+        if ((axes[rank++] = PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, i))) < 0)
+            return require(0, "an output's shape and dtype"), NULL;
+    return PyArray_Empty(rank, axes, (PyArray_Descr *)Py_NewRef(dtype), 0);
+}
+
+static PyObject *gather(PyObject *self, PyObject *arguments) {
+    PyObject *slabs, *rows, *outputs;
+    Array *lines;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O&", &PyTuple_Type, &slabs, &PyTuple_Type, &rows,
+                          &PyTuple_Type, &outputs, indices, &lines))
+        return NULL;
+    PyObject *arrays = PyTuple_New(PyTuple_GET_SIZE(outputs)), *made = arrays;
+    for (Size i = 0; made && i < PyTuple_GET_SIZE(outputs); i++)
+        PyTuple_SET_ITEM(arrays, i, made = new_output(PyTuple_GET_ITEM(outputs, i), rows));
+    if (made) copy_rows(slabs, rows, arrays, lines, 0);
+    PyObject *result = PyErr_Occurred() ? NULL : PySequence_List(arrays);
+    Py_XDECREF(arrays);
+    return result;
+}
+
+static PyObject *pack(PyObject *self, PyObject *arguments) {
+    PyObject *slabs, *rows, *arrays;
+    Array *lines;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O&", &PyTuple_Type, &slabs, &PyTuple_Type, &rows,
+                          &PyTuple_Type, &arrays, indices, &lines))
+        return NULL;
+    copy_rows(slabs, rows, arrays, lines, 1);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
 
 /* ---- Discounted sums ---- */
 
 typedef struct { float reward, discount; } Pair;
 
-static Py_buffer *hold_pairs(Held *held, PyObject *slab) {
-    Py_buffer *pairs = hold(held, slab, READ, FLOATS, "slab");
-    return pairs && require(pairs->ndim == 2 && pairs->shape[1] == 2, "a slab of two columns") ? pairs : NULL;
-}
+enum { FOLDED_AHEAD = 16 };
 
-static int fold_rows(const Pair *pairs, Py_ssize_t num_pairs, const int64_t *successors, const int64_t *rows,
-                     const int64_t *steps, Py_ssize_t count, double gamma, float *rewards, float *discounts) {
-    for (Py_ssize_t number = 0; number < count; number++) {
-        int64_t coming = number + ROWS_AHEAD < count ? load(rows + number + ROWS_AHEAD) : -1;
+static int fold_rows(const Pair *pairs, Size num_pairs, const int64_t *successors,
+                     const int64_t *rows, const int64_t *steps, Size count, double gamma,
+                     float *rewards, float *discounts) {
+    for (Size number = -FOLDED_AHEAD; number < count; number++) {
+        int64_t coming = number + FOLDED_AHEAD < count ? load(rows + number + FOLDED_AHEAD) : -1;
         if (is_below(coming, num_pairs)) {
-            PREFETCH(pairs + coming), PREFETCH(pairs + MIN(coming + 4, num_pairs - 1));
-            if (successors) PREFETCH(successors + coming), PREFETCH(successors + MIN(coming + 3, num_pairs - 1));
+            Size later = MIN(coming + 4, num_pairs - 1);
+            PREFETCH(pairs + coming), PREFETCH(pairs + later);
+            if (successors) PREFETCH(successors + coming), PREFETCH(successors + later);
         }
+        if (number < 0) continue;
         int64_t row = load(rows + number), terms = load(steps + number);
         /* More terms than rows would mean a circle of successors, which could run for years. */
         if (!is_below(row, num_pairs) || terms > num_pairs) return 0;
@@ -299,26 +352,21 @@ static int fold_rows(const Pair *pairs, Py_ssize_t num_pairs, const int64_t *suc
 }
 
 static PyObject *fold(PyObject *self, PyObject *arguments) {
-    PyObject *given[6];
+    Array *slab, *rows, *steps, *successors = NULL;
     double gamma;
-    Held held;
-    if (!PyArg_ParseTuple(arguments, "OOOOdOO", given, given + 1, given + 2, given + 3, &gamma, given + 4, given + 5) ||
-        hold_begin(&held, 6))
+    if (!PyArg_ParseTuple(arguments, "O&O&O&dO&", reward_slab, &slab, indices, &rows, indices, &steps,
+                          &gamma, indices_or_none, &successors))
         return NULL;
-    Py_buffer *pairs = hold_pairs(&held, given[0]);
-    Py_buffer *successors = given[1] == Py_None ? NULL : hold(&held, given[1], READ, INDICES, "successors");
-    Py_buffer *rows = hold(&held, given[2], READ, INDICES, "rows");
-    Py_buffer *steps = hold(&held, given[3], READ, INDICES, "steps");
-    Py_buffer *rewards = hold(&held, given[4], WRITE, FLOATS, "rewards");
-    Py_buffer *discounts = hold(&held, given[5], WRITE, FLOATS, "discounts");
-    if (discounts && require(!successors || size_of(successors) == pairs->shape[0], "a successor for each row") &&
-        require(steps->len == rows->len && size_of(rewards) == size_of(rows) && discounts->len == rewards->len,
-                "steps, a reward and a discount for each row")) {
-        PyThreadState *state = release_gil((double)size_of(rows) * LINE_BYTES);
-        take_gil(state, fold_rows(pairs->buf, pairs->shape[0], successors ? successors->buf : NULL, rows->buf,
-                                  steps->buf, size_of(rows), gamma, rewards->buf, discounts->buf));
+    Array *rewards = shaped_like(rows, NPY_FLOAT32), *discounts = shaped_like(rows, NPY_FLOAT32);
+    Size num_pairs = size_of(slab) / 2, count = size_of(rows);
+    if (rewards && discounts && require(size_of(steps) == count, "steps for each row") &&
+        require(!successors || size_of(successors) == num_pairs, "a successor for each row")) {
+        PyThreadState *state = release_gil((double)count * LINE_BYTES);
+        take_gil(state, fold_rows(PyArray_DATA(slab), num_pairs, successors ? PyArray_DATA(successors) : NULL,
+                                  PyArray_DATA(rows), PyArray_DATA(steps), count, gamma,
+                                  PyArray_DATA(rewards), PyArray_DATA(discounts)));
     }
-    return hold_end(&held);
+    return both(rewards, discounts);
 }
 
 /* The sum from the run's first row. With `sums`, that from each of its rows goes there. */
@@ -327,7 +375,8 @@ static double sum_run(const Pair *run, int64_t length, double gamma, float *sums
     /* Four rewards at a time, since each step of the plain recurrence waits for the one before. */
     for (; !sums && fourth != 0 && length >= 4; length -= 4) {
         const Pair *p = run + length - 4;
-        sum = fourth * sum + (p[0].reward + gamma * p[1].reward + squared * (p[2].reward + gamma * p[3].reward));
+        double first = p[0].reward + gamma * p[1].reward, second = p[2].reward + gamma * p[3].reward;
+        sum = fourth * sum + (first + squared * second);
     }
     while (length--) {
         sum = run[length].reward + (gamma == 0 ? 0 : gamma * sum); /* 0 * NaN would be NaN. */
@@ -337,144 +386,198 @@ static double sum_run(const Pair *run, int64_t length, double gamma, float *sums
 }
 
 static PyObject *discounted_sums(PyObject *self, PyObject *arguments) {
-    PyObject *given[5];
+    Array *slab, *firsts, *lengths;
     double gamma;
-    Held held;
-    if (!PyArg_ParseTuple(arguments, "OOOdOO", given, given + 1, given + 2, &gamma, given + 3, given + 4) ||
-        hold_begin(&held, 5))
+    Py_ssize_t num_sums;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&dn", reward_slab, &slab, indices, &firsts, indices,
+                          &lengths, &gamma, &num_sums))
         return NULL;
-    Py_buffer *pairs = hold_pairs(&held, given[0]);
-    Py_buffer *firsts = hold(&held, given[1], READ, INDICES, "first rows");
-    Py_buffer *lengths = hold(&held, given[2], READ, INDICES, "lengths");
-    Py_buffer *totals = hold(&held, given[3], WRITE, "d", 8, "totals");
-    Py_buffer *sums = given[4] == Py_None ? NULL : hold(&held, given[4], WRITE, FLOATS, "sums");
-    if (PyErr_Occurred() || !require(lengths->len == firsts->len && totals->len == firsts->len, "a length and a total for each run"))
-        return hold_end(&held);
-    PyThreadState *state = release_gil((double)pairs->len);
-    Py_ssize_t done = 0, run = 0;
-    for (; run < size_of(firsts); run++) {
-        int64_t first = load((int64_t *)firsts->buf + run), length = load((int64_t *)lengths->buf + run);
-        if (!is_below(first, pairs->shape[0] + 1) || !is_below(length, pairs->shape[0] - first + 1) ||
-            (sums && length > size_of(sums) - done))
-            break;
-        ((double *)totals->buf)[run] = sum_run((Pair *)pairs->buf + first, length, gamma, sums ? (float *)sums->buf + done : NULL);
-        done += sums ? length : 0;
+    Size num_pairs = size_of(slab) / 2, count = size_of(firsts), room = num_sums, done = 0, run = 0;
+    Array *totals = shaped_like(firsts, NPY_FLOAT64);
+    Array *sums = totals ? (Array *)PyArray_SimpleNew(1, &room, NPY_FLOAT32) : NULL;
+    if (!sums || !require(size_of(lengths) == count, "a length for each run")) return both(totals, sums);
+    const int64_t *first_rows = PyArray_DATA(firsts), *run_lengths = PyArray_DATA(lengths);
+    const Pair *pairs = PyArray_DATA(slab);
+    PyThreadState *state = release_gil((double)num_pairs * sizeof(Pair));
+    for (; run < count; run++) {
+        int64_t first = load(first_rows + run), length = load(run_lengths + run);
+        if (!is_below(first, num_pairs + 1) || !is_below(length, num_pairs - first + 1)) break;
+        if (room && length > room - done) break;
+        float *own = room ? (float *)PyArray_DATA(sums) + done : NULL;
+        ((double *)PyArray_DATA(totals))[run] = sum_run(pairs + first, length, gamma, own);
+        done += room ? length : 0;
     }
-    take_gil(state, run == size_of(firsts));
-    return hold_end(&held);
+    take_gil(state, run == count && done == room);
+    return both(totals, sums);
 }
 
 /* ---- Searches ---- */
 
-enum { SIDE_BY_SIDE = 16 }; /* Searches that advance together, so that their waits overlap. */
+enum { SIDE_BY_SIDE = 256 };
 
-/* For each of `count` values, how many of the ascending bounds it reaches. No branch depends on one. */
-#define DEFINE_SEARCH(name, type)                                                                   \
-    static inline void name(const type *bounds, Py_ssize_t size, const type *values, int count,     \
-                            int64_t *found) {                                                       \
-        for (int i = 0; i < count; i++) found[i] = 0;                                               \
-        for (; size > 1; size -= size / 2)                                                          \
-            for (int i = 0; i < count; i++) found[i] += size / 2 & -(int64_t)(values[i] >= bounds[found[i] + size / 2 - 1]); \
-        for (int i = 0; size && i < count; i++) found[i] += values[i] >= bounds[found[i]];          \
+/* For each of `count` values, how many of the ascending bounds it reaches. The searches advance
+ * side by side, and no branch depends on a value, so that their waits for memory overlap. */
+#define DEFINE_SEARCH(name, type)                                                                  \
+    static void name(const type *bounds, Size size, const type *values, int count, int64_t *found) { \
+        for (int i = 0; i < count; i++) found[i] = 0;                                              \
+        for (; size > 1; size -= size / 2)                                                         \
+            for (int i = 0; i < count; i++)                                                        \
+                found[i] += size / 2 & -(int64_t)(values[i] >= bounds[found[i] + size / 2 - 1]);   \
+        for (int i = 0; size && i < count; i++) found[i] += values[i] >= bounds[found[i]];         \
     }
 DEFINE_SEARCH(search_integers, int64_t)
 DEFINE_SEARCH(search_floats, float)
 DEFINE_SEARCH(search_doubles, double)
 
-static PyObject *search(PyObject *self, PyObject *arguments) {
-    PyObject *given[3];
-    Held held;
-    if (!PyArg_ParseTuple(arguments, "OOO", given, given + 1, given + 2) || hold_begin(&held, 3)) return NULL;
-    Py_buffer *bounds = hold(&held, given[0], READ, INDICES, "bounds");
-    Py_buffer *values = hold(&held, given[1], READ, INDICES, "values");
-    Py_buffer *out = hold(&held, given[2], WRITE, INDICES, "result");
-    if (out && require(out->len == values->len, "a result for each value")) {
-        PyThreadState *state = release_gil((double)values->len);
-        for (Py_ssize_t done = 0; done < size_of(values); done += SIDE_BY_SIDE) {
-            int64_t found[SIDE_BY_SIDE];
-            int count = (int)MIN(SIDE_BY_SIDE, size_of(values) - done);
-            search_integers(bounds->buf, size_of(bounds), (int64_t *)values->buf + done, count, found);
-            memcpy((int64_t *)out->buf + done, found, count * sizeof(int64_t));
+static int locate_numbers(const int64_t *ends, const uint64_t *shifts, Size num_runs, int64_t common,
+                          const int64_t *numbers, Size size, int64_t *runs, uint64_t *shifted) {
+    for (Size done = 0; done < size; done += SIDE_BY_SIDE) {
+        int count = (int)MIN(SIDE_BY_SIDE, size - done);
+        if (common <= 0) search_integers(ends, num_runs, numbers + done, count, runs + done);
+        for (Size i = done; i < done + count; i++) {
+            int64_t number = load(numbers + i), run = common > 0 ? number / common : runs[i];
+            if (number < 0 || !is_below(run, num_runs)) return 0;
+            runs[i] = run, shifted[i] = (uint64_t)number + shifts[run];
         }
-        take_gil(state, 1);
     }
-    return hold_end(&held);
+    return 1;
 }
 
-static inline void store(char *to, Py_ssize_t itemsize, int64_t value) {
+static PyObject *locate(PyObject *self, PyObject *arguments) {
+    Array *ends, *shifts, *given;
+    long long common;
+    if (!PyArg_ParseTuple(arguments, "O&O&LO&", indices, &ends, indices, &shifts, &common, indices, &given))
+        return NULL;
+    Array *runs = shaped_like(given, NPY_INT64), *shifted = shaped_like(given, NPY_INT64);
+    if (runs && shifted && require(size_of(shifts) == size_of(ends), "a shift for each run")) {
+        Size num_runs = size_of(ends), size = size_of(given);
+        PyThreadState *state = release_gil((double)size * sizeof(int64_t));
+        take_gil(state, locate_numbers(PyArray_DATA(ends), PyArray_DATA(shifts), num_runs, common,
+                                       PyArray_DATA(given), size, PyArray_DATA(runs), PyArray_DATA(shifted)));
+    }
+    return both(runs, shifted);
+}
+
+static INLINE void store(char *to, Size itemsize, int64_t value) {
     if (itemsize == 1) *(uint8_t *)to = (uint8_t)value;
     else if (itemsize == 2) *(uint16_t *)to = (uint16_t)value;
     else if (itemsize == 4) *(uint32_t *)to = (uint32_t)value;
     else *(int64_t *)to = value;
 }
 
-enum { ROWS_IN_CACHE = 256 };
+enum { CELLS = 1024, DIGITIZED_ROWS = 4096 };
 
-/* Some rows of one column. Evenly spaced bounds let a guess stand in for nearly every search. */
-#define DEFINE_DIGITIZE(name, type, search)                                                         \
-    static void name(const type *bounds, Py_ssize_t size, const type *values, Py_ssize_t width,     \
-                     int count, char *out, Py_ssize_t itemsize) {                                   \
-        type missed[ROWS_IN_CACHE], low = size ? bounds[0] : 0, top = (type)size;                   \
-        type scale = size > 1 ? (size - 1) / (bounds[size - 1] - low) : 0;                          \
-        int rows[ROWS_IN_CACHE], misses = 0;                                                        \
-        for (int row = 0; row < count; row++) {                                                     \
-            type value = values[row * width], place = (value - low) * scale + 1;                    \
-            int64_t guess = (int64_t)MIN(MAX(place, (type)0), top);                                 \
-            guess = MIN(guess, size);                                                               \
-            store(out + row * width * itemsize, itemsize, guess);                                   \
-            missed[misses] = value, rows[misses] = row;                                             \
-            misses += size && (((guess > 0) & !(value >= bounds[guess - (guess > 0)])) |            \
-                               ((guess < size) & (value >= bounds[guess - (guess == size)])));      \
-        }                                                                                           \
-        int64_t found[ROWS_IN_CACHE];                                                               \
-        search(bounds, size, missed, misses, found);                                                \
-        for (int i = 0; i < misses; i++) store(out + rows[i] * width * itemsize, itemsize, found[i]); \
+/* Some rows of one column. An even grid over the bounds guesses each value's bin, so that few
+ * values need a search. `fenced` has room for the bounds between -infinity and two NaNs. */
+#define DEFINE_DIGITIZE(name, type, search)                                                        \
+    static void name(const type *bounds, Size size, type *fenced, const type *values, Size width,  \
+                     Size count, char *out, Size itemsize) {                                       \
+        memcpy(fenced + 1, bounds, size * sizeof(type));                                           \
+        fenced[0] = -INFINITY, fenced[size + 1] = fenced[size + 2] = NAN;                          \
+        int cells = (int)MIN(CELLS, count / 4 + 2);                                                \
+        type low = fenced[1], scale = (cells - 2) / (fenced[size] - low), top = (type)(cells - 1); \
+        Size guesses[CELLS], bin = 0;                                                              \
+        for (int cell = 0; cell < cells; guesses[cell++] = bin)                                    \
+            while (bin < size && (fenced[bin + 1] - low) * scale + 1 < cell) bin++;                \
+        for (Size row = 0; row < count; row++) {                                                   \
+            type value = values[row * width], place = (value - low) * scale + 1;                   \
+            place = MAX(place, (type)0);                                                           \
+            int64_t found = guesses[(int)MIN(place, top)];                                         \
+            found += value >= fenced[found + 1];                                                   \
+            if (!(value >= fenced[found]) | (value >= fenced[found + 1])) {                        \
+                int64_t searched;                                                                  \
+                search(bounds, size, &value, 1, &searched);                                        \
+                found = searched;                                                                  \
+            }                                                                                      \
+            store(out + row * width * itemsize, itemsize, found);                                  \
+        }                                                                                          \
     }
 DEFINE_DIGITIZE(digitize_floats, float, search_floats)
 DEFINE_DIGITIZE(digitize_doubles, double, search_doubles)
 
 static PyObject *digitize(PyObject *self, PyObject *arguments) {
-    PyObject *given[3];
-    Held held;
-    if (!PyArg_ParseTuple(arguments, "OOO", given, given + 1, given + 2) || hold_begin(&held, 3)) return NULL;
-    Py_buffer *bounds = hold(&held, given[0], READ, "fd", 0, "bounds");
-    Py_buffer *values = hold(&held, given[1], READ, "fd", 0, "values");
-    Py_buffer *out = hold(&held, given[2], WRITE, INTEGERS, 0, "result");
-    if (!out || !require(bounds->ndim == 2 && values->ndim == 2 && bounds->shape[0] == values->shape[1] &&
-                             bounds->itemsize == values->itemsize && size_of(out) == size_of(values),
-                         "bounds for each column, and a result for each value"))
-        return hold_end(&held);
-    Py_ssize_t width = values->shape[1], size = bounds->shape[1];
-    PyThreadState *state = release_gil((double)values->len);
-    for (Py_ssize_t row = 0; width && row < values->shape[0]; row += ROWS_IN_CACHE) {
-        int count = (int)MIN(ROWS_IN_CACHE, values->shape[0] - row);
-        for (Py_ssize_t column = 0, at = row * width; column < width; column++, at++) {
-            char *to = (char *)out->buf + at * out->itemsize;
-            if (values->itemsize == 4)
-                digitize_floats((float *)bounds->buf + column * size, size, (float *)values->buf + at, width, count, to, out->itemsize);
+    Array *bounds, *values, *out;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &bounds, numbers, &values, numbers, &out)) return NULL;
+    int type = PyArray_TYPE(values);
+    if (!require((type == NPY_FLOAT32 || type == NPY_FLOAT64) && PyArray_TYPE(bounds) == type &&
+                     PyArray_NDIM(bounds) == 2 && PyArray_NDIM(values) == 2 &&
+                     PyArray_DIM(bounds, 0) == PyArray_DIM(values, 1), "bounds for each column") ||
+        !require(PyArray_ISINTEGER(out) && PyArray_ISWRITEABLE(out) && size_of(out) == size_of(values),
+                 "a writable integer for each value"))
+        return NULL;
+    Size rows = PyArray_DIM(values, 0), width = PyArray_DIM(values, 1), size = PyArray_DIM(bounds, 1);
+    Size itemsize = PyArray_ITEMSIZE(out);
+    void *limits = PyArray_DATA(bounds), *given = PyArray_DATA(values);
+    void *fenced = PyMem_New(double, size + 3);
+    if (!fenced) return PyErr_NoMemory();
+    PyThreadState *state = release_gil((double)rows * width * sizeof(float));
+    for (Size row = 0; width && row < rows; row += DIGITIZED_ROWS) {
+        Size count = MIN(DIGITIZED_ROWS, rows - row);
+        for (Size column = 0, at = row * width; column < width; column++, at++) {
+            char *to = PyArray_BYTES(out) + at * itemsize;
+            if (type == NPY_FLOAT32)
+                digitize_floats((float *)limits + column * size, size, fenced, (float *)given + at, width, count, to, itemsize);
             else
-                digitize_doubles((double *)bounds->buf + column * size, size, (double *)values->buf + at, width, count, to, out->itemsize);
+                digitize_doubles((double *)limits + column * size, size, fenced, (double *)given + at, width, count, to, itemsize);
         }
     }
     take_gil(state, 1);
-    return hold_end(&held);
+    PyMem_Free(fenced);
+    Py_RETURN_NONE;
+}
+
+/* ---- Random draws ---- */
+
+static PyTypeObject *bit_generator_class;
+static PyObject *capsule_name;
+
+static bitgen_t *bits_of(PyObject *owner) {
+    /* A capsule alone would not keep its generator alive. */
+    int is_generator = PyObject_TypeCheck(owner, bit_generator_class);
+    PyObject *capsule = require(is_generator, "a BitGenerator") ? PyObject_GetAttr(owner, capsule_name) : NULL;
+    bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
+    Py_XDECREF(capsule);
+    return bits;
+}
+
+/* The caller holds the bit generator's lock. */
+static PyObject *draw(PyObject *self, PyObject *arguments) {
+    PyObject *owner;
+    long long size;
+    Py_ssize_t wanted;
+    if (!PyArg_ParseTuple(arguments, "OLn", &owner, &size, &wanted)) return NULL;
+    bitgen_t *bits = bits_of(owner);
+    if (!bits || !require(0 <= size && size < 1LL << 53, "a size within [0, 2^53)")) return NULL;
+    Size count = wanted;
+    Array *drawn = (Array *)PyArray_SimpleNew(1, &count, NPY_INT64);
+    for (Size i = 0; drawn && i < count; i++)
+        ((int64_t *)PyArray_DATA(drawn))[i] = (int64_t)(bits->next_double(bits->state) * (double)size);
+    return (PyObject *)drawn;
 }
 
 /* ---- The module ---- */
 
+#define LOOP(name, signature) {#name, name, METH_VARARGS, #name signature}
+
 static PyMethodDef methods[] = {
-    {"gather", gather, METH_VARARGS, "gather(slabs, rows, arrays, copies). Row -1 gives zeros."},
-    {"pack", pack, METH_VARARGS, "pack(slabs, rows, arrays, copies)"},
-    {"fold", fold, METH_VARARGS, "fold(slab, successors, rows, steps, gamma, rewards, discounts)"},
-    {"discounted_sums", discounted_sums, METH_VARARGS, "discounted_sums(slab, firsts, lengths, gamma, totals, sums)"},
-    {"search", search, METH_VARARGS, "search(bounds, values, result)"},
-    {"digitize", digitize, METH_VARARGS, "digitize(bounds, values, result)"},
+    LOOP(gather, "(slabs, rows, outputs, copies) -> arrays. Row -1 gives zeros."),
+    LOOP(pack, "(slabs, rows, arrays, copies)"),
+    LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),
+    LOOP(discounted_sums, "(slab, firsts, lengths, gamma, number of sums or 0) -> totals, sums"),
+    LOOP(locate, "(ends, shifts, common length, numbers) -> runs, shifted numbers"),
+    LOOP(digitize, "(bounds, values, out)"),
+    LOOP(draw, "(bit generator, size, count) -> numbers"),
     {NULL},
 };
 
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, methods};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
+    import_array();
+    PyObject *random = PyImport_ImportModule("numpy.random");
+    if (random) bit_generator_class = (PyTypeObject *)PyObject_GetAttrString(random, "BitGenerator");
+    Py_XDECREF(random);
+    if (!bit_generator_class || !(capsule_name = PyUnicode_InternFromString("capsule"))) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "INTERFACE", INTERFACE)) Py_CLEAR(module);
     return module;

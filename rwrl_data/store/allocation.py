@@ -102,7 +102,7 @@ class FreshPages:
         row_bytes = max(sum(slab[:1].nbytes for slab in self._slabs), 1)
         stop = len(slabs[0]) if (len(slabs[0]) - start) * row_bytes >= _LEAST_BYTES else start
         self._starts = range(start, stop, max(_PIECE_BYTES // row_bytes, 1))
-        self._pieces: ReadAhead[None] = ReadAhead(threads=1, depth=2)
+        self._pieces: ReadAhead[None] = ReadAhead(threads=1, depth=4)
         self._touched = 0
 
     def wait_for(self, rows: int) -> None:

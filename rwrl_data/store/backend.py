@@ -6,7 +6,7 @@ whose backends replace only the operations.
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,9 +18,26 @@ Tensor: TypeAlias = Any  # An array of the backend's framework.
 State = TypeVar("State", bound=tuple[Any, ...])
 
 
+class Runs(NamedTuple):
+    """Consecutive runs of numbers, such as each episode's transitions. A run may be empty."""
+
+    ends: Tensor
+    shifts: Tensor  # What `locate` adds to each run's numbers.
+    common_length: int = 0  # Of all runs; 0 if they differ, or if that is not known.
+
+    @classmethod
+    def of(cls, backend: "Backend", counts: Tensor, firsts: Tensor = 0) -> "Runs":
+        """Runs of so many numbers, which `locate` renumbers from each run's `firsts` on."""
+        ends = backend.cumsum(counts)
+        return cls(ends, firsts - (ends - counts), backend.common_value(counts))
+
+
 class Backend:
     """NumPy's operations. Indices are int64."""
 
+    one: Tensor = np.array(
+        1, np.int64
+    )  # NumPy takes longer to convert a 1 than to add it to a batch.
     take: Callable[[Tensor, Tensor], Tensor] = staticmethod(lambda x, rows: x.take(rows, 0))
     minimum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.minimum)
     maximum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.maximum)
@@ -68,11 +85,21 @@ class Backend:
             state = step(number, state)
         return state
 
-    # The twins.
-
     def search(self, bounds: Tensor, values: Tensor) -> Tensor:
         """For each value, the number of the ascending bounds that it reaches."""
         return bounds.searchsorted(values, side="right")
+
+    # The twins.
+
+    def draw(self, rng: np.random.Generator, size: int, count: int) -> Array:
+        """Uniform numbers below `size`. `integers` takes three times as long; the bias is size / 2^53."""
+        return (rng.random(count) * size).astype(np.int64)
+
+    def locate(self, runs: Runs, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """The run that each number is in, and the number plus that run's shift."""
+        common = runs.common_length
+        found = numbers // common if common else self.search(runs.ends, numbers)
+        return found, numbers + self.take(runs.shifts, found)
 
     def gather(
         self,
@@ -168,10 +195,9 @@ class Backend:
     def _sums_by_doubling(
         self, slab: Tensor, firsts: Tensor, lengths: Tensor, gamma: float
     ) -> Tensor:
-        ends, places = self.cumsum(lengths), self.arange(self.sum(lengths))
-        runs = self.search(ends, places)
-        left = self.take(ends, runs) - places
-        rewards = self.take(slab, self.take(firsts + lengths, runs) - left)[:, 0]
+        runs, places = Runs.of(self, lengths, firsts), self.arange(self.sum(lengths))
+        found, rows = self.locate(runs, places)
+        left, rewards = self.take(runs.ends, found) - places, self.take(slab, rows)[:, 0]
 
         def double(_: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             sums, reach, factor = state

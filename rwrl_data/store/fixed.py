@@ -8,10 +8,10 @@ import numpy as np
 
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import allocate
-from rwrl_data.store.backend import Backend, Tensor, aligned
+from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.store.store import Places, Runs, Store
+from rwrl_data.store.store import Places, Store
 from rwrl_data.support.arrays import Array, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 
@@ -36,25 +36,26 @@ class FixedStore(Store):
         self, backend: Backend, layout: Layout, slabs: Sequence[Tensor], index: EpisodeIndex
     ) -> None:
         self.backend, self.layout, self.slabs, self.index = backend, layout, tuple(slabs), index
-        self.transitions = Runs.of(backend, index.transition_counts)
-        self.row_shifts = index.first_rows - self.transitions.starts
+        self.transitions = Runs.of(backend, index.transition_counts, index.first_rows)
+        self.last_rows = index.first_rows + index.transition_counts  # Where the last ones lead.
         self._returns: tuple[float, Tensor, Tensor] | None = None
 
-    @property
-    def num_transitions(self) -> int:
-        return int(self.transitions.ends[-1]) if len(self.transitions.ends) else 0
+    @functools.cached_property
+    def num_transitions(self) -> int:  # type: ignore[override]
+        return int(self.transition_counts.sum())
 
     @property
     def transition_counts(self) -> Tensor:
         return self.index.transition_counts
 
     def places(self, keys: Tensor) -> Places:
-        return _FixedPlaces(self, keys, self.transitions.containing(self.backend, keys))
+        return _FixedPlaces(self, *self.backend.locate(self.transitions, keys))
 
     def places_in(self, episodes: Tensor, steps: Tensor) -> Places:
         """By episode and step. Unlike a key, these can also name an episode's last row."""
-        keys = self.backend.take(self.transitions.starts, episodes) + steps
-        return _FixedPlaces(self, keys, episodes)
+        return _FixedPlaces(
+            self, episodes, self.backend.take(self.index.first_rows, episodes) + steps
+        )
 
     def returns_by_step(self, gamma: float) -> tuple[Tensor, Tensor]:
         """Every step's return to go, and where each episode's end. The latest γ's are kept."""
@@ -67,20 +68,19 @@ class FixedStore(Store):
 
 
 class _FixedPlaces(Places):
-    def __init__(self, store: FixedStore, keys: Tensor, episodes: Tensor) -> None:
-        self._store, self._keys, self._episodes = store, keys, episodes
-        self.rows = keys + store.backend.take(store.row_shifts, episodes)
+    def __init__(self, store: FixedStore, episodes: Tensor, rows: Tensor) -> None:
+        self._store, self._episodes, self.rows = store, episodes, rows
 
     def rows_at(self, offsets: Tensor) -> Tensor:
         return aligned(self.rows, offsets) + offsets
 
     @property
     def before(self) -> Tensor:
-        return self._keys - self._look_up(self._store.transitions.starts)
+        return self.rows - self._look_up(self._store.index.first_rows)
 
     @property
     def left(self) -> Tensor:
-        return self._look_up(self._store.transitions.ends) - self._keys
+        return self._look_up(self._store.last_rows) - self.rows
 
     @property
     def timestep(self) -> Tensor:

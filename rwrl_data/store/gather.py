@@ -42,6 +42,7 @@ class Gather:
         copies: for the kernel, a line of (rows, slab, start, stop, output, output's start) for
             each copy, in the order in which they lie in memory.
         uncopied: the outputs that `copies` leaves out: text, and casts that the kernel lacks.
+        copied: the outputs, with None in place of those.
     """
 
     def __init__(self, outputs: Iterable[Output], slab_dtypes: Sequence[np.dtype[Any]]) -> None:
@@ -57,6 +58,8 @@ class Gather:
                 copies.append((output.rows, slab, start, stop, number, place))
                 place += stop - start
         self.copies = np.array(sorted(copies), np.int64).reshape(-1, 6)
+        left_out = set(self.uncopied)
+        self.copied = tuple(None if n in left_out else x for n, x in enumerate(self.outputs))
 
 
 def _is_copy(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:

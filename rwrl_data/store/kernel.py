@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, aligned, pack_leaf
-from rwrl_data.store.gather import FLOAT32, Gather
+from rwrl_data.store.backend import Backend, Runs, aligned, pack_leaf
+from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
 
 _INTERFACE = 1  # As in _kernel.c.
@@ -35,9 +35,14 @@ compiled, IN_USE = _load()
 class KernelBackend(Backend):
     """Each method gives what its twin in `Backend` does."""
 
-    def search(self, bounds: Array, values: Array) -> Array:
-        found = np.empty(values.shape, np.int64)
-        compiled.search(bounds, np.ascontiguousarray(values, np.int64), found)
+    def draw(self, rng: np.random.Generator, size: int, count: int) -> Array:
+        bits = rng.bit_generator
+        with bits.lock:
+            numbers: Array = compiled.draw(bits, size, count)
+        return numbers
+
+    def locate(self, runs: Runs, numbers: Array) -> tuple[Array, Array]:
+        found: tuple[Array, Array] = compiled.locate(*runs, numbers)
         return found
 
     def gather(
@@ -47,14 +52,8 @@ class KernelBackend(Backend):
         rows: tuple[Array, ...],
         masks: Sequence[Array | None] | None = None,
     ) -> list[Array]:
-        arrays = [np.empty(rows[at].shape + shape, dtype) for at, _, shape, dtype in gather.outputs]
-        marked = rows
-        if masks:
-            marked = tuple(
-                x if mask is None else np.where(aligned(mask, x), x, -1)
-                for x, mask in zip(rows, masks, strict=True)
-            )
-        compiled.gather(slabs, marked, tuple(arrays), gather.copies)
+        marked = _with_padding_marked(rows, masks) if masks else rows
+        arrays: list[Array] = compiled.gather(slabs, marked, gather.copied, gather.copies)
         if gather.uncopied:
             outputs = [gather.outputs[number] for number in gather.uncopied]
             made = self._gather_outputs(outputs, slabs, rows, masks)
@@ -65,25 +64,25 @@ class KernelBackend(Backend):
     def fold(
         self, slab: Array, rows: Array, steps: Array, gamma: float, successors: Array | None
     ) -> tuple[Array, Array]:
-        reward, discount = np.empty(rows.shape, FLOAT32), np.empty(rows.shape, FLOAT32)
-        compiled.fold(slab, successors, rows, steps, gamma, reward, discount)
-        return reward, discount
+        folded: tuple[Array, Array] = compiled.fold(slab, rows, steps, gamma, successors)
+        return folded
 
     def discounted_sums(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        sums = np.empty(lengths.sum(), FLOAT32)
-        compiled.discounted_sums(slab, firsts, lengths, gamma, np.empty(len(firsts)), sums)
+        sums: Array = compiled.discounted_sums(slab, firsts, lengths, gamma, lengths.sum())[1]
         return sums
 
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        totals = np.empty(len(firsts))
-        compiled.discounted_sums(slab, firsts, lengths, gamma, totals, None)
+        totals: Array = compiled.discounted_sums(slab, firsts, lengths, gamma, 0)[0]
         return totals
 
     def pack(
         self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]
     ) -> None:
-        plain = [_plain(x, output.dtype) for x, output in zip(arrays, copies.outputs, strict=True)]
-        compiled.pack(slabs, (rows,), tuple(plain), copies.copies)
+        try:  # Nearly all arrays are plain already, and asking each would take longer than the copy.
+            compiled.pack(slabs, (rows,), tuple(arrays), copies.copies)
+        except ValueError:
+            plain = (_plain(x, own.dtype) for x, own in zip(arrays, copies.outputs, strict=True))
+            compiled.pack(slabs, (rows,), tuple(plain), copies.copies)
         for number in copies.uncopied:
             pack_leaf(copies.outputs[number], slabs, rows, arrays[number])
 
@@ -91,10 +90,15 @@ class KernelBackend(Backend):
         compiled.digitize(bounds, _plain(values, bounds.dtype), out)
 
 
+def _with_padding_marked(rows: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, ...]:
+    """The kernel writes zeros for row -1."""
+    pairs = zip(rows, masks, strict=True)
+    return tuple(x if mask is None else np.where(aligned(mask, x), x, -1) for x, mask in pairs)
+
+
 def _plain(array: Array, dtype: np.dtype[Any]) -> Array:
-    """As the kernel needs it: of this dtype, contiguous and aligned."""
-    array = np.ascontiguousarray(array, dtype)
-    return array if array.flags.aligned else array.copy()
+    """As the kernel needs it."""
+    return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 
 host: Backend = KernelBackend() if compiled else Backend()

@@ -1,7 +1,7 @@
 """Writing episodes into packed rows."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from rwrl_data.store.catalog import Catalog, Entry, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Closing, Layout
-from rwrl_data.support.arrays import Array, blank
+from rwrl_data.support.arrays import Array, blank, ranges
 from rwrl_data.support.nests import Path
 
 # Growing zero-fills, and so occupies, all that it adds.
@@ -51,24 +51,42 @@ class Packer:
         self._memory = SlabMemory(layout, expected_rows)
         self.rows = self._touched_rows = 0
         self._entries: list[Entry] = []
+        self._pages: FreshPages | None = None
 
     def append(self, leaves: Mapping[Path, Array], entry: Entry) -> None:
         """Adds an episode whose leaves fit the layout, and have the rows that `Episode` asks."""
-        stop, memory = self.rows + entry.length + 1, self._memory
-        if stop > memory.rows:
-            memory.resize(max(stop, int(memory.rows * _GROWTH)))
-        self._writer.write(memory.slabs, np.arange(self.rows, stop, dtype=np.int64), leaves)
-        self._entries.append(entry)
-        self.rows = stop
+        start = self._make_room([entry])
+        self._writer.write(self._memory.slabs, np.arange(start, self.rows, dtype=np.int64), leaves)
+
+    def append_steps(
+        self, steps: Mapping[Path, Array], entries: Sequence[Entry], finals: Mapping[Path, Array]
+    ) -> None:
+        """Adds episodes from arrays with a row for each of their steps.
+
+        `finals` has a row for each episode: its final observation, if the entries say it has one.
+        """
+        start, lengths = self._make_room(entries), np.array([entry.length for entry in entries])
+        closing_rows = start + np.cumsum(lengths + 1) - 1
+        self._writer.write(self._memory.slabs, ranges(closing_rows - lengths, lengths), steps)
+        for path, values in finals.items():
+            self.layout.view(self._memory.slabs, *self.layout.under(*path))[closing_rows] = values
 
     def extend(self, episodes: Iterable[RawEpisode]) -> None:
         """`append` for each, with the help of a second core."""
-        pages = FreshPages(self._memory.slabs, max(self.rows, self._touched_rows))
-        with contextlib.closing(pages):
+        with self.touching_ahead():
             for leaves, entry in episodes:
-                pages.wait_for(self.rows + entry.length + 1)
                 self.append(leaves, entry)
                 del leaves  # The next episode can then have this memory, which is in the cache.
+
+    @contextlib.contextmanager
+    def touching_ahead(self) -> Iterator[None]:
+        """Meanwhile a second core takes the page faults of the rows that were expected."""
+        self._pages = FreshPages(self._memory.slabs, max(self.rows, self._touched_rows))
+        try:
+            yield
+        finally:
+            self._pages.close()
+            self._pages = None
 
     def finish(self) -> EpisodeStore:
         """Hands over the episodes. The packer is not to be used again."""
@@ -86,6 +104,18 @@ class Packer:
         self.rows, self._entries = 0, []
         self.extend(episodes)
         return self._store(numbers)
+
+    def _make_room(self, entries: Sequence[Entry]) -> int:
+        """Books these episodes, and gives their first row."""
+        start, memory = self.rows, self._memory
+        stop = start + len(entries) + sum([entry.length for entry in entries])
+        if self._pages:
+            self._pages.wait_for(stop)
+        if stop > memory.rows:
+            memory.resize(max(stop, int(memory.rows * _GROWTH)))
+        self._entries += entries
+        self.rows = stop
+        return start
 
     def _store(self, numbers: Array | None) -> EpisodeStore:
         slabs, catalog = self._memory.lend(self.rows), Catalog.of(self._entries)

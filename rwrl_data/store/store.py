@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from typing import Any, NamedTuple
+from typing import Any
 
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Layout, Leaf
@@ -81,7 +81,9 @@ class Store(abc.ABC):
 
     def following(self, rows: Tensor) -> Tensor:
         """The rows at which the transitions that start at `rows` end."""
-        return rows + 1 if self.successors is None else self.backend.take(self.successors, rows)
+        if self.successors is None:
+            return rows + self.backend.one
+        return self.backend.take(self.successors, rows)
 
     @property
     def reward_slab(self) -> Tensor:
@@ -95,25 +97,6 @@ class Store(abc.ABC):
     def leaf(self, leaf: Leaf) -> Array:
         """Every row of one leaf, without a copy."""
         return self.layout.view(self.slabs, leaf)
-
-
-class Runs(NamedTuple):
-    """Consecutive runs of numbers, such as each episode's transitions. A run may be empty."""
-
-    starts: Tensor
-    ends: Tensor
-    common_length: int  # Of all runs; 0 if they differ, or if that is not known.
-
-    @classmethod
-    def of(cls, backend: Backend, counts: Tensor) -> "Runs":
-        ends = backend.cumsum(counts)
-        return cls(ends - counts, ends, backend.common_value(counts))
-
-    def containing(self, backend: Backend, numbers: Tensor) -> Tensor:
-        """The run that each number is in."""
-        if self.common_length:
-            return numbers // self.common_length
-        return backend.search(self.ends, numbers)
 
 
 class Source:

@@ -83,6 +83,10 @@ def builder(positions: Nest) -> Callable[[Sequence[Any]], Nest]:
     children = list(positions.values() if isinstance(positions, Mapping) else positions)
     parts, kind = [builder(child) for child in children], type(positions)
     if not isinstance(positions, Mapping):
+        # A sample of bare arrays without extras, for which each call below would count.
+        if len(children) > 2 and children[-1] == () and all(type(x) is int for x in children[:-1]):
+            arrays = operator.itemgetter(*children[:-1])
+            return lambda flat: tuple.__new__(kind, (*arrays(flat), ()))
         return lambda flat: tuple.__new__(kind, [part(flat) for part in parts])
     keys = list(positions)
     if len(children) > 1 and all(isinstance(child, int) for child in children):

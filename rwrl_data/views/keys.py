@@ -7,24 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.store import Runs, Store
+from rwrl_data.store import kernel
+from rwrl_data.store.backend import Runs
+from rwrl_data.store.store import Store
 from rwrl_data.support.arrays import Array
 from rwrl_data.views.plans import StartRule
 
 Rng = np.random.Generator | np.random.SeedSequence | int | None
 
 _REJECTION_ROUNDS = 8
-_unseeded: dict[int, np.random.Generator] = {}
+_unseeded: list[np.random.Generator] = []
+if hasattr(os, "register_at_fork"):  # A forked child must not repeat its parent's draws.
+    os.register_at_fork(after_in_child=_unseeded.clear)
 
 
 def generator(rng: Rng) -> np.random.Generator:
     """`np.random.default_rng`. Seeding costs more than a batch, so None is seeded once a process."""
     if rng is not None:
-        return np.random.default_rng(rng)
-    if (process := os.getpid()) not in _unseeded:
-        _unseeded.clear()
-        _unseeded[process] = np.random.default_rng()
-    return _unseeded[process]
+        return rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng)
+    if not _unseeded:
+        _unseeded.append(np.random.default_rng())
+    return _unseeded[0]
 
 
 class KeySpace(abc.ABC):
@@ -48,8 +51,7 @@ class KeySpace(abc.ABC):
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """The uniform sampler: keys drawn with replacement. None if there are no samples."""
         size = len(self)
-        # For a small batch this takes a third of the time of `integers`; its bias is size / 2^53.
-        return self.at((rng.random(count if size else 0) * size).astype(np.int64))
+        return self.at(kernel.host.draw(rng, size, count if size else 0))
 
 
 class AllTransitions(KeySpace):
@@ -78,16 +80,16 @@ class Starts(AllTransitions):
     def __init__(self, store: Store, rule: StartRule) -> None:
         super().__init__(store)
         self.rule = rule
-        self._counted: tuple[int, Runs, Runs] | None = None
+        self._counted: tuple[int, Runs, Array] | None = None
 
     def __len__(self) -> int:
         ends = self._runs()[0].ends
         return int(ends[-1]) if len(ends) else 0
 
     def at(self, indices: Array) -> Array:
-        samples, transitions = self._runs()
+        samples, firsts = self._runs()
         episodes, steps = self.rule.locate(self.store.backend, samples, indices)
-        return super().at(transitions.starts.take(episodes) + steps)
+        return super().at(firsts.take(episodes) + steps)
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         store, found = self.store, np.empty(0, np.int64)
@@ -101,13 +103,13 @@ class Starts(AllTransitions):
                     return found[:count]
         return self.at(rng.integers(len(self), size=count)) if len(self) else found
 
-    def _runs(self) -> tuple[Runs, Runs]:
-        """Each episode's samples, and its transitions."""
+    def _runs(self) -> tuple[Runs, Array]:
+        """Each episode's samples, and the number of its first transition."""
         with self.lock:
             if self._counted is None or self._counted[0] != self.version:
                 backend, transitions = self.store.backend, self.store.transition_counts
                 samples = Runs.of(backend, self.rule.counts(backend, transitions))
-                self._counted = self.version, samples, Runs.of(backend, transitions)
+                self._counted = self.version, samples, transitions.cumsum() - transitions
             return self._counted[1:]
 
 

@@ -10,8 +10,8 @@ import enum
 from typing import Any, ClassVar
 
 from rwrl_data.core.samples import Step, Transition, Window
-from rwrl_data.store.backend import Backend, Tensor, aligned
-from rwrl_data.store.store import Places, Runs, Store
+from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
+from rwrl_data.store.store import Places, Store
 from rwrl_data.support.arguments import settle, whole_number
 from rwrl_data.views.options import SampleOptions
 
@@ -29,25 +29,24 @@ class StartRule:
 
     def locate(self, backend: Backend, samples: Runs, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Each sample's episode, and the step at which it starts. `samples` has the `counts`."""
-        episodes = samples.containing(backend, indices)
-        return episodes, (indices - backend.take(samples.starts, episodes)) * self.stride
+        episodes, numbers = backend.locate(samples, indices)
+        return episodes, numbers if self.stride == 1 else numbers * self.stride
 
     def admits(self, places: Places) -> Tensor:
         """Whether a sample starts at each of these transitions."""
         return (places.left >= self.needed) & (places.before % self.stride == 0)
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     """What rows are read for."""
 
-    NOW = enum.auto()  # The observation, and by default all else of the step.
+    NOW = 0  # The observation, and by default all else of the step.
     TAKEN = enum.auto()  # The action, the reward and so on, where their mask is another.
     NEXT = enum.auto()
     FRAMES = enum.auto()  # A stack that ends at NOW.
     NEXT_FRAMES = enum.auto()
 
 
-@dataclasses.dataclass
 class Plan:
     """For one batch.
 
@@ -58,25 +57,29 @@ class Plan:
         masks: for the roles that have padding; false there.
     """
 
-    store: Store
-    places: Places
-    offsets: Tensor = 0
-    steps: Tensor = 1
-    masks: dict[Role, Tensor] | None = None
+    def __init__(
+        self,
+        store: Store,
+        places: Places,
+        offsets: Tensor = 0,
+        steps: Tensor = 1,
+        masks: dict[Role, Tensor] | None = None,
+    ) -> None:
+        self.store, self.places, self.masks = store, places, masks
+        self.offsets, self.steps = offsets, steps
+        self.now = places.rows if type(offsets) is int else places.rows_at(offsets)
 
-    def __post_init__(self) -> None:
-        offsets, places = self.offsets, self.places
-        self.now = places.rows if isinstance(offsets, int) else places.rows_at(offsets)
-
-    def rows(self, role: Role, frames: int) -> Tensor:
-        if role is Role.NOW or role is Role.TAKEN:
-            return self.now
-        if role is Role.NEXT:
-            if isinstance(self.steps, int):
-                return self.store.following(self.now)
-            return self.places.rows_at(self.offsets + self.steps)
-        newest = self.offsets if role is Role.FRAMES else self.offsets + self.steps
-        return self._stack(newest + self.now * 0, frames)
+    def rows(self, frames: int | None) -> tuple[Tensor, ...]:
+        """For each `Role` in turn; those of stacks only with `frames`."""
+        now, offsets, steps = self.now, self.offsets, self.steps
+        if type(steps) is int:
+            following = self.store.following(now)
+        else:
+            following = self.places.rows_at(steps if type(offsets) is int else offsets + steps)
+        if frames is None:
+            return now, now, following
+        newest = offsets + now * 0
+        return now, now, following, self._stack(newest, frames), self._stack(newest + steps, frames)
 
     def computed_extra(self, name: str, gamma: float) -> Tensor:
         places, offsets = self.places, self.offsets

@@ -23,7 +23,6 @@ class SampleReader:
     def __init__(self, layout: Layout, options: SampleOptions, span: Span) -> None:
         self.layout, self.options, self.span = layout, options, span
         self.fields = fields = Fields(layout, options)
-        self._roles: list[Role] = []
         self._outputs: list[Output] = []
         # The sample, with each array's position in the list that `read` makes in its place.
         sample = {
@@ -53,18 +52,18 @@ class SampleReader:
     @property
     def sample_bytes(self) -> int:
         """About the size of one sample."""
-        frames = {Role.FRAMES, Role.NEXT_FRAMES}
+        frames = self.options.frame_stack or 1
         sizes = (
-            math.prod(shape) * dtype.itemsize * (self._frames if self._roles[at] in frames else 1)
+            math.prod(shape) * dtype.itemsize * (frames if at >= Role.FRAMES else 1)
             for at, _, shape, dtype in self._outputs
         )
         return self.span.length * (sum(sizes) + 8 * (1 + len(self._computed)))
 
     def read(self, store: Store, places: Places) -> Any:
-        backend, options, roles = store.backend, self.options, self._roles
-        plan, frames = self.span.plan(store, places, options), self._frames
-        rows = tuple([plan.rows(role, frames) for role in roles])
-        masks = [plan.masks.get(role) for role in roles] if plan.masks else None
+        backend, options = store.backend, self.options
+        plan = self.span.plan(store, places, options)
+        rows = plan.rows(options.frame_stack)
+        masks = [plan.masks.get(Role(at)) for at in range(len(rows))] if plan.masks else None
         arrays = backend.gather(self._gather, store.slabs, rows, masks)
         if options.n_step > 1:
             slab, successors = store.reward_slab, store.successors
@@ -72,10 +71,6 @@ class SampleReader:
         for name in self._computed:
             arrays.append(self._compute(plan, name))
         return self._build(arrays)
-
-    @property
-    def _frames(self) -> int:
-        return self.options.frame_stack or 1
 
     def _compute(self, plan: Plan, name: str) -> Tensor:
         masks = plan.masks or {}
@@ -89,7 +84,7 @@ class SampleReader:
     def _observation(self, role: Role, role_of_stacks: Role) -> Nest:
         leaves = self.fields.observation
         if self.options.flat:
-            return self._add(Output.flat(self.layout, leaves, self._rows(role)))
+            return self._add(Output.flat(self.layout, leaves, role))
         stacks_images = self.options.frame_stack is not None
         return nests.unflatten(
             (x.path[1:], self._leaf(x, role_of_stacks if stacks_images and x.is_image else role))
@@ -102,13 +97,8 @@ class SampleReader:
     def _leaf(self, leaf: Leaf, role: Role) -> int:
         if role is Role.NOW and not leaf.per_observation:
             role = self.span.step_role
-        return self._add(Output.of_leaf(self.layout, leaf, self._rows(role)))
+        return self._add(Output.of_leaf(self.layout, leaf, role))
 
     def _add(self, output: Output) -> int:
         self._outputs.append(output)
         return len(self._outputs) - 1
-
-    def _rows(self, role: Role) -> int:
-        if role not in self._roles:
-            self._roles.append(role)
-        return self._roles.index(role)

@@ -16,6 +16,27 @@ from rwrl_data.views.keys import KeySpace, Rng, generator
 Sample = TypeVar("Sample")
 
 
+class _Indices(KeySpace):
+    """The samples of a view whose keys are its indices."""
+
+    def __init__(self, view: "View[Any]") -> None:
+        self._view, self.is_fixed = view, view.is_fixed
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    @property
+    def version(self) -> int:
+        return self._view.version
+
+
+class _SpaceOfIndices:
+    """A default for `View._space` that, unlike a property, an instance can set anew."""
+
+    def __get__(self, view: "View[Any] | None", _: type) -> Any:
+        return self if view is None else _Indices(view)
+
+
 class View(abc.ABC, Generic[Sample]):
     """A function from an index to a sample. Indices run in time order.
 
@@ -135,9 +156,7 @@ class View(abc.ABC, Generic[Sample]):
 
     # The seam between a sampler and a plan. By default a sample's key is its index.
 
-    @property
-    def _space(self) -> KeySpace:
-        return _Indices(self)
+    _space: KeySpace = cast(KeySpace, _SpaceOfIndices())
 
     def _fetch(self, keys: Array, rng: Rng) -> Sample:
         return self.draw(keys, rng)
@@ -148,45 +167,29 @@ class View(abc.ABC, Generic[Sample]):
         return ()
 
 
-class _Indices(KeySpace):
-    def __init__(self, view: View[Any]) -> None:
-        self._view, self.is_fixed = view, view.is_fixed
-
-    def __len__(self) -> int:
-        return len(self._view)
-
-    @property
-    def version(self) -> int:
-        return self._view.version
-
-
 class KeyedView(View[Sample]):
     """A view that chooses keys apart from fetching their samples."""
 
     def __init__(self, space: KeySpace) -> None:
-        self._own_space, self.is_fixed = space, space.is_fixed
+        self._space, self.is_fixed = space, space.is_fixed
 
     @abc.abstractmethod
     def _fetch(self, keys: Array, rng: Rng) -> Sample: ...
 
     @property
-    def _space(self) -> KeySpace:
-        return self._own_space
-
-    @property
     def version(self) -> int:
-        return self._own_space.version
+        return self._space.version
 
     def __len__(self) -> int:
-        return len(self._own_space)
+        return len(self._space)
 
     def read(self, indices: Array) -> Sample:
         return self.draw(indices, None)
 
     def draw(self, indices: Array, rng: Rng) -> Sample:
-        space = self._own_space
+        space = self._space
         with space.lock:
-            return self._fetch(space.at(indices), rng)
+            return self._fetch(space.at(np.ascontiguousarray(indices, np.int64)), rng)
 
 
 class Transformed(KeyedView[Any]):

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.d4rl.array_files import hdf5_arrays, npz_arrays
 from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
 from rwrl_data.formats.decoded import wrap_errors
 from rwrl_data.formats.files import Location
 from rwrl_data.store.catalog import Ending, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.store.packing import Packer
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array, as_array, rows_differ
 from rwrl_data.support.errors import DataError, counted
@@ -29,9 +31,18 @@ _FIELDS = {
     "infos": "extras",
 }
 _LIKE_TIMEOUTS = {"timeout", "time_outs", "truncated", "truncateds", "truncation", "truncations"}
-_CACHED_BYTES = 2**21
+_CACHED_BYTES = 2**22
 
 Opener = Callable[[], contextlib.AbstractContextManager[Mapping[str, Any]]]
+
+
+class _Piece(NamedTuple):
+    """Whole episodes, as `Packer.append_steps` takes them."""
+
+    first_row: int
+    steps: dict[Path, Array]
+    entries: list[Entry]
+    finals: dict[Path, Array]
 
 
 def find(given: Location) -> "D4rl | None":
@@ -77,28 +88,35 @@ class D4rl(Dataset):
     def expected_rows(self) -> int:
         return self._rows + self._rows // 8
 
+    def read(self) -> Episodes:
+        packer = Packer(self.layout, self.expected_rows())
+        with packer.touching_ahead():
+            for piece in self._pieces():
+                packer.append_steps(piece.steps, piece.entries, piece.finals)
+        return Episodes(packer.finish(), self.metadata)
+
     def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
-        for first_row, columns, ending in self._runs():
-            steps, has_final = len(columns[REWARD]), False
-            leaves = {**columns, DISCOUNT: np.ones(steps, np.float32)}
-            leaves[DISCOUNT][-1] = ending != Ending.TERMINATED
-            for path in [path for path in columns if path[0] == "next"]:
-                own, has_final = ("observation", *path[1:]), True
-                leaves[own] = np.concatenate([leaves[own], leaves.pop(path)[-1:]])
-            place = f"{self._name}, the episode from row {first_row}"
-            yield place, (leaves, Entry(steps, ending, has_final_observation=has_final))
+        for first_row, steps, entries, finals in self._pieces():
+            start = 0
+            for number, entry in enumerate(entries):
+                leaves = {path: x[start : start + entry.length] for path, x in steps.items()}
+                for path, values in finals.items():
+                    leaves[path] = np.concatenate([leaves[path], values[number : number + 1]])
+                yield f"{self._name}, the episode from row {first_row + start}", (leaves, entry)
+                start += entry.length
 
     def tolerated_faults(self) -> Iterator[str]:
-        for first_row, columns, ending in self._runs():
-            row = first_row + len(columns[REWARD]) - 1
-            if ending == Ending.UNFINISHED and row < self._rows - 1:
-                yield (
-                    f"{self._name}, row {row}: the next observation isn't the next row's, but no "
-                    "terminal or timeout is flagged. A new episode is taken to start after it."
-                )
+        for piece in self._pieces():
+            row = piece.first_row - 1
+            for entry in piece.entries:
+                row += entry.length
+                if entry.ending == Ending.UNFINISHED and row < self._rows - 1:
+                    yield (
+                        f"{self._name}, row {row}: the next observation isn't the next row's, but "
+                        "no terminal or timeout is flagged. A new episode is taken to start after it."
+                    )
 
-    def _runs(self) -> Iterator[tuple[int, dict[Path, Array], Ending]]:
-        """Each episode's first row, its rows of each array, and its ending."""
+    def _pieces(self) -> Iterator[_Piece]:
         with self._opened() as arrays, progress("Reading", self._rows, unit=" steps") as bar:
             # Compressed chunks are dear to read twice; plain rows are best handled in the cache.
             is_packed = any(getattr(arrays[key], "compression", None) for key in self._paths)
@@ -118,12 +136,10 @@ class D4rl(Dataset):
                     pair = (x.astype(narrower, copy=False) for x in (columns[path][:-1], own[1:]))
                     ends[:-1] |= rows_differ(*pair)
                     columns[path] = columns[path].astype(own.dtype, copy=False)
-                done = 0
-                for last in np.flatnonzero(ends).tolist():
-                    ending = Ending.TRUNCATED if timeouts[last] else Ending.UNFINISHED
-                    rows = {path: array[done : last + 1] for path, array in columns.items()}
-                    yield start + done, rows, Ending.TERMINATED if terminals[last] else ending
-                    done = last + 1
+                last_rows = np.flatnonzero(ends)
+                done = int(last_rows[-1]) + 1 if len(last_rows) else 0
+                if done:
+                    yield _piece(start, columns, last_rows, terminals, timeouts)
                 start += done
                 bar.update(done)
                 if done < size * 0.9:  # Most of an unended episode would be read again.
@@ -185,6 +201,8 @@ class D4rl(Dataset):
 
     def _flags(self, columns: dict[Path, Array], name: str, start: int) -> Array:
         values = columns.pop((name,), np.zeros(len(columns[REWARD]), bool)).reshape(-1)
+        if values.dtype == bool:
+            return values
         wrong = np.flatnonzero((values != 0) & (values != 1))
         for row in wrong.tolist():
             if (name, start + row) not in self._wrong_flags:  # A row may be read more than once.
@@ -196,6 +214,21 @@ class D4rl(Dataset):
                 self._wrong_flags.add((name, start + row))
         flags: Array = values != 0
         return flags
+
+
+def _piece(
+    first_row: int, columns: dict[Path, Array], last_rows: Array, terminals: Array, timeouts: Array
+) -> _Piece:
+    columns[DISCOUNT] = (~terminals).astype(np.float32)
+    steps = {p: x[: last_rows[-1] + 1] for p, x in columns.items() if p[0] != "next"}
+    finals = {("observation", *p[1:]): x[last_rows] for p, x in columns.items() if p[0] == "next"}
+    entries, before = [], -1
+    for last in last_rows.tolist():
+        ending = Ending.TRUNCATED if timeouts[last] else Ending.UNFINISHED
+        ending = Ending.TERMINATED if terminals[last] else ending
+        entries.append(Entry(last - before, ending, has_final_observation=bool(finals)))
+        before = last
+    return _Piece(first_row, steps, entries, finals)
 
 
 def _value(array: Any, key: str) -> Any:

@@ -33,6 +33,7 @@ class RecordCodec:
         self.layout = layout
         self.keys = {leaf.path: _key(leaf) for leaf in layout.leaves} | dict(keys or {})
         self._known = {STEP_TYPE, *self.keys.values()}
+        self._described = [(x, x.path, self.keys[x.path], x.width, x.dtype) for x in layout.leaves]
 
     @classmethod
     def for_writing(cls, layout: Layout) -> "RecordCodec":
@@ -110,7 +111,7 @@ class RecordCodec:
             else:
                 values = values[1:] if rows > entry.length else np.roll(values, -1, axis=0)
             stored[leaf.path] = values
-        if (stored[DISCOUNT][-1] == 0) != (entry.ending == Ending.TERMINATED):
+        if (stored[DISCOUNT].item(-1) == 0) != (entry.ending == Ending.TERMINATED):
             raise DataError(
                 f"the last 'discount' is {stored[DISCOUNT][-1]:g}, but the manifest says "
                 f"{entry.ending}. The shards and the manifest don't belong together."
@@ -118,7 +119,15 @@ class RecordCodec:
         return stored, entry
 
     def stored_rows(self, features: Mapping[str, Feature], rows: int) -> dict[Path, Array]:
-        return {leaf.path: self._rows(features, leaf, rows) for leaf in self.layout.leaves}
+        stored = {}
+        for leaf, path, key, width, dtype in self._described:
+            values = features.get(key)
+            # A stream's one reading thread comes here for every leaf, so the usual case is first.
+            if type(values) is np.ndarray and values.dtype is dtype and len(values) == rows * width:
+                stored[path] = values.reshape((rows, *leaf.shape))
+            else:
+                stored[path] = self._rows(features, leaf, rows)
+        return stored
 
     def _rows(self, features: Mapping[str, Feature], leaf: Leaf, rows: int) -> Array:
         key = self.keys[leaf.path]
@@ -234,10 +243,10 @@ def _inferred_entry(step_types: Array | None, discounts: Array) -> Entry:
         raise DataError(
             "the episode has one row, and so no step. Is the dataset's manifest missing?"
         )
-    first, last = (FIRST, LAST) if step_types is None else (step_types[0], step_types[-1])
+    first, last = (FIRST, LAST) if step_types is None else (step_types.item(0), step_types.item(-1))
     ending = Ending.TRUNCATED if last == LAST else Ending.UNFINISHED
     return Entry(
         len(discounts) - 1,
-        Ending.TERMINATED if discounts[-1] == 0 else ending,
+        Ending.TERMINATED if discounts.item(-1) == 0 else ending,
         first_step=int(first != FIRST),
     )

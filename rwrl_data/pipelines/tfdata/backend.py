@@ -11,6 +11,7 @@ from rwrl_data.store.layout import Column
 
 
 class TensorFlowBackend(Backend):
+    one = 1
     take = staticmethod(tf.gather)
     minimum = staticmethod(tf.minimum)
     maximum = staticmethod(tf.maximum)

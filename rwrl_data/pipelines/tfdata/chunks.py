@@ -17,10 +17,9 @@ from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed
 from rwrl_data.pipelines.tfdata.shard_blocks import shard_blocks
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import ALIGNMENT
-from rwrl_data.store.backend import Tensor
+from rwrl_data.store.backend import Runs, Tensor
 from rwrl_data.store.fixed import EpisodeIndex, EpisodeStore, FixedStore
 from rwrl_data.store.layout import Layout
-from rwrl_data.store.store import Runs
 from rwrl_data.support.arrays import TEXT, Array, text_bytes
 from rwrl_data.support.errors import warn
 from rwrl_data.views.options import Fields, SampleOptions
