@@ -1,4 +1,4 @@
-load(":targets.bzl", "check_repository_name", "layer", "pytest_targets")
+load(":targets.bzl", "NO_DATA", "check_repository_name", "layer", "pytest_targets")
 
 package(default_visibility = ["//visibility:public"])
 
@@ -13,11 +13,26 @@ check_repository_name()
 
 # The layers. They leave out rwrl_data/__init__.py, which imports from most of them.
 
-layer("core")
+layer("support")
+
+# With the compiler and NumPy of the python3 on PATH. Without a compiler, the twins are used.
+genrule(
+    name = "kernel",
+    srcs = ["rwrl_data/store/_kernel.c"],
+    outs = ["rwrl_data/store/_kernel.so"],
+    cmd = "python3 $(location build_kernel.py) $< $@",
+    tools = ["build_kernel.py"],
+)
+
+layer("store", data = [":kernel"], deps = [":support"])
+
+layer("core", deps = [":store"])
+
+layer("transforms", deps = [":core"])
 
 layer("formats", deps = [":core"])
 
-layer("views", deps = [":core"])
+layer("views", deps = [":transforms"])
 
 layer("environments", deps = [":core"])
 
@@ -52,9 +67,9 @@ layer("cli", deps = BELOW_WORKFLOWS + [":rwrl", ":workflows"])
 py_library(
     name = "rwrl_data",
     srcs = glob(["rwrl_data/**/*.py"]),
-    data = glob(
+    data = [":kernel"] + glob(
         ["rwrl_data/**"],
-        exclude = ["**/*.py", "**/__pycache__/**"],
+        exclude = NO_DATA,
     ),
     imports = ["."],
 )

@@ -4,10 +4,11 @@ PYTHON ?= python3
 PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
 PYTEST = -m pytest -n 2 $(ARGS)
+NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-reverb test-acme test-interop test-notebooks test-wheel test-bazel lint format bench clean
+.PHONY: demo test test-twins test-sanitized test-reverb test-acme test-interop test-notebooks test-wheel test-bazel lint format bench clean
 .DELETE_ON_ERROR:
 
 demo: .venv/ready
@@ -15,6 +16,12 @@ demo: .venv/ready
 
 test: .venv/ready
 	.venv/bin/python $(PYTEST)
+
+test-twins: .venv/ready
+	RWRL_DATA_KERNEL=0 .venv/bin/python $(PYTEST) $(NUMPY_TESTS)
+
+test-sanitized: .venv/ready
+	.ci/test-sanitized $(ARGS)
 
 test-reverb: .venv-reverb/ready
 	.venv-reverb/bin/python $(PYTEST) --stack reverb
@@ -49,7 +56,7 @@ bench: .venv-interop/ready .venv-acme/ready
 	.venv-interop/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-*
+	rm -rf .venv .venv-* rwrl_data/store/*.so
 
 # $(call environment,PYTHON,EXTRAS), for a rule from a constraints file to FOLDER/ready.
 define environment
@@ -58,15 +65,16 @@ define environment
 	touch $@
 endef
 comma := ,
+BUILT_FROM = pyproject.toml build_kernel.py rwrl_data/store/_kernel.c
 
-.venv/ready: constraints/current.txt pyproject.toml
+.venv/ready: constraints/current.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON),test$(comma)lint)
 
-.venv-interop/ready: constraints/current.txt pyproject.toml
+.venv-interop/ready: constraints/current.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON),test$(comma)interop$(comma)minari$(comma)rlds$(comma)notebooks)
 
-.venv-reverb/ready: constraints/reverb.txt pyproject.toml
+.venv-reverb/ready: constraints/reverb.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON_REVERB),test$(comma)reverb)
 
-.venv-acme/ready: constraints/acme.txt pyproject.toml
+.venv-acme/ready: constraints/acme.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON_ACME),test$(comma)acme$(comma)notebooks)

@@ -1,5 +1,8 @@
 """Macros for this repository's own BUILD file. The public rule is in defs.bzl."""
 
+# An editable install leaves its own kernel among the sources.
+NO_DATA = ["**/*.py", "**/*.so", "**/__pycache__/**"]
+
 def check_repository_name():
     """Refuses the one name under which the package can't be imported."""
     if native.repository_name() == "@rwrl_data":
@@ -8,15 +11,15 @@ def check_repository_name():
             "Name it 'rwrl_data_repo' in your WORKSPACE.",
         )
 
-def layer(name, deps = []):
+def layer(name, data = [], deps = []):
     """A py_library of the folder rwrl_data/NAME, with its data files."""
     folder = "rwrl_data/" + name
     native.py_library(
         name = name,
         srcs = native.glob([folder + "/**/*.py"], allow_empty = True),
-        data = native.glob(
+        data = data + native.glob(
             [folder + "/**"],
-            exclude = ["**/*.py", "**/__pycache__/**"],
+            exclude = NO_DATA,
             allow_empty = True,
         ),
         imports = ["."],

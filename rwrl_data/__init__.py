@@ -1,20 +1,28 @@
-"""Offline reinforcement learning data: episodes in, learner-ready batches out."""
+"""Offline reinforcement learning data: episodes in, learner-ready batches out.
+
+The examples in the docstrings follow `import numpy as np`, `import rwrl_data as rd` and
+`from rwrl_data import rwrl`.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.samples import Transition, Window
-from rwrl_data.environments.settings import environment
+from rwrl_data.core.samples import Pair, Step, Transition, Window
+from rwrl_data.core.statistics import Moments
+from rwrl_data.environments.making import environment
 from rwrl_data.formats.opening import load
 from rwrl_data.formats.rwrl.writing import save
 from rwrl_data.loading.batches import batches
+from rwrl_data.loading.loader import Loader
 from rwrl_data.loading.mixing import mix
 from rwrl_data.loading.stream import stream
 from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
+from rwrl_data.store.catalog import Ending
+from rwrl_data.store.layout import Spec
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.version import VERSION
 from rwrl_data.transforms.discretizer import Discretizer
@@ -24,15 +32,16 @@ from rwrl_data.views.augmentations import distracted, paired, scaled
 from rwrl_data.views.step_rows import join
 from rwrl_data.views.steps import transitions, windows, without_last_steps
 from rwrl_data.views.table import Table
-from rwrl_data.views.tokens import tokens
+from rwrl_data.views.tokens import Tokens, TokenWindow, tokens
+from rwrl_data.views.view import View
 from rwrl_data.workflows.rollouts.matching import environment_for
 
 if TYPE_CHECKING:
     from rwrl_data.pipelines.reverb.client import reverb_dataset
     from rwrl_data.pipelines.reverb.items import fill_table, table_signature
-    from rwrl_data.pipelines.reverb.server import serve
+    from rwrl_data.pipelines.reverb.server import Server, serve
     from rwrl_data.pipelines.tfdata.datasets import tf_dataset, tf_sequences
-    from rwrl_data.workflows.rollouts.evaluation import evaluate
+    from rwrl_data.workflows.rollouts.evaluation import Evaluation, evaluate
     from rwrl_data.workflows.rollouts.recording import record
 
 __version__ = VERSION
@@ -41,13 +50,24 @@ __all__ = [
     "Collector",
     "DataError",
     "Discretizer",
+    "Ending",
     "Episode",
     "Episodes",
+    "Evaluation",
+    "Loader",
+    "Moments",
     "Normalizer",
+    "Pair",
     "ReplayBuffer",
     "RingTable",
+    "Server",
+    "Spec",
+    "Step",
     "Table",
+    "TokenWindow",
+    "Tokens",
     "Transition",
+    "View",
     "Window",
     "batches",
     "distracted",
@@ -79,6 +99,8 @@ __all__ = [
 
 # These bring in a heavy package, so they load on first use.
 _LAZY = {
+    "Evaluation": "workflows.rollouts.evaluation",
+    "Server": "pipelines.reverb.server",
     "evaluate": "workflows.rollouts.evaluation",
     "fill_table": "pipelines.reverb.items",
     "record": "workflows.rollouts.recording",

@@ -14,8 +14,15 @@ import numpy as np
 import tree
 
 import rwrl_data as rd
+from rwrl_data.store import kernel
+from rwrl_data.store.backend import Backend
 
 EXTRAS = ("next_action", "is_first", "is_last", "timestep", "episode_index", "return_to_go")
+
+
+def backends():
+    """The backends for NumPy arrays that are here, by name."""
+    return {"twins": Backend(), **({"kernel": kernel.KernelBackend()} if kernel.compiled else {})}
 
 
 def counter(number, steps, **options):

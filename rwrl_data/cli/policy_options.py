@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from rwrl_data.environments.settings import environment
+from rwrl_data.environments.making import environment
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, needs_task: bool) -> None:

@@ -18,19 +18,29 @@ from rwrl_data.support.nests import Nest, Path
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Episode:
-    """T steps: `action[t]` is taken at `observation[t]`, earns `reward[t]` and leads to
-    `observation[t + 1]`.
+    """T steps of one episode.
 
-    Attributes:
+    `action[t]` is taken at `observation[t]`, earns `reward[t]` and leads to `observation[t + 1]`.
+    A *nest* is an array, or dicts of arrays to any depth. `len(episode)` is T.
+
+    Args:
         observation: a nest of [T + 1, ...], or of [T, ...] without `has_final_observation`.
         action: a nest of [T, ...].
         reward: [T], kept as float32. [T, 1] is accepted.
-        discount: like `reward`.
+        discount: like `reward`. It is 1 on an ordinary step, and 0 on one that terminates.
         extras: a dict of further fields, each of T rows, or of T + 1 if aligned with observations.
-        info: facts about the whole episode: JSON's types and arrays.
+        info: facts about the whole episode: JSON's types and arrays. They are copied.
         ending: by default terminated if the last discount is 0, and otherwise truncated.
         first_step: the number of the first step, above 0 if the beginning is missing.
         has_final_observation: False for a source that lacks the observation after the last step.
+
+    Raises:
+        TypeError: a value holds neither booleans, real numbers nor text.
+        ValueError: a field has the wrong number of rows, or `ending` contradicts the last discount.
+
+    Example:
+        >>> rd.Episode({"x": [0.0, 0.5, 1.0]}, action=[1, 1], reward=[0, 3], discount=[1, 0])
+        Episode(2 steps, terminated, return 3)
     """
 
     observation: Nest
@@ -79,10 +89,27 @@ class Episode:
         return self.first_step == 0 and self.ending != Ending.UNFINISHED
 
     def leaves(self) -> dict[Path, Array]:
-        """Every per-step array, by its path."""
+        """Every per-step array.
+
+        Returns:
+            A dict from each array's path, such as ("observation", "x"), to the array.
+
+        Example:
+            >>> list(rd.Episode([0.0, 1.0], [0], [1], [1]).leaves())
+            [('action',), ('discount',), ('observation',), ('reward',)]
+        """
         return nests.flatten({name: getattr(self, name) for name in FIELDS})
 
     def layout(self) -> Layout:
+        """The leaves of one step. Episodes that go into one `Episodes` must agree in it.
+
+        Returns:
+            An object whose `leaves` each have a `name`, a `shape` and a `dtype`.
+
+        Example:
+            >>> rd.Episode(np.zeros((2, 3)), [0], [1], [1]).layout().leaves[0].shape
+            (3,)
+        """
         return Layout(
             Leaf(path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
             for path, x in self.leaves().items()

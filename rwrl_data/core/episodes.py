@@ -28,7 +28,16 @@ class Episodes(Source):
     """A read-only sequence of episodes with one spec. Make it with `from_episodes` or `rd.load`.
 
     An integer picks an `Episode`; a slice, a mask or an array of integers picks `Episodes`.
-    `metadata` holds facts about the whole set, and is saved with it.
+    `a + b` has the episodes of both.
+
+    Attributes:
+        metadata: a dict of facts about the whole set, which is saved with it.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> len(episodes), episodes.num_transitions, len(episodes[episodes.returns() > 10])
+        (2, 8, 2)
     """
 
     _store: EpisodeStore
@@ -40,7 +49,24 @@ class Episodes(Source):
     def from_episodes(
         cls, episodes: Iterable[Episode], *, metadata: Mapping[str, Any] | None = None
     ) -> "Episodes":
-        """Copies episodes, which must agree in their leaves' names, shapes and dtypes."""
+        """Copies episodes into one set, holding one of them at a time.
+
+        Args:
+            episodes: at least one. They must agree in their leaves' names, shapes and dtypes.
+            metadata: facts about the whole set, such as "gamma" and "horizon".
+
+        Returns:
+            The `Episodes`.
+
+        Raises:
+            TypeError: an item is no `Episode`.
+            ValueError: there is none, or one differs from the first.
+
+        Example:
+            >>> episode = rd.Episode([0.0, 1.0, 2.0], [0, 1], [1, 2], [1, 1])
+            >>> rd.Episodes.from_episodes([episode] * 3).lengths.tolist()
+            [2, 2, 2]
+        """
         packer = None
         for number, episode in enumerate(episodes):
             if not isinstance(episode, Episode):
@@ -74,18 +100,41 @@ class Episodes(Source):
         the final row, and where a row's next values aren't the next row's own.
 
         Args:
+            observation, action, next_observation: nests of [N, ...].
+            reward: [N].
+            absorbing: [N] flags of the steps that terminate their episode.
+            last: [N] flags of the steps that end their episode in any way.
             extras: a dict of further fields, or a list with an info dict for each row.
             next_extras: for extras that go with observations, their values after each step.
             info: a dict for each episode.
             metadata: facts about the whole set, such as "gamma" and "horizon".
+
+        Returns:
+            The `Episodes`.
+
+        Raises:
+            ValueError: the arrays differ in their rows, or a flag is neither 0 nor 1.
+
+        Example:
+            >>> x, flags = np.arange(4.0), [0, 1, 0, 0]
+            >>> rd.Episodes.from_arrays(x, x, x, x + 1, flags, flags).endings.tolist()
+            ['terminated', 'unfinished']
         """
         rows = observation, action, reward, next_observation, absorbing, last
         return cls(flat_arrays.pack(*rows, extras, next_extras, info), metadata)
 
     def to_arrays(self) -> dict[str, Nest]:
-        """The transitions as new arrays, under the names of `from_arrays`' arguments.
+        """The transitions as new arrays, with one row for each.
 
-        `last` marks every episode's final row, except that of an unfinished one at the very end.
+        Returns:
+            A dict under the names of `from_arrays`' arguments. `last` marks every episode's final
+            row, except that of an unfinished one at the very end.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> np.flatnonzero(episodes.to_arrays()["last"]).tolist()
+            [3, 7]
         """
         return flat_arrays.unpack(self._store)
 
@@ -183,12 +232,38 @@ class Episodes(Source):
         return self._store.num_rows * self.layout.row_bytes
 
     def returns(self, *, gamma: float = 1.0) -> Array:
-        """Each episode's r[0] + γ·r[1] + γ²·r[2] + …, as float64."""
+        """Each episode's r[0] + γ·r[1] + γ²·r[2] + …. Stored discounts don't enter it.
+
+        Args:
+            gamma: γ, within [0, 1].
+
+        Returns:
+            A float64 for each episode.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes.returns(gamma=0.5).tolist()
+            [4.0, 4.0]
+        """
         return self._store.returns(fraction("gamma", gamma))
 
     def statistics(self, *, gamma: float = 1.0) -> dict[str, Any]:
-        """The `count` of complete episodes, and min, median, mean and max of their `returns` and
-        `lengths`. Those two dicts are empty if no episode is complete."""
+        """Figures of the episodes that have both their beginning and their end.
+
+        Args:
+            gamma: γ of the returns.
+
+        Returns:
+            Their `count`, and the min, median, mean and max of their `returns` and `lengths`.
+            Those two dicts are empty if the count is 0.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes.statistics()["returns"]["mean"]
+            15.0
+        """
         complete = self.complete
         return {
             "count": int(complete.sum()),
@@ -197,11 +272,41 @@ class Episodes(Source):
         }
 
     def moments(self) -> Moments:
-        """The `mean` and the standard deviation `std` of each dimension of each field."""
+        """The mean and the standard deviation of each dimension of each field but text.
+
+        Returns:
+            `Moments`, in float64. Each observation counts once, final ones included.
+
+        Raises:
+            ValueError: there are no episodes.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> float(episodes.moments().mean["observation"])
+            2.0
+        """
         return moments(self._store)
 
     def split(self, validation: float, *, seed: int | None = 0) -> tuple["Episodes", "Episodes"]:
-        """(training, validation), with that share of whole episodes drawn for the second."""
+        """Draws whole episodes for a validation set. Both sides keep their order.
+
+        Args:
+            validation: that set's share of the episodes. Between 0 and 1, each side gets one.
+            seed: fixes the draw. None draws one.
+
+        Returns:
+            (training, validation).
+
+        Raises:
+            ValueError: both sides need an episode, and there is only one.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> [len(side) for side in episodes.split(0.1)]
+            [1, 1]
+        """
         share, size = fraction("validation", validation), len(self)
         count = round(share * size)
         if 0 < share < 1:
@@ -218,10 +323,23 @@ class Episodes(Source):
         action: Callable[[Nest], Nest] | None = None,
         reward: Callable[[Array], Array] | None = None,
     ) -> "Episodes":
-        """A transformed copy.
+        """A copy with whole fields transformed.
 
-        Each function is called once, with that field's rows of all episodes joined, and returns as
-        many rows. It may change the nesting, the shapes and the dtypes.
+        Args:
+            observation, action, reward: a function for that field. It is called once, with the
+                field's rows of all episodes, and may change the nesting, shapes and dtypes.
+
+        Returns:
+            New `Episodes`, with the same endings, info and metadata.
+
+        Raises:
+            ValueError: a function returns another number of rows.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes.replace(reward=lambda rewards: rewards / 10).returns().round(3).tolist()
+            [1.5, 1.5]
         """
         functions = {"observation": observation, "action": action, "reward": reward}
         rebuilt = (

@@ -10,9 +10,17 @@ from rwrl_data.support.nests import Nest
 
 
 class Transition(NamedTuple):
-    """A step, or n steps joined, with the fields of Acme's `Transition`.
+    """A step, or n steps as one, with the fields of Acme's `Transition`.
 
-    In a batch, reward and discount are float32 [B]. `extras` is a dict, or () if none is wanted.
+    Attributes:
+        observation, action, next_observation: nests, with a first axis B in a batch.
+        reward: float32, [B] in a batch.
+        discount: like `reward`; 0 after a termination. The learner multiplies it by γ.
+        extras: a dict, or () if none was asked for.
+
+    Example:
+        >>> rd.Transition(0.0, 1, reward=2.0, discount=1.0, next_observation=0.5).reward
+        2.0
     """
 
     observation: Nest
@@ -24,9 +32,18 @@ class Transition(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Consecutive transitions of one episode, each field [B, length, ...].
+    """Consecutive transitions of one episode, as `rd.windows` gives them.
 
-    `mask` is true where there is data. Padding is zero.
+    Attributes:
+        observation, action, reward, discount, next_observation, extras: as in a `Transition`, but
+            [B, length, ...].
+        mask: true for real steps, and false for padding.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.windows(episodes, 3).sample(2).mask.shape
+        (2, 3)
     """
 
     observation: Nest
@@ -46,6 +63,8 @@ class Pair(NamedTuple):
         second: as many, drawn uniformly.
 
     Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> isinstance(rd.paired(rd.transitions(episodes)).sample(4), rd.Pair)
         True
     """
@@ -55,7 +74,18 @@ class Pair(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Rows of an episode, with the fields of Acme's `Step`, each [B, length, ...]."""
+    """Rows of an episode, with the fields of Acme's `Step`, as `rd.tf_sequences` gives them.
+
+    Attributes:
+        observation, action, reward, discount, extras: each [B, length, ...].
+        start_of_episode: true in an episode's first row.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> next(iter(rd.tf_sequences(episodes, 1, 5))).start_of_episode.numpy().tolist()
+        [[True, False, False, False, False]]
+    """
 
     observation: Nest
     action: Nest

@@ -49,7 +49,21 @@ def above(key: str, name: str) -> Bound:
 
 
 def action_roc_constraint(task: Any, variables: Variables) -> bool:
-    """Holds at a reset, and then while no component of the control changes by the limit or more."""
+    """Holds at a reset, and then while no component of the control changes by the limit or more.
+
+    Args:
+        task: the environment's, which has the limit in `limits["action_roc_constraint"]`.
+        variables: the safety variables of a state.
+
+    Returns:
+        Whether the constraint holds.
+
+    Example:
+        >>> safety = {"enable": True, "constraints": {"smooth": rwrl.action_roc_constraint}}
+        >>> env = rd.environment(None, "cartpole", "balance", safety_spec=safety)
+        >>> env.reset().observation["constraints"].tolist()
+        [True]
+    """
     if task.previous_control is None:
         return True
     change = np.abs(variables["actions"] - task.previous_control)

@@ -1,6 +1,7 @@
 """The original `realworldrl_suite`, in single precision."""
 
 import copy
+import functools
 import os
 from typing import Any
 
@@ -33,6 +34,8 @@ def original_environment(settings: Settings, seed: Seed, log_output: LogOutput) 
         **time_limit,
         **copy.deepcopy(settings.specs),  # The suite writes into them.
     )
-    wrapped = SinglePrecision(inner)
+    wrapped = SinglePrecision(
+        inner, functools.partial(original_environment, settings, log_output=None)
+    )
     wrapped.settings, wrapped.seed = settings, seed
     return wrapped

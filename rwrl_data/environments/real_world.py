@@ -1,5 +1,6 @@
 """A dm_control task with its challenges."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -120,7 +121,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     def factory(self) -> Callable[[int], Any]:
         """A function from a seed to a fresh environment like this one."""
-        return self.settings
+        return functools.partial(RealWorldEnvironment, self.settings, log_output=None)
 
     def control_timestep(self) -> float:
         """The seconds between two steps."""

@@ -1,29 +1,12 @@
-"""`environment()`, and the checked arguments from which an environment can be made again."""
+"""The checked arguments from which an environment can be made again."""
 
 import copy
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-
-from rwrl_data.environments.combined import LEVELS
-from rwrl_data.environments.domains import DOMAINS
-from rwrl_data.support.arguments import real_number, whole_number
-from rwrl_data.support.errors import unknown_name
-from rwrl_data.support.task_names import challenge_name, task_name
-
-SPECS = (
-    "delay_spec",
-    "noise_spec",
-    "perturb_spec",
-    "dimensionality_spec",
-    "safety_spec",
-    "multiobj_spec",
-)
-BACKENDS = ("rwrl_data", "realworldrl_suite")
 
 Seed = int | np.random.RandomState | None
 LogOutput = str | os.PathLike[str] | None
@@ -42,73 +25,11 @@ class Settings:
     isolate_episodes: bool
     specs: Mapping[str, Any]
 
-    def __call__(self, seed: Seed, log_output: LogOutput = None) -> Any:
-        """Makes the environment."""
-        if self.backend == "realworldrl_suite":
-            from rwrl_data.environments.original import original_environment
-
-            return original_environment(self, seed, log_output)
-        from rwrl_data.environments.real_world import RealWorldEnvironment
-
-        return RealWorldEnvironment(self, seed, log_output)
-
     def arguments(self) -> dict[str, Any]:
         """Keyword arguments for `environment`."""
         own = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         specs = own.pop("specs")
         return {**own, **specs}
-
-
-def environment(
-    combined_challenge: str | None,
-    domain: str,
-    task: str,
-    log_output: LogOutput = None,
-    environment_kwargs: Mapping[str, Any] | None = None,
-    *,
-    seed: Seed = None,
-    time_limit: float | None = None,
-    backend: str = "rwrl_data",
-    isolate_episodes: bool = False,
-    **challenge_specs: Any,
-) -> Any:
-    """A Real-World RL task as a single-precision `dm_env.Environment`.
-
-    Args:
-        combined_challenge: None or 'none', 'easy', 'medium' or 'hard'.
-        domain: 'cartpole', 'walker', 'quadruped', 'humanoid' or 'manipulator'.
-        task: such as 'walk', with or without 'realworld_'.
-        log_output: 'folder/name.npz', to log to 'folder/{unix seconds}-name.npz'.
-        environment_kwargs: `flat_observation`, `log_safety_vars`, `log_every`, and for cartpole
-            `n_sub_steps` or `control_timestep`.
-        seed: fixes the starting states and all noise.
-        time_limit: in seconds. By default an episode has 1,000 steps.
-        backend: 'realworldrl_suite' wraps the original package instead.
-        isolate_episodes: clear delay lines and noise counters at each reset.
-        challenge_specs: `delay_spec`, `noise_spec`, `perturb_spec`, `dimensionality_spec`,
-            `safety_spec`, `multiobj_spec`, and for manipulator `fully_observable`.
-    """
-    challenge, task = challenge_name(combined_challenge), task_name(task)
-    _check("combined_challenge", challenge, ["none", *LEVELS])
-    _check("domain", domain, list(DOMAINS))
-    _check(f"task of {domain}", task, list(DOMAINS[domain].tasks))
-    _check("backend", backend, list(BACKENDS))
-    for name in challenge_specs:
-        _check("keyword", name, [*SPECS, *DOMAINS[domain].task_options])
-    if time_limit is not None and real_number("time_limit", time_limit, 0, math.inf) == 0:
-        raise ValueError("time_limit must be above 0 seconds.")
-    if seed is not None and not isinstance(seed, np.random.RandomState):
-        real_number("seed", whole_number("seed", seed, minimum=0), 0, 2**32 - 1)
-    kwargs, specs = copy.deepcopy((environment_kwargs or {}, challenge_specs))
-    settings = Settings(
-        challenge, domain, task, kwargs, time_limit, backend, bool(isolate_episodes), specs
-    )
-    return settings(seed, log_output)
-
-
-def _check(kind: str, name: object, valid: list[str]) -> None:
-    if name not in valid:
-        raise unknown_name(kind, name, valid)
 
 
 def seed_number(seed: int | np.random.RandomState) -> int:

@@ -55,8 +55,14 @@ class Wrapper(dm_env.Environment):  # type: ignore[misc]
 
 
 class SinglePrecision(Wrapper):
+    """`make` is a function from a seed to another such environment."""
+
+    def __init__(self, inner: Any, make: Any) -> None:
+        super().__init__(inner)
+        self._make = make
+
     def factory(self) -> Any:
-        return self.settings
+        return self._make
 
     def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
         def single(value: Any) -> Any:

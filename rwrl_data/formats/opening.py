@@ -45,9 +45,18 @@ def load(
             result's `metadata["skipped_records"]`.
         storage_options: for the URL's fsspec file system.
 
+    Returns:
+        The `Episodes`.
+
     Raises:
         FileNotFoundError: no dataset is there.
         DataError: a file is damaged, missing from its set, past a limit, or unlike the others.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> rd.load("shards").returns().tolist()
+        [15.0, 15.0]
     """
     skipped = Skipped()
     on_fault = skipped if skip_damaged else None

@@ -16,6 +16,8 @@ class Loader(Iterator[Sample]):
     when it does, when it is dropped, and at the end of a `with` block.
 
     Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> with rd.batches(rd.transitions(episodes), 4) as loader:
         ...     next(loader).reward.shape
         (4,)
@@ -30,6 +32,8 @@ class Loader(Iterator[Sample]):
             in memory, the first call reads it all for that digest.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> loader = rd.batches(rd.transitions(episodes), 4)
             >>> batch = next(loader)
             >>> loader.get_state()["batches"]
@@ -47,6 +51,8 @@ class Loader(Iterator[Sample]):
             ValueError: the state is of other data or other options. Nothing has then changed.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> loader = rd.batches(rd.transitions(episodes), 4)
             >>> state, first = loader.get_state(), next(loader)
             >>> loader.set_state(state)
@@ -59,6 +65,8 @@ class Loader(Iterator[Sample]):
         """Ends the threads and frees what was read ahead. Iterating again goes on where it was.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> loader = rd.batches(rd.transitions(episodes), 5, epochs=1)
             >>> batch = next(loader)
             >>> loader.close()

@@ -37,6 +37,8 @@ def mix(
         ValueError: the views' samples differ, or a weight above 0 is too small to get a row.
 
     Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> view = rd.transitions(episodes)
         >>> next(rd.mix([view, view], [0.75, 0.25], batch_size=8)).reward.shape
         (8,)

@@ -89,7 +89,9 @@ def stream(
         ValueError: an option is out of its range, or `memory` is too small.
 
     Example:
-        >>> with rd.stream(folder, 3, memory="100MB", n_step=2, epochs=1) as loader:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> with rd.stream("shards", 3, memory="100MB", n_step=2, epochs=1) as loader:
         ...     [len(batch.reward) for batch in loader]
         [3, 3, 2]
     """

@@ -15,7 +15,7 @@ from rwrl_data.replay.collector import ENVIRONMENT
 from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.saved_buffer import APART, open_buffer, write_buffer
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, Catalog, Ending, RawEpisode
-from rwrl_data.store.layout import DISCOUNT, REWARD, Closing
+from rwrl_data.store.layout import Closing
 from rwrl_data.store.packing import RowWriter
 from rwrl_data.store.store import Source
 from rwrl_data.support.arguments import whole_number
@@ -34,6 +34,16 @@ class ReplayBuffer(Source):
             added. Extras named `x` and `next_x` are stored once too. `Episodes` in its place
             give the spec and the first content.
         capacity: in transitions.
+
+    Attributes:
+        metadata: a dict that is saved with the buffer.
+
+    Example:
+        >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+        >>> buffer = rd.ReplayBuffer(step, capacity=100)
+        >>> buffer.add(step)
+        >>> buffer
+        ReplayBuffer(1 of 100 transitions)
     """
 
     _store: Ring
@@ -60,10 +70,21 @@ class ReplayBuffer(Source):
         return f"ReplayBuffer({len(self):,} of {self.capacity:,} transitions)"
 
     def add(self, transition: Transition, *, last: bool = False) -> None:
-        """Adds one step. If it is refused, nothing changes.
+        """Adds one step. One that doesn't start where the one before led begins a new episode.
 
-        A discount of 0 ends the episode as terminated, and otherwise `last` ends it as truncated.
-        A step that doesn't start where the one before led begins a new episode.
+        Args:
+            transition: like the example. A discount of 0 ends the episode as terminated.
+            last: ends the episode as truncated, unless it is terminated.
+
+        Raises:
+            ValueError: a leaf is missing, unexpected or doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.add(step, last=True)
+            >>> buffer.episodes().endings.tolist()
+            ['truncated']
         """
         now, following, per_step, reward, discount = self._fitter.fit(transition)
         ring = self._store
@@ -75,18 +96,31 @@ class ReplayBuffer(Source):
             row, closing = ring.step(0)
             for rows, value in zip(self._observed, following, strict=True):
                 rows[closing, ...] = value
-            for (rows, filler), value in zip(
-                self._stepped, (*per_step, reward, discount), strict=True
-            ):
+            for (rows, filler), value in zip(self._stepped, per_step, strict=True):
                 rows[row, ...] = value
                 rows[closing, ...] = value if filler is None else filler
+            pairs = self._rewards_and_discounts
+            pairs[row, 0], pairs[row, 1] = reward, discount
+            pairs[closing, 0] = pairs[closing, 1] = 0
             if discount == 0 or last:
                 ring.end_episodes(0, TERMINATED if discount == 0 else TRUNCATED)
 
     def extend(self, episodes: Episodes) -> None:
-        """Adds every transition of `episodes`, with the extras that the buffer stores.
+        """Adds every transition of some episodes, with the extras that the buffer stores.
 
-        An episode is joined to the one before if that is unfinished, and it goes on from there.
+        Args:
+            episodes: one that goes on from the unfinished one before it becomes part of that.
+
+        Raises:
+            ValueError: a leaf is missing or doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> buffer = rd.ReplayBuffer(episodes, capacity=100)
+            >>> buffer.extend(episodes)
+            >>> len(buffer)
+            16
         """
         if not isinstance(episodes, Episodes):
             raise TypeError(f"extend takes Episodes, not a {type(episodes).__name__}.")
@@ -124,30 +158,97 @@ class ReplayBuffer(Source):
                 ring.end_episodes(0, TERMINATED if terminated else int(catalog.endings[index]))
 
     def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
-        """One-step transitions with the stored extras, drawn uniformly with replacement."""
+        """One-step transitions with the stored extras, drawn uniformly with replacement.
+
+        Args:
+            batch_size: the number of transitions.
+            rng: a NumPy generator or a seed. None draws one.
+
+        Returns:
+            A batch, in new arrays. For other samples, use `rd.transitions(buffer, ...).sample`.
+
+        Raises:
+            ValueError: the buffer is empty.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.add(step)
+            >>> buffer.sample(4).observation.shape
+            (4, 1)
+        """
         return self._view.sample(batch_size, rng=rng)
 
     def episodes(self) -> Episodes:
-        """A copy of all that is held, oldest first, with the buffer's `metadata`."""
+        """A copy of all that is held.
+
+        Returns:
+            `Episodes`, the oldest first, with the buffer's `metadata`.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.add(step)
+            >>> buffer.episodes().endings.tolist()
+            ['unfinished']
+        """
         with self._store.lock:
             catalog, _, first_keys = self._store.catalog()
             return Episodes(self._store.copy(catalog, first_keys), self.metadata)
 
     def clear(self) -> None:
+        """Forgets all steps.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.add(step)
+            >>> buffer.clear()
+            >>> len(buffer)
+            0
+        """
         with self._store.lock:
             self._store.clear()
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a folder of shards, whole or not at all. A long episode is cut into pieces.
 
-        An earlier buffer there is replaced; any other dataset only with `overwrite`.
+        Args:
+            path: a folder, or the fsspec URL of one. An earlier buffer there is replaced.
+            overwrite: also replace any other dataset.
+
+        Raises:
+            FileExistsError: another dataset is there, and `overwrite` is off.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.add(step)
+            >>> buffer.save("buffer")
         """
         with self._store.lock:
             write_buffer(self._pieces(), self.layout, self.metadata, self.capacity, path, overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> "ReplayBuffer":
-        """The buffer as it was saved; an episode that was under way can go on."""
+        """Reads what `save` wrote.
+
+        Args:
+            path: its folder.
+
+        Returns:
+            The buffer as it was. An episode that was under way can go on.
+
+        Raises:
+            DataError: the folder is damaged, or holds a dataset that is no buffer.
+
+        Example:
+            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
+            >>> buffer = rd.ReplayBuffer(step, capacity=100)
+            >>> buffer.save("buffer")
+            >>> rd.ReplayBuffer.load("buffer").capacity
+            100
+        """
         dataset, metadata, capacity = open_buffer(path)
         buffer = cls(no_episodes(dataset.layout), capacity)
         buffer.metadata = metadata
@@ -174,8 +275,9 @@ class ReplayBuffer(Source):
         self._observed = [ring.leaf(leaf) for leaf in self._fitter.observed]
         self._stepped = [
             (ring.leaf(leaf), None if leaf.closing is Closing.REPEATED else blank(leaf.dtype))
-            for leaf in (*self._fitter.stepped, *layout.under(*REWARD), *layout.under(*DISCOUNT))
+            for leaf in self._fitter.stepped
         ]
+        self._rewards_and_discounts = ring.reward_slab
 
     def _continues(self, values: Sequence[Any]) -> bool:
         """Whether the newest episode is open, and has led to these observations."""

@@ -58,6 +58,12 @@ class Collector:
         expected_steps: room to set aside, for all environments together. It grows when needed.
         example: one transition, which fixes shapes and dtypes. By default the first step does.
         metadata: that of the episodes handed over.
+
+    Example:
+        >>> collector = rd.Collector(num_envs=2)
+        >>> collector.add([0.0, 5.0], [1, 1], [0.0, 1.0], [1.0, 6.0], terminated=[False, True])
+        >>> collector.take().endings.tolist()
+        ['unfinished', 'terminated']
     """
 
     def __init__(
@@ -113,11 +119,12 @@ class Collector:
         next_policy_state: Nest = None,
         episode_info: Any = None,
     ) -> None:
-        """Copies one step of each active environment. After an error, nothing has changed.
+        """Copies one step of each active environment.
 
         A step whose observation isn't the last one's next observation starts a new episode.
 
         Args:
+            observation, action, reward, next_observation: the step.
             terminated: the episode ended for good, so the discount is 0. It outranks `truncated`.
             truncated: the episode met a time limit.
             discount: by default 1. A discount of 0 terminates the episode.
@@ -127,6 +134,15 @@ class Collector:
             policy_state: the policy's state at `observation`, on every step or on none.
             next_policy_state: its state at `next_observation`.
             episode_info: items for the info of this step's episode, given like `info`.
+
+        Raises:
+            ValueError: a value doesn't fit those of earlier steps. Nothing has then changed.
+
+        Example:
+            >>> collector = rd.Collector()
+            >>> collector.add(0.0, 1, 0.5, 1.0, info={"lives": 3})
+            >>> collector.take()[0].extras["lives"].tolist()
+            [3]
         """
         terminated = flags(terminated, "terminated", self._width)
         ended = terminated | flags(truncated, "truncated", self._width)
@@ -168,11 +184,25 @@ class Collector:
             self._resetting = ended
 
     def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
-        """Hands over the oldest `steps` steps, by default all, and keeps the rest.
+        """Hands over the oldest steps, and keeps the rest.
 
-        Episodes are ordered by environment, then by time. One that is cut is unfinished, and goes
-        on in a later round with the right `first_step`. With `num_envs`, an episode's info has its
-        `environment`. With `ended`, only episodes that can't go on are handed over, so none is cut.
+        Args:
+            steps: how many. By default all. An episode that is cut is unfinished, and goes on in a
+                later round with the right `first_step`.
+            ended: only the episodes that can't go on, so that none is cut.
+
+        Returns:
+            `Episodes`, by environment and then by time. With `num_envs`, an episode's info has its
+            `environment`.
+
+        Raises:
+            ValueError: fewer steps wait, or neither a step nor an example has given the spec.
+
+        Example:
+            >>> collector = rd.Collector()
+            >>> collector.add(0.0, 1, 0.5, 1.0)
+            >>> len(collector.take(ended=True)), len(collector.take())
+            (0, 1)
         """
         if ended:
             if steps is not None:
@@ -214,9 +244,20 @@ class Collector:
         return episodes
 
     def reset(self, *, mask: Any = True) -> None:
-        """Call this when you reset the environments of `mask` yourself, by default all.
+        """Call this when you reset environments yourself.
 
         Their episodes stay unfinished, and their next step starts a new one. No step is dropped.
+
+        Args:
+            mask: of those environments. By default all.
+
+        Example:
+            >>> collector = rd.Collector()
+            >>> collector.add(0.0, 1, 0.5, 0.0)
+            >>> collector.reset()
+            >>> collector.add(0.0, 1, 0.5, 0.0)
+            >>> len(collector.take())
+            2
         """
         for env in np.flatnonzero(flags(mask, "mask", self._width)):
             self._open[env], self._resetting[env] = None, False

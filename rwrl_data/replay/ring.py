@@ -248,7 +248,7 @@ class _Census:
 class RingPlaces(Places):
     def __init__(self, ring: Ring, keys: Array) -> None:
         self._ring, self._keys = ring, keys
-        self.rows = keys & ring.row_mask
+        self.rows: Array = keys & ring.row_mask
         self._located: tuple[Array | int, Array, Array, Array] | None = None
 
     def rows_at(self, offsets: Array) -> Array:
@@ -258,7 +258,8 @@ class RingPlaces(Places):
         if ring.lanes > 1:
             rows += aligned(ring.lane_starts.take(lanes), offsets)
         is_closing = wanted == aligned(episodes[:, _STOP], offsets)
-        return np.where(is_closing, aligned(slots + ring.ring_rows, offsets), rows)
+        found: Array = np.where(is_closing, aligned(slots + ring.ring_rows, offsets), rows)
+        return found
 
     def located(self) -> tuple[Array | int, Array, Array, Array]:
         """Each transition's lane and its number in that; its episode's slot and line."""

@@ -15,9 +15,16 @@ from rwrl_data.views.table import TableView
 class RingTable(TableView):
     """Exactly the newest `capacity` records, read like an `rd.Table`, the oldest first.
 
-    `example` is one record, a dict nested to any depth. It gives the shapes and dtypes, and is not
-    added. Floats are rounded to a leaf's float type; any other loss is an error, and an error
-    leaves the ring as it was.
+    Args:
+        example: one record, a dict nested to any depth. It gives the shapes and dtypes, and is not
+            added.
+        capacity: in records.
+
+    Example:
+        >>> ring = rd.RingTable({"score": 0}, capacity=2)
+        >>> ring.extend({"score": [1, 2, 3]})
+        >>> ring["score"].tolist()
+        [2, 3]
     """
 
     is_fixed = False
@@ -32,7 +39,19 @@ class RingTable(TableView):
 
     @classmethod
     def from_table(cls, table: TableView | Mapping[str, Nest], capacity: int) -> "RingTable":
-        """A ring that starts with the records of a table or a dict of arrays: the last that fit."""
+        """A ring that starts with some records.
+
+        Args:
+            table: a table, or a dict of arrays with a common first axis.
+            capacity: in records. The last that fit are kept.
+
+        Returns:
+            The ring.
+
+        Example:
+            >>> rd.RingTable.from_table({"score": [1, 2, 3]}, capacity=2)["score"].tolist()
+            [2, 3]
+        """
         columns = _columns_of(table)
         example = (
             (path, np.full(x.shape[1:], blank(x.dtype), x.dtype)) for path, x in columns.items()
@@ -43,6 +62,7 @@ class RingTable(TableView):
 
     @property
     def capacity(self) -> int:
+        """The most records that it holds."""
         return self._capacity
 
     @property
@@ -53,7 +73,20 @@ class RingTable(TableView):
         return min(self._added, self._capacity)
 
     def add(self, record: Mapping[str, Nest]) -> None:
-        """Adds one record, in place of the oldest if the ring is full."""
+        """Adds one record, in place of the oldest if the ring is full.
+
+        Args:
+            record: like the example. Floats are rounded to a leaf's float type.
+
+        Raises:
+            ValueError: a leaf is missing, unexpected or doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> ring = rd.RingTable({"score": 0}, capacity=2)
+            >>> ring.add({"score": 7})
+            >>> ring["score"].tolist()
+            [7]
+        """
         if not isinstance(record, Mapping):
             raise TypeError(f"A record must be a dict of arrays, not a {type(record).__name__}.")
         slot = self._added % self._capacity
@@ -62,11 +95,32 @@ class RingTable(TableView):
         self._added += 1
 
     def extend(self, table: TableView | Mapping[str, Nest]) -> None:
-        """Adds every record of a table or a dict of arrays, in order."""
+        """Adds many records, in order.
+
+        Args:
+            table: a table, or a dict of arrays with a common first axis.
+
+        Raises:
+            ValueError: a leaf is missing, unexpected or doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> ring = rd.RingTable({"score": 0}, capacity=2)
+            >>> ring.extend({"score": [1, 2]})
+            >>> len(ring)
+            2
+        """
         self._write(_columns_of(table))
 
     def clear(self) -> None:
-        """Forgets all records."""
+        """Forgets all records.
+
+        Example:
+            >>> ring = rd.RingTable({"score": 0}, capacity=2)
+            >>> ring.add({"score": 7})
+            >>> ring.clear()
+            >>> len(ring)
+            0
+        """
         self._added, self._cleared = 0, self.version + 1
 
     def read(self, indices: Array) -> dict[str, Any]:

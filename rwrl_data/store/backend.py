@@ -92,7 +92,7 @@ class Backend:
     # The twins.
 
     def draw(self, rng: np.random.Generator, size: int, count: int) -> Array:
-        """Uniform numbers below `size`. `integers` takes three times as long; the bias is size / 2^53."""
+        """Uniform numbers below `size`, with a bias of size / 2^53. `integers` is far slower."""
         return (rng.random(count) * size).astype(np.int64)
 
     def locate(self, runs: Runs, numbers: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,8 +151,9 @@ class Backend:
 
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
         """`discounted_sums` at each run's first row, as float64."""
-        sums: Array = self._sums_by_doubling(slab, firsts, lengths, gamma)
-        return sums.take(self.cumsum(lengths) - lengths)
+        sums = self._sums_by_doubling(slab, firsts, lengths, gamma)
+        totals: Array = sums.take(self.cumsum(lengths) - lengths)
+        return totals
 
     def pack(
         self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]

@@ -41,7 +41,7 @@ class FixedStore(Store):
         self._returns: tuple[float, Tensor, Tensor] | None = None
 
     @functools.cached_property
-    def num_transitions(self) -> int:  # type: ignore[override]
+    def num_transitions(self) -> int:
         return int(self.transition_counts.sum())
 
     @property

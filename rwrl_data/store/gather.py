@@ -63,4 +63,4 @@ class Gather:
 
 
 def _is_copy(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
-    return stored != TEXT and (stored == wanted or (stored, wanted) == (np.float64, np.float32))
+    return stored != TEXT and (stored == wanted or (stored == np.float64 and wanted == FLOAT32))

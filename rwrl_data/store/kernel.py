@@ -78,7 +78,7 @@ class KernelBackend(Backend):
     def pack(
         self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]
     ) -> None:
-        try:  # Nearly all arrays are plain already, and asking each would take longer than the copy.
+        try:  # Nearly all arrays are plain already, and asking each takes longer than the copy.
             compiled.pack(slabs, (rows,), tuple(arrays), copies.copies)
         except ValueError:
             plain = (_plain(x, own.dtype) for x, own in zip(arrays, copies.outputs, strict=True))

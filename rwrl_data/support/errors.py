@@ -9,7 +9,17 @@ from collections.abc import Iterable, Iterator
 
 
 class DataError(ValueError):
-    """Something is wrong with a file's content."""
+    """Something is wrong with a file's content. The message names the place and the cause.
+
+    Example:
+        >>> import pathlib
+        >>> _ = pathlib.Path("cut.npz").write_bytes(b"PK")
+        >>> try:
+        ...     rd.load("cut.npz")
+        ... except rd.DataError as error:
+        ...     "cut.npz" in str(error)
+        True
+    """
 
     records_lost: int | None = 1  # If reading goes on; None where that is unknown.
 

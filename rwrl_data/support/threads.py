@@ -20,7 +20,7 @@ _Outcome = queue.SimpleQueue[tuple[Any, BaseException | None]]
 
 
 class _Workers:
-    """Daemon threads. Those of `concurrent.futures` would finish their jobs before any exit hook."""
+    """Daemon threads. Those of `concurrent.futures` finish their jobs before any exit hook."""
 
     def __init__(self, count: int, cancelled: threading.Event) -> None:
         self._cancelled, self._process = cancelled, os.getpid()

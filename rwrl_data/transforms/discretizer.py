@@ -20,11 +20,21 @@ _FORMAT, _VERSION = "rwrl_data.discretizer", 1
 
 
 class Discretizer:
-    """Bins for each column of a matrix. Make it with `fit` or `load`.
+    """Bins for each column of a matrix. `fit` and `load` make one.
 
     Bin k of column c holds edges[c, k] ≤ x < edges[c, k + 1]; the end bins also hold all beyond.
     The methods take arrays or PyTorch tensors with any leading axes, and return the same kind.
-    With `columns=`, a slice, a range or (start, stop), their input has only those columns.
+
+    Args:
+        edges: [columns, num_bins + 1], ascending in each column.
+        dtype: float32 or float64, which `decode` gives.
+
+    Raises:
+        ValueError: the edges are out of order or not finite.
+
+    Example:
+        >>> rd.Discretizer([[0, 1, 10]]).encode([[0.5], [3.0]]).tolist()
+        [[0], [1]]
     """
 
     def __init__(self, edges: Any, *, dtype: Any = np.float64) -> None:
@@ -42,7 +52,23 @@ class Discretizer:
 
     @classmethod
     def fit(cls, array: Any, *, num_bins: int = 100, strategy: str = "uniform") -> "Discretizer":
-        """Bins for finite [rows, columns]: of equal width ("uniform") or count ("quantile")."""
+        """Bins for each column of some data.
+
+        Args:
+            array: finite [rows, columns].
+            num_bins: for each column.
+            strategy: bins of equal width ("uniform"), or of equal count ("quantile").
+
+        Returns:
+            The discretizer.
+
+        Raises:
+            ValueError: a value is NaN or infinite.
+
+        Example:
+            >>> rd.Discretizer.fit([[0.0], [4.0]], num_bins=2).edges.tolist()
+            [[0.0, 2.0, 4.0]]
+        """
         num_bins = whole_number("num_bins", num_bins)
         if strategy not in STRATEGIES:
             raise unknown_name("strategy", strategy, STRATEGIES)
@@ -65,10 +91,12 @@ class Discretizer:
 
     @property
     def num_columns(self) -> int:
+        """The number of columns that it was fitted to."""
         return len(self._edges)
 
     @property
     def num_bins(self) -> int:
+        """The number of bins of each column."""
         return int(self._centres.shape[1])
 
     @property
@@ -81,7 +109,23 @@ class Discretizer:
         return f"Discretizer({', '.join(sizes)})"
 
     def encode(self, values: Any, *, columns: ColumnRange = None) -> Any:
-        """[..., columns] as int64 tokens. A value on edges takes the uppermost bin; NaN none."""
+        """Numbers as tokens. A value on one edge or several takes the uppermost of those bins.
+
+        Args:
+            values: [..., columns].
+            columns: a slice, a range or (start, stop), if `values` has only those columns.
+
+        Returns:
+            int64 tokens of the same shape.
+
+        Raises:
+            ValueError: a value is NaN, or the last axis has another length.
+
+        Example:
+            >>> discretizer = rd.Discretizer.fit([[0.0], [4.0]], num_bins=4)
+            >>> discretizer.encode([[0.5], [1.0], [9.0]]).tolist()
+            [[0], [1], [3]]
+        """
         edges, torch = self._edges[self._range(columns)], _torch_of(values)
         values = values.detach() if torch else _floats(values, "values")
         _check_shape("values", values, len(edges))
@@ -100,7 +144,23 @@ class Discretizer:
         return bins.reshape(values.shape)
 
     def decode(self, tokens: Any, *, columns: ColumnRange = None) -> Any:
-        """Tokens [..., columns] as their bins' centres, of `dtype`."""
+        """Tokens as numbers.
+
+        Args:
+            tokens: integers [..., columns].
+            columns: a slice, a range or (start, stop), if `tokens` has only those columns.
+
+        Returns:
+            Their bins' centres, of `dtype`.
+
+        Raises:
+            ValueError: a token is outside the bins, or the last axis has another length.
+
+        Example:
+            >>> discretizer = rd.Discretizer.fit([[0.0], [4.0]], num_bins=4)
+            >>> discretizer.decode([[0], [3]]).tolist()
+            [[0.5], [3.5]]
+        """
         centres, torch = self._centres[self._range(columns)].astype(self.dtype), _torch_of(tokens)
         tokens = tokens if torch else as_array(tokens, "tokens")
         if not str(tokens.dtype).removeprefix("torch.").startswith(("int", "uint")):
@@ -115,7 +175,23 @@ class Discretizer:
         return centres[np.arange(len(centres)), tokens]
 
     def expectation(self, probabilities: Any, *, columns: ColumnRange = None) -> Any:
-        """Σ probability·centre: [..., columns, num_bins] to [..., columns]. Gradients pass."""
+        """Σ probability·centre over the bins. It doesn't normalize, and gradients pass.
+
+        Args:
+            probabilities: [..., columns, num_bins].
+            columns: a slice, a range or (start, stop), if `probabilities` has only those columns.
+
+        Returns:
+            [..., columns].
+
+        Raises:
+            ValueError: the last two axes have other lengths.
+
+        Example:
+            >>> discretizer = rd.Discretizer.fit([[0.0], [4.0]], num_bins=4)
+            >>> discretizer.expectation([[0.5, 0, 0, 0.5]]).tolist()
+            [2.0]
+        """
         centres, torch = self._centres[self._range(columns)], _torch_of(probabilities)
         weights: Any = probabilities if torch else _floats(probabilities, "probabilities")
         _check_shape("probabilities", weights, *centres.shape)
@@ -126,13 +202,37 @@ class Discretizer:
         return (weights * centres.astype(weights.dtype)).sum(-1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one JSON file, whole or not at all."""
+        """Writes one JSON file, whole or not at all.
+
+        Args:
+            path: the file. One that is there is replaced.
+
+        Example:
+            >>> discretizer = rd.Discretizer.fit([[0.0], [4.0]], num_bins=4)
+            >>> discretizer.save("bins.json")
+        """
         bins = {"dtype": self.dtype.name, "edges": self._edges.tolist()}
         save_document(path, _FORMAT, _VERSION, digest=self.fingerprint, **bins)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Discretizer":
-        """Reads what `save` wrote. A damaged or newer file is a `DataError`."""
+        """Reads what `save` wrote.
+
+        Args:
+            path: the file.
+
+        Returns:
+            The discretizer.
+
+        Raises:
+            DataError: the file is damaged, or of a newer version.
+
+        Example:
+            >>> discretizer = rd.Discretizer.fit([[0.0], [4.0]], num_bins=4)
+            >>> discretizer.save("bins.json")
+            >>> rd.Discretizer.load("bins.json").num_bins
+            4
+        """
         with saved_document(path, _FORMAT, _VERSION) as document:
             loaded = cls(document["edges"], dtype=document["dtype"])
             if loaded.fingerprint != document["digest"]:

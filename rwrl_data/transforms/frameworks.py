@@ -28,6 +28,18 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
             `Episode`, which gives a dict of its per-step fields; `Episodes`, a list of such dicts.
         device: where the tensors go. By default the CPU.
         share: don't copy read-only arrays. Writing to the tensors then alters the stored data.
+
+    Returns:
+        The same nesting.
+
+    Raises:
+        ImportError: PyTorch is not installed.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.to_torch(rd.transitions(episodes)[:2]).reward
+        tensor([1., 2.])
     """
     torch = _framework("torch", "to_torch")
     on_cpu = device is None or torch.device(device).type == "cpu"
@@ -50,11 +62,28 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
 
 
 def to_jax(data: Any, *, device: Any = None) -> Any:
-    """`data`, as for `to_torch`, with a JAX array for each array. Text stays in NumPy.
+    """`data` with a JAX array for each array. Text stays in NumPy.
 
-    Unless JAX has 64-bit types enabled, floats are rounded to 32 bits, and a value that 32 bits
-    can't hold is an error. JAX may share the memory of an array, so don't write to that afterwards.
-    `device` is a device or a sharding.
+    Unless JAX has 64-bit types enabled, floats are rounded to 32 bits. JAX may share the memory of
+    an array, so don't write to that afterwards.
+
+    Args:
+        data: an array or a batch; a view or a table, which gives all its samples as one batch; an
+            `Episode`, which gives a dict of its per-step fields; `Episodes`, a list of such dicts.
+        device: a device or a sharding. By default JAX's own.
+
+    Returns:
+        The same nesting.
+
+    Raises:
+        ImportError: JAX is not installed.
+        ValueError: 32 bits can't hold a value.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.to_jax(rd.transitions(episodes)[:2]).reward
+        Array([1., 2.], dtype=float32)
     """
     jax = _framework("jax", "to_jax")
 
@@ -73,7 +102,21 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
 
 
 def to_lists(data: Any) -> Any:
-    """`data`, as for `to_torch`, with nested lists of Python's own values for each array."""
+    """`data` with nested lists of Python's own values for each array.
+
+    Args:
+        data: an array or a batch; a view or a table, which gives all its samples as one batch; an
+            `Episode`, which gives a dict of its per-step fields; `Episodes`, a list of such dicts.
+
+    Returns:
+        The same nesting.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.to_lists(episodes[0])["reward"]
+        [1.0, 2.0, 4.0, 8.0]
+    """
     return _converted(lambda array, name: array.tolist(), data)
 
 

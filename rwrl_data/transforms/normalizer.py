@@ -25,7 +25,14 @@ _LEAST_STD = 1e-8
 class Normalizer:
     """Maps observations to (x − mean) / std, as float32. Make it with `fit` or `load`.
 
-    A dimension that is constant in the data is shifted and not scaled.
+    Call it on `Episodes`, a batch, a time step or an observation with any leading axes, nested or
+    flat. A dimension that is constant in the data is shifted and not scaled.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> float(rd.Normalizer.fit(episodes)(2.0))
+        0.0
     """
 
     def __init__(
@@ -50,7 +57,24 @@ class Normalizer:
 
     @classmethod
     def fit(cls, episodes: Episodes, *, keys: Names | None = None) -> "Normalizer":
-        """Measures the leaves that `keys` picks. The others, and text, will pass unchanged."""
+        """Measures the observations.
+
+        Args:
+            episodes: the data.
+            keys: the leaves to measure. The others, and text, will pass unchanged. By default all.
+
+        Returns:
+            The normalizer.
+
+        Raises:
+            ValueError: a value is NaN or infinite.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> float(rd.Normalizer.fit(episodes).mean)
+            2.0
+        """
         store = episode_store(episodes)
         leaves = store.layout.under(*_ROOT)
         chosen = [leaf for leaf in select(leaves, keys, flat=False) if leaf.dtype != TEXT]
@@ -98,7 +122,16 @@ class Normalizer:
         return self._observation(data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one JSON file, whole or not at all."""
+        """Writes one JSON file, whole or not at all.
+
+        Args:
+            path: the file. One that is there is replaced.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> rd.Normalizer.fit(episodes).save("normalizer.json")
+        """
         leaves = [
             {"path": p[1:], "shape": m.shape, "mean": m.ravel().tolist(), "std": s.ravel().tolist()}
             for p, (m, s) in self._moments.items()
@@ -108,7 +141,24 @@ class Normalizer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
-        """Reads what `save` wrote. A damaged or newer file is a `DataError`."""
+        """Reads what `save` wrote.
+
+        Args:
+            path: the file.
+
+        Returns:
+            The normalizer.
+
+        Raises:
+            DataError: the file is damaged, or of a newer version.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> rd.Normalizer.fit(episodes).save("normalizer.json")
+            >>> float(rd.Normalizer.load("normalizer.json").mean)
+            2.0
+        """
         with saved_document(path, _FORMAT, _VERSION) as document:
             leaves = [(_path(x["path"]), _stored_moments(x)) for x in document["leaves"]]
             nests.unflatten(leaves)  # Refuses paths that clash.

@@ -25,6 +25,8 @@ def paired(view: View[Any]) -> View[Pair]:
         ValueError: `view` has a patch of `distracted`, which the two would not share.
 
     Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> first, second = rd.paired(rd.transitions(episodes)).sample(16, rng=0)
         >>> first.reward.shape, second.reward.shape
         ((16,), (16,))
@@ -52,6 +54,9 @@ def scaled(view: View[Any]) -> View[Any]:
         TypeError: `view` is of another kind.
 
     Example:
+        >>> pixels = np.full((3, 8, 8, 3), 255, np.uint8)
+        >>> episode = rd.Episode({"pixels": pixels}, [0, 1], [0, 0], [1, 1])
+        >>> frames = rd.Episodes.from_episodes([episode])
         >>> float(rd.scaled(rd.transitions(frames))[0].observation["pixels"].max())
         1.0
     """
@@ -89,6 +94,9 @@ def distracted(
         ValueError: there is no such image, or the patch or its value doesn't fit it.
 
     Example:
+        >>> pixels = np.full((3, 8, 8, 3), 255, np.uint8)
+        >>> episode = rd.Episode({"pixels": pixels}, [0, 1], [0, 0], [1, 1])
+        >>> frames = rd.Episodes.from_episodes([episode])
         >>> view = rd.distracted(rd.transitions(frames), size=2, value=0, position=(0, 0))
         >>> view[0].observation["pixels"][0, :4, 0].tolist()
         [0, 0, 255, 255]

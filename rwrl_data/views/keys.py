@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):  # A forked child must not repeat its parent
 
 
 def generator(rng: Rng) -> np.random.Generator:
-    """`np.random.default_rng`. Seeding costs more than a batch, so None is seeded once a process."""
+    """`np.random.default_rng`. Seeding costs more than a batch, so None is seeded only once."""
     if rng is not None:
         return rng if isinstance(rng, np.random.Generator) else np.random.default_rng(rng)
     if not _unseeded:
@@ -31,7 +31,7 @@ def generator(rng: Rng) -> np.random.Generator:
 
 
 class KeySpace(abc.ABC):
-    """A view's samples, numbered in time order. An index shifts as a store evicts; a key doesn't."""
+    """A view's samples, numbered in time order. Indices shift as a store evicts; keys don't."""
 
     is_fixed = True
     lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()

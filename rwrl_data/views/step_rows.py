@@ -19,10 +19,24 @@ class TokenColumns(NamedTuple):
 
 
 def join(episodes: Episodes, *, gamma: float = 0.99, keys: Names | None = None) -> Array:
-    """Float32 [steps, columns]: the flat observation, the flat action, reward and reward-to-go.
+    """Each step as one row of numbers, for a Trajectory Transformer.
 
-    Reward-to-go at t is r[t+1] + γ·r[t+2] + … within the episode, so 0 at its last step.
-    `keys` picks observation leaves.
+    Args:
+        episodes: whose observations and actions hold no text.
+        gamma: γ of the reward-to-go, r[t+1] + γ·r[t+2] + …, which is 0 at an episode's last step.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+
+    Returns:
+        Float32 [steps, columns]: the flat observation, the flat action, reward and reward-to-go.
+
+    Raises:
+        ValueError: a leaf is text.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.join(episodes, gamma=1)[1].tolist()
+        [1.0, 1.0, 2.0, 12.0]
     """
     steps = StepRows(episodes, gamma, keys)
     return steps.read(0, len(steps))

@@ -32,7 +32,15 @@ class TableView(View[dict[str, Any]]):
         """A column's values, from the first record to the last."""
 
     def keys(self) -> list[str]:
-        """The names at the top level."""
+        """The table's fields, so that `dict(table)` and `{**table}` work.
+
+        Returns:
+            The names at the top level.
+
+        Example:
+            >>> rd.Table({"goal": {"x": [0]}, "score": [1]}).keys()
+            ['goal', 'score']
+        """
         return list(dict.fromkeys(path[0] for path in self._columns))
 
     def __contains__(self, name: object) -> bool:
@@ -53,7 +61,22 @@ class TableView(View[dict[str, Any]]):
         return nests.unflatten(found)
 
     def subset(self, indices: Any) -> "Table":
-        """A table of the records that integers, a slice or a mask pick."""
+        """A copy of some records.
+
+        Args:
+            indices: integers, a slice or a mask.
+
+        Returns:
+            A `Table`.
+
+        Raises:
+            IndexError: an index is outside the table, or the mask has another length.
+
+        Example:
+            >>> table = rd.Table({"score": [3, 1, 4]})
+            >>> table.subset(table["score"] > 1)["score"].tolist()
+            [3, 4]
+        """
         picked = checked_indices(indices, len(self), "records").reshape(-1)
         return Table._owning(self.read(picked))
 
@@ -84,10 +107,20 @@ class TableView(View[dict[str, Any]]):
 
 
 class Table(TableView):
-    """A read-only copy of a dict of arrays, nested to any depth, with a common first axis.
+    """A read-only copy of nested arrays with a common first axis.
 
-    It is a view: `table[indices]` and `table.sample(batch_size)` give dicts of new arrays.
-    `table["name"]` gives a whole field, and `table.subset(indices)` another table.
+    It is a `View` whose samples are dicts. `table["name"]` gives a whole field.
+
+    Args:
+        fields: a dict of arrays, nested to any depth.
+
+    Raises:
+        ValueError: the arrays differ in their number of rows.
+
+    Example:
+        >>> table = rd.Table({"goal": {"xy": np.zeros((3, 2))}, "score": [3, 1, 4]})
+        >>> table["goal:xy"].shape, table[[2, 0]]["score"].tolist()
+        ((3, 2), [4, 3])
     """
 
     def __init__(self, fields: Mapping[str, Nest]) -> None:
@@ -108,13 +141,23 @@ class Table(TableView):
     ) -> "Table":
         """Transitions as `observations, actions, rewards, masks, next_observations` and extras.
 
-        `masks` is float32: 0 where an episode terminates, and 1 elsewhere, time limits included.
-
         Args:
-            source: episodes, or a replay buffer.
+            source: `Episodes`, or a `ReplayBuffer`.
             steps: the transitions to keep, as integers, a slice or a mask. By default all.
-            flat, keys, gamma: as in `rd.transitions`.
-            extras: as in `rd.transitions`. By default all that are stored.
+            flat: makes the observation's leaves one float32 vector, in sorted order.
+            keys: the observation's leaves to keep; ':' separates levels. By default all.
+            extras: any that `transitions` takes. By default all that are stored.
+            gamma: γ of the extra `return_to_go`.
+
+        Returns:
+            A `Table`. `masks` is float32: 0 where an episode terminates, and 1 elsewhere, time
+            limits included.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> rd.Table.from_episodes(episodes, steps=[0, 3])["rewards"].tolist()
+            [1.0, 8.0]
         """
         layout = store_of(source).layout
         names = _stored_names(layout) if extras is None else as_names("extras", extras)

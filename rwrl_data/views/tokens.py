@@ -30,7 +30,20 @@ _CACHED_VALUES = 100_000
 
 
 class TokenWindow(NamedTuple):
-    """Each field is [B, length × columns − 1]. `loss_mask` is true where the target is data."""
+    """A sample of `rd.tokens`. Each field is [B, length × columns − 1].
+
+    Attributes:
+        inputs: the window's int64 tokens but the last.
+        targets: all but the first.
+        loss_mask: true where the target is data.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> window = rd.tokens(episodes, rd.Discretizer.fit(rd.join(episodes)), 2)[0]
+        >>> window.inputs[1:].tolist() == window.targets[:-1].tolist()
+        True
+    """
 
     inputs: Any
     targets: Any
@@ -46,14 +59,30 @@ def tokens(
     keys: Names | None = None,
     cache: str | os.PathLike[str] | None = None,
 ) -> "Tokens":
-    """A view of (inputs, targets, loss_mask): `length` encoded rows of `join`, end to end.
+    """A view of `length` encoded rows of `join`, end to end, for a Trajectory Transformer.
 
     A window starts at every step but an episode's last, and holds token 0 past the episode's end.
-    `inputs` lack its last token and `targets` its first; both are int64.
 
     Args:
-        gamma, keys: as for `join`. Pass what the discretizer was fitted with.
+        episodes: the data.
+        discretizer: fitted to `join(episodes)`, with the same `gamma` and `keys`.
+        length: the steps in a window.
+        gamma: γ of the reward-to-go.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
         cache: a folder that keeps the encoded data, keyed by its content and every setting.
+
+    Returns:
+        `Tokens`, a view of `TokenWindow`s.
+
+    Raises:
+        ValueError: the discretizer has another number of columns, or a value is NaN.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> discretizer = rd.Discretizer.fit(rd.join(episodes), num_bins=10)
+        >>> rd.tokens(episodes, discretizer, length=3).sample(2).inputs.shape
+        (2, 11)
     """
     steps = StepRows(episodes, gamma, keys)
     if not isinstance(discretizer, Discretizer):
@@ -68,7 +97,18 @@ def tokens(
 
 
 class Tokens(KeyedView[TokenWindow]):
-    """See `tokens`. `columns` has a slice for observation, action, reward and reward_to_go."""
+    """The view that `rd.tokens` gives.
+
+    Attributes:
+        columns: a step's slices for `observation`, `action`, `reward` and `reward_to_go`.
+        discretizer, length, gamma: as they were given.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.tokens(episodes, rd.Discretizer.fit(rd.join(episodes)), 3).columns.action
+        slice(1, 2, None)
+    """
 
     def __init__(
         self, steps: StepRows, discretizer: Discretizer, length: int, cache: Path | None

@@ -47,6 +47,8 @@ class View(abc.ABC, Generic[Sample]):
         is_fixed: false if the samples may change between two reads, as those of a buffer do.
 
     Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> view = rd.transitions(episodes)
         >>> len(view), view[[0, -1]].reward.tolist()
         (8, [1.0, 8.0])
@@ -68,6 +70,8 @@ class View(abc.ABC, Generic[Sample]):
             New arrays with a row for each index, or dicts and tuples of them.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> rd.transitions(episodes).read(np.array([2])).reward.tolist()
             [4.0]
         """
@@ -80,6 +84,8 @@ class View(abc.ABC, Generic[Sample]):
             The options and a digest of the data, in JSON's types.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> rd.transitions(episodes, n_step=3).identity()["n_step"]
             3
         """
@@ -95,6 +101,8 @@ class View(abc.ABC, Generic[Sample]):
             The batch.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> pairs = rd.paired(rd.transitions(episodes))
             >>> pairs.draw(np.arange(2), rng=0).first.reward.tolist()
             [1.0, 2.0]
@@ -115,6 +123,8 @@ class View(abc.ABC, Generic[Sample]):
             ValueError: the view is empty.
 
         Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> rd.transitions(episodes).sample(32, rng=0).reward.shape
             (32,)
         """

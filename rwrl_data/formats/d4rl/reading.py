@@ -113,7 +113,8 @@ class D4rl(Dataset):
                 if entry.ending == Ending.UNFINISHED and row < self._rows - 1:
                     yield (
                         f"{self._name}, row {row}: the next observation isn't the next row's, but "
-                        "no terminal or timeout is flagged. A new episode is taken to start after it."
+                        "no terminal or timeout is flagged. A new episode is taken to start "
+                        "after it."
                     )
 
     def _pieces(self) -> Iterator[_Piece]:

@@ -34,16 +34,18 @@ def describe(folder: Location) -> Description:
     if (kind := contents[INFO].get("fileFormat", "tfrecord")) != "tfrecord":
         raise DataError(f"{folder / INFO}: the files are {kind!r}, and only 'tfrecord' is read.")
     tfds = _library()
+    loaded = set(_names_of_subclasses(tfds.features.FeatureConnector))
     with wrap_errors(folder / FEATURES):
         for name in _class_names(contents[FEATURES]):
             # The library imports the module of any class that it doesn't know.
-            if name not in tfds.features.FeatureConnector._registered_features:
+            if name not in loaded:
                 raise DataError(f"{name!r} is a custom feature, and its code is not imported.")
-    # The library sees only a local copy, so a URL never reaches its own cloud clients.
+    # The library sees only a local copy, so a URL never reaches its own cloud clients. It asks its
+    # bucket only about a folder that has no dataset_info.json.
     with tempfile.TemporaryDirectory() as copy, wrap_errors(folder):
         for name, content in contents.items():
             pathlib.Path(copy, name).write_text(json.dumps(content))
-        info = _builder(tfds, copy).info
+        info = tfds.builder_from_directory(copy).info
         splits = {
             name: {
                 _within(copy, os.fspath(path)): int(length)
@@ -59,13 +61,12 @@ def _library(module: str = "") -> Any:
     return require(f"tensorflow_datasets{module}", "rlds", "Reading RLDS")
 
 
-def _builder(tfds: Any, folder: str) -> Any:
-    cloud = _library(".core.utils.gcs_utils")
-    before, cloud._is_gcs_disabled = cloud._is_gcs_disabled, True
-    try:
-        return tfds.builder_from_directory(folder)
-    finally:
-        cloud._is_gcs_disabled = before
+def _names_of_subclasses(feature_class: Any) -> Iterator[str]:
+    """Every name under which features.json may list a class that is loaded already."""
+    for known in feature_class.__subclasses__():
+        yield f"{known.__module__}.{known.__name__}"
+        yield from vars(known).get("ALIASES", ())
+        yield from _names_of_subclasses(known)
 
 
 def _within(folder: str, path: str) -> str:

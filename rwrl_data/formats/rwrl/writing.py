@@ -45,6 +45,13 @@ def save(
 
     Raises:
         FileExistsError: a dataset is there, and `overwrite` is off.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.save(episodes, "shards", num_shards=2)
+        >>> len(rd.load("shards"))
+        2
     """
     if isinstance(episodes, str) or not isinstance(episodes, Iterable):
         raise TypeError(

@@ -18,10 +18,29 @@ from rwrl_data.support.arguments import real_number, whole_number
 def reverb_dataset(
     address: str, batch_size: int, *, table: str = DEFAULT_TABLE, timeout: float = 30
 ) -> tf.data.Dataset:
-    """Endless batches like `tf_dataset`'s from a table of transitions, or of their batches.
+    """Endless batches like `tf_dataset`'s, from a Reverb table of transitions or of their batches.
 
-    `info` holds each item's true key and probability; in a queue of batches, the batch's. If the
-    server goes away, the iterator raises within `timeout` seconds, which is at least 2.
+    Args:
+        address: the server's, such as 'localhost:8000'.
+        batch_size: samples in each batch.
+        table: the table's name.
+        timeout: if the server goes away, the iterator raises within so many seconds; at least 2.
+
+    Returns:
+        A `tf.data.Dataset` of `ReplaySample(info, Transition)`. `info` holds each item's true key
+        and probability; in a queue of batches, the batch's.
+
+    Raises:
+        ImportError: Reverb doesn't load.
+        ConnectionError: the server doesn't answer.
+        ValueError: it has no such table, or one of other items.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> with rd.serve(episodes) as server:
+        ...     next(iter(rd.reverb_dataset(server.address, 4))).data.reward.shape.as_list()
+        [4]
     """
     reverb, batch_size = require_reverb(), whole_number("batch_size", batch_size)
     timeout = real_number("timeout", timeout, low=2)

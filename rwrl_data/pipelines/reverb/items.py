@@ -28,7 +28,23 @@ _ITEMS_AT_ONCE = 256
 def table_signature(
     source: GraphSource, *, split: str | None = None, allow_missing: bool = False, **options: Any
 ) -> Transition:
-    """The signature for a table of `source`'s transitions. `options` are those of `transitions`."""
+    """The signature for a Reverb table of your own that holds a dataset's transitions.
+
+    Args:
+        source: a path or `Episodes`.
+        split: which set of shards to read, where a folder holds several.
+        allow_missing: read the shards that are there, though others are missing.
+        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+
+    Returns:
+        A `Transition` of `tf.TensorSpec`s.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.table_signature(episodes, flat=True).observation.shape.as_list()
+        [1]
+    """
     layout = opened(source, split=split, allow_missing=allow_missing).layout
     no_samples = transitions(no_episodes(layout), **options)[:]
     signature: Transition = tree.map_structure_with_path(
@@ -49,11 +65,32 @@ def fill_table(
     allow_missing: bool = False,
     **options: Any,
 ) -> int:
-    """Adds one item for each transition to a table of the Reverb server at `address`.
+    """Adds one item for each transition to a Reverb table, whose own rules decide what stays.
 
-    It returns their number. The table's own rules, such as its size, decide what stays.
-    `options` are those of `transitions`. If the server accepts nothing for `timeout` seconds,
-    a `TimeoutError` says how far it got.
+    Args:
+        source: a path or `Episodes`.
+        address: the server's, such as 'localhost:8000'.
+        table: the table's name.
+        priority: of every item.
+        timeout: how many seconds the server may accept nothing.
+        split: which set of shards to read, where a folder holds several.
+        allow_missing: read the shards that are there, though others are missing.
+        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+
+    Returns:
+        The number of items.
+
+    Raises:
+        ImportError: Reverb doesn't load.
+        ValueError: the table's signature is another.
+        TimeoutError: the server stopped taking items. The message says how far it got.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> with rd.serve(episodes) as server:
+        ...     rd.fill_table(episodes, server.address)
+        8
     """
     reverb, priority = require_reverb(), real_number("priority", priority)
     source = opened(source, split=split, allow_missing=allow_missing)

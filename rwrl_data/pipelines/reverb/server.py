@@ -60,7 +60,21 @@ def serve(
         seed: for the order of the batches.
         shuffle_buffer_size: for their mixing, as in `tf_dataset`.
         split, allow_missing: as in `load`.
-        options: `n_step`, `gamma`, `flat`, `keys` and `extras`, as in `transitions`.
+        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+
+    Returns:
+        The running `Server`.
+
+    Raises:
+        ImportError: Reverb doesn't load.
+        OSError: the port is taken.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> with rd.serve(episodes, n_step=2) as server:
+        ...     server.table
+        'priority_table'
     """
     reverb = require_reverb()
     source = opened(source, split=split, allow_missing=allow_missing)
@@ -99,7 +113,7 @@ def serve(
         if batches is None:
             fill_table(source, server.address, table=table, **options)
         else:
-            server.feed(batches)
+            server._feed(batches)
     except BaseException:
         server.stop()
         raise
@@ -130,7 +144,20 @@ def _table_of_items(
 
 
 class Server(contextlib.AbstractContextManager["Server"]):
-    """A running server. Leaving its `with` block stops it."""
+    """A running Reverb server, as `rd.serve` gives one. Leaving its `with` block stops it.
+
+    Attributes:
+        address: for clients on this machine, such as 'localhost:8000'.
+        port: its number.
+        table: the table's name.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> with rd.serve(episodes) as server:
+        ...     server.address == f"localhost:{server.port}"
+        True
+    """
 
     def __init__(self, server: Any, table: str, cleanup: contextlib.ExitStack) -> None:
         self.port: int = server.port
@@ -140,17 +167,36 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._failure: Exception | None = None
         atexit.register(self.stop)  # This also keeps a server alive that nothing refers to.
 
-    def feed(self, batches: tf.data.Dataset) -> None:
+    def _feed(self, batches: tf.data.Dataset) -> None:
         self._feeder = threading.Thread(target=self._write, args=[iter(batches)], daemon=True)
         self._feeder.start()
 
     def wait(self) -> None:
-        """Blocks until `stop`. If reading the source fails, the server stops and this raises."""
+        """Blocks until `stop` is called.
+
+        Raises:
+            Exception: whatever reading the source raised. The server has then stopped.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> import threading
+            >>> server = rd.serve(episodes)
+            >>> threading.Timer(0.1, server.stop).start()
+            >>> server.wait()
+        """
         while not self._stopping.wait(0.2):  # In short waits, so that signals get through.
             pass
         self.__exit__()
 
     def stop(self) -> None:
+        """Stops the server, and frees its table.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> rd.serve(episodes).stop()
+        """
         self._stopping.set()
         if self._feeder:
             self._feeder.join()

@@ -4,10 +4,12 @@ import dataclasses
 
 from rwrl_data.support.arguments import parse_bytes, settle, whole_number
 
-# A block is held as records, in the parser's buffers, as leaves and as slabs, while the one before
-# is still being read; and the allocator keeps some of what is freed.
+# A block is held in its parsed parts and whole, while the one before is still being read. The rest
+# is for the records in hand, which may be most of a block, and for what the allocator keeps.
 _COPIES_OF_A_BLOCK = 7
-_BLOCK_SHARE, _BATCH_SHARE = 0.85, 0.05
+# TensorFlow itself takes this much to run any pipeline. A small budget can't cover it all.
+_RUNTIME_BYTES, _RUNTIME_SHARE = 150_000_000, 0.4
+_BATCH_SHARE = 0.05
 _BATCHES_HELD = 5  # At the least: the caller's, one ahead, and one in the making with its parts.
 _MOST_PREFETCHED_BATCHES = 16
 _MOST_CHUNK_BYTES = 2**21
@@ -27,14 +29,15 @@ class Budget:
 
     @staticmethod
     def enough_for(block_bytes: int, batch_bytes: int) -> float:
-        """The inverse of `block_bytes`."""
-        needed = block_bytes * _COPIES_OF_A_BLOCK
-        return max(needed / _BLOCK_SHARE, needed + _BATCHES_HELD * batch_bytes)
+        """A `memory` whose `block_bytes` are at least these."""
+        needed = block_bytes * _COPIES_OF_A_BLOCK + _BATCHES_HELD * batch_bytes
+        return min(needed / (1 - _RUNTIME_SHARE), needed + _RUNTIME_BYTES) / (1 - 2 * _BATCH_SHARE)
 
     def block_bytes(self, batch_bytes: int) -> int:
         """The most that a block's episodes may take."""
-        left = min(self.bytes * _BLOCK_SHARE, self.bytes - _BATCHES_HELD * batch_bytes)
-        return int(max(left, 0) / _COPIES_OF_A_BLOCK)
+        runtime = min(self.bytes * _RUNTIME_SHARE, _RUNTIME_BYTES)
+        batches = max(self.bytes * _BATCH_SHARE, _BATCHES_HELD * batch_bytes)
+        return int(max(self.bytes - runtime - batches, 0) / _COPIES_OF_A_BLOCK)
 
     def chunk_size(self, sample_bytes: int) -> int:
         """How many samples are gathered at once."""

@@ -26,6 +26,8 @@ from rwrl_data.views.options import Fields, SampleOptions
 from rwrl_data.views.plans import Span
 from rwrl_data.views.reader import SampleReader
 
+_COPIES_WHILE_OPTIMIZING = 2
+
 
 class Chunks(NamedTuple):
     """All samples of all epochs, in batches of up to `size`, whichever is the fastest to gather."""
@@ -49,7 +51,7 @@ def chunks(
     chunk_size = budget.chunk_size(reader.sample_bytes)
 
     def store_of(block: Block) -> FixedStore:
-        store = FixedStore(TENSORFLOW, layout, block.slabs, block.index)
+        store = FixedStore(TENSORFLOW, layout, block.slabs, block.episodes)
         if "return_to_go" in reader.fields.computed_extras:
             store.returns_by_step(options.gamma)  # Once for the block, not for each chunk.
         return store
@@ -79,6 +81,11 @@ def chunks(
         whole = store_of(_block_in_memory(share, mine, reader, budget))
     seed = root_seed(order)
     dataset = units(order, 1).flat_map(traced(lambda epoch: cut(whole, derive(seed, epoch))))
+    # To optimize a graph, TensorFlow copies its tensors, but not those of a dataset that is an
+    # element. That it writes into every checkpoint, though, so small episodes are better copied.
+    slab_bytes = sum(x.shape.num_elements() * x.dtype.size for x in whole.slabs if x is not None)
+    if slab_bytes * _COPIES_WHILE_OPTIMIZING > budget.bytes:
+        dataset = tf.data.Dataset.from_tensors(dataset).flat_map(traced(lambda inner: inner))
     return Chunks(dataset, min(chunk_size, count))
 
 

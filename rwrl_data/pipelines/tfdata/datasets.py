@@ -67,7 +67,9 @@ def tf_dataset(
         ValueError: an option is out of its range, or an endless run has no samples.
 
     Example:
-        >>> sample = next(iter(rd.tf_dataset(folder, 4, n_step=2, flat=True)))
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> sample = next(iter(rd.tf_dataset("shards", 4, n_step=2, flat=True)))
         >>> sample.data.observation.shape.as_list()
         [4, 1]
     """
@@ -140,7 +142,9 @@ def tf_sequences(
         ValueError: an option is out of its range, or an endless run has no samples.
 
     Example:
-        >>> steps = next(iter(rd.tf_sequences(folder, 1, length=5)))
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> steps = next(iter(rd.tf_sequences("shards", 1, length=5)))
         >>> steps.reward.numpy().tolist()
         [[1.0, 2.0, 4.0, 8.0, 0.0]]
     """

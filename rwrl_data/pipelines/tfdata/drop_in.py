@@ -1,5 +1,7 @@
 """Single SARSA samples in the shapes of the RL Unplugged loader, which `batch` need not make."""
 
+import contextlib
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +22,7 @@ from rwrl_data.pipelines.tfdata.graph import (
 )
 from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
 from rwrl_data.pipelines.tfdata.source import open_source
-from rwrl_data.pipelines.tfdata.vectorising import Vectorised, vectorise
+from rwrl_data.pipelines.tfdata.vectorising import vectorise
 from rwrl_data.support.nests import Nest
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import TransitionSpan
@@ -51,7 +53,8 @@ class SingleSamples(Wrapped):
 
     Args:
         chunked: the samples in chunks of any size.
-        marked: the same as (chunk of `size` samples, mask of those to keep or None).
+        size: that fixed size.
+        marked: behind a filter, pairs of a chunk of `size` and the mask of its rows to keep.
     """
 
     def __init__(
@@ -61,20 +64,24 @@ class SingleSamples(Wrapped):
         super().__init__(unbatch(chunked.prefetch(2)))
 
     def map(self, map_func: Any, *more: Any, **named: Any) -> Any:
-        function = self._vectorise(map_func)
-        if function is None:
-            return super().map(map_func, *more, **named)
-        return self._then(lambda chunk, keep: (function(chunk), keep))
+        with contextlib.suppress(Exception):  # TensorFlow's way then works, or raises its error.
+            if function := self._vectorise(map_func):
+                if self._marked is None:
+                    mapped = self._map_chunks(lambda chunk, _: function(chunk))
+                    return SingleSamples(mapped, self._size, self._budget)
+                return self._filtered(lambda chunk, keep: (function(chunk), keep))
+        return super().map(map_func, *more, **named)
 
     def filter(self, predicate: Any, *more: Any, **named: Any) -> Any:
-        function = self._vectorise(predicate)
-        if function is None or function.result_spec != tf.TensorSpec([], tf.bool):
-            return super().filter(predicate, *more, **named)
-
         def mark(chunk: Any, keep: Any) -> tuple[Any, Any]:
-            return chunk, function(chunk) if keep is None else keep & function(chunk)
+            passes = function(chunk)
+            passes.shape.assert_is_compatible_with([self._size])
+            return chunk, tf.logical_and(passes, keep)
 
-        return self._then(mark)
+        with contextlib.suppress(Exception):
+            if function := self._vectorise(predicate):
+                return self._filtered(mark)
+        return super().filter(predicate, *more, **named)
 
     def batch(self, batch_size: Any, drop_remainder: Any = False, *more: Any, **named: Any) -> Any:
         is_plain = isinstance(batch_size, numbers.Integral) and type(drop_remainder) is bool
@@ -88,20 +95,31 @@ class SingleSamples(Wrapped):
     def repeat(self, count: Any = None, *more: Any, **named: Any) -> Any:
         return self if count is None else super().repeat(count, *more, **named)
 
-    def _vectorise(self, function: Any) -> Vectorised | None:
-        return vectorise(function, self.element_spec, self._size, self._budget.bytes // 20)
+    @functools.cached_property
+    def _even(self) -> tf.data.Dataset:
+        """Chunks of the fixed size: with their masks if there are any."""
+        if self._marked is not None:
+            return self._marked
+        is_even = tf.nest.flatten(self._chunked.element_spec)[0].shape[0] == self._size
+        return self._chunked if is_even else cut_evenly(self._chunked, self._size).prefetch(1)
 
-    def _then(self, step: Callable[[Any, Any], tuple[Any, Any]]) -> "SingleSamples":
-        if self._marked is None:
-            even = cut_evenly(self._chunked, self._size).prefetch(1)
-            marked = even.map(traced(lambda chunk: step(chunk, None)))
-        else:
-            marked = self._marked.map(traced(step))
+    def _vectorise(self, function: Any) -> Any:
+        spec = self._even.element_spec
+        chunk_spec = spec if self._marked is None else spec[0]
+        return vectorise(function, chunk_spec, self._budget.bytes // 20)
+
+    def _map_chunks(self, step: Callable[[Any, Any], Any]) -> tf.data.Dataset:
+        """`step(chunk, keep)` for each chunk of the fixed size."""
+        if self._marked is not None:
+            return self._marked.map(traced(step))
+        is_unpacked = type(self._even.element_spec) is tuple
+        return self._even.map(traced(lambda *x: step(x if is_unpacked else x[0], True)))
+
+    def _filtered(self, step: Callable[[Any, Any], tuple[Any, Any]]) -> "SingleSamples":
+        marked = self._map_chunks(step)
         return SingleSamples(marked.map(traced(_kept)), self._size, self._budget, marked)
 
 
 def _kept(chunk: Any, keep: Any) -> Any:
-    if keep is None:
-        return chunk
     rows = tf.where(keep)[:, 0]
     return tf.nest.map_structure(lambda leaf: tf.gather(leaf, rows), chunk)

@@ -1,12 +1,13 @@
 """Records to a block, in TensorFlow ops. It checks the sizes of all that it reads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from rwrl_data.formats.rwrl.record import FIRST, LAST, MIDDLE, STEP_TYPE, RecordCodec, stored_kind
 from rwrl_data.pipelines.tfdata.backend import TENSORFLOW
+from rwrl_data.pipelines.tfdata.graph import traced
 from rwrl_data.store.backend import Tensor
 from rwrl_data.store.fixed import EpisodeIndex
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
@@ -19,7 +20,7 @@ _STEP_TYPES = Leaf((STEP_TYPE,), (), np.dtype(np.float32), per_observation=True)
 class Block(NamedTuple):
     """Episodes that are shuffled together: what a `FixedStore` is made of, as tensors."""
 
-    index: EpisodeIndex
+    episodes: EpisodeIndex
     slabs: tuple[Tensor, ...]
 
 
@@ -36,7 +37,44 @@ class RecordBatch(NamedTuple):
     ended: Tensor
 
 
-def parse_block(records: RecordBatch, codec: RecordCodec, layout: Layout) -> Block:
+def parse_blocks(
+    batches: tf.data.Dataset, per_block: Tensor, codec: RecordCodec, layout: Layout
+) -> tf.data.Dataset:
+    """A `Block` for each `per_block` of the `RecordBatch`es.
+
+    Parsing holds its input several times over, so it takes little at once, which also stays in the
+    cache. tf.data can batch tensors of different lengths only as ragged variants.
+    """
+    kinds: list[Block] = []
+
+    @traced
+    def parse(records: RecordBatch) -> Any:
+        kinds.append(_parse_records(records, codec, layout))
+        return tuple(
+            tf.raw_ops.RaggedTensorToVariant(
+                rt_nested_splits=[], rt_dense_values=values, batched_input=False
+            )
+            for values in tf.nest.flatten(kinds[-1])
+        )
+
+    def concatenate(variants: Tensor, like: Tensor) -> Tensor:
+        _, values = tf.raw_ops.RaggedTensorFromVariant(
+            encoded_ragged=variants, input_ragged_rank=0, output_ragged_rank=1, Tvalues=like.dtype
+        )
+        values.set_shape([None, *like.shape[1:]])
+        return values
+
+    @traced
+    def assemble(*variants: Tensor) -> Block:
+        parts = map(concatenate, variants, tf.nest.flatten(kinds[-1]))
+        episodes, slabs = tf.nest.pack_sequence_as(kinds[-1], list(parts))
+        first_rows = tf.cumsum(episodes.transition_counts + 1, exclusive=True)
+        return Block(episodes._replace(first_rows=first_rows), slabs)
+
+    return batches.map(parse).batch(per_block).map(assemble)
+
+
+def _parse_records(records: RecordBatch, codec: RecordCodec, layout: Layout) -> Block:
     """`layout` has those of the codec's leaves that are wanted."""
     parsed = [*layout.leaves, _STEP_TYPES]
     keys = [*(codec.keys[leaf.path] for leaf in layout.leaves), STEP_TYPE]

@@ -19,7 +19,7 @@ from rwrl_data.formats.tfrecord.sharded import Shard
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.graph import traced
-from rwrl_data.pipelines.tfdata.parsing import RecordBatch, parse_block
+from rwrl_data.pipelines.tfdata.parsing import RecordBatch, parse_blocks
 from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed, units
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Tensor
@@ -31,6 +31,7 @@ from rwrl_data.views.reader import SampleReader
 
 _SHARDS_PER_GROUP = 32
 _MOST_OPEN_SHARDS = 2 * _SHARDS_PER_GROUP
+_PARSED_BYTES = 2**22
 _SAMPLED_BYTES = 2**22  # Over all shards, to estimate the episodes' length.
 _UNLISTED = Entry(0, Ending.TRUNCATED)
 
@@ -95,6 +96,9 @@ def shard_blocks(
     held = math.ceil(in_group / max(math.ceil(in_group / max(most, 1)), 1))
     if len(sizes) and (most == 0 or (order.shuffle and held < wanted)):
         _warn_of_cut(budget, sizes, wanted, held, batch_bytes)
+    most_parsed = (
+        max(int(min(_PARSED_BYTES, budget.bytes / 100) / sizes.mean()), 1) if len(sizes) else 1
+    )
     shards = {
         "path": tf.constant([str(surveys[n].shard.location) for n in mine], tf.string),
         "compression": tf.constant(["GZIP" if surveys[n].gzipped else "" for n in mine], tf.string),
@@ -134,23 +138,17 @@ def shard_blocks(
         blocks = tf.maximum(tf.reduce_sum(chosen["transitions"]) // block_size, 1)
         episodes = tf.reduce_sum(chosen["episodes"])
         blocks = tf.maximum(blocks, tf.math.ceil(episodes / max(most, 1)))
-        per_block = tf.cast(tf.math.ceil(episodes / blocks), tf.int64)
+        per_block = tf.maximum(tf.cast(tf.math.ceil(episodes / blocks), tf.int64), 1)
+        parts = (per_block - 1) // most_parsed + 1
         records = tf.data.Dataset.from_tensor_slices(chosen).interleave(
             read_shard, cycle_length=_MOST_OPEN_SHARDS if order.shuffle else 1
         )
-        numbered = records.batch(tf.maximum(per_block, 1)).enumerate()
-        return numbered.map(traced(lambda n, batch: (batch, derive(derive(seed, group), n))))
+        batches = records.batch((per_block - 1) // parts + 1)
+        numbered = parse_blocks(batches, parts, dataset.codec, samples.layout).enumerate()
+        seed = derive(seed, group)
+        return numbered.map(traced(lambda number, block: (block, derive(seed, number))))
 
-    blocks = (
-        units(order, groups)
-        .flat_map(read_group)
-        .map(
-            traced(
-                lambda records, seed: (parse_block(records, dataset.codec, samples.layout), seed)
-            )
-        )
-        .prefetch(1)
-    )
+    blocks = units(order, groups).flat_map(read_group).prefetch(1)
     return blocks, int(min(held, wanted) * length)
 
 
@@ -188,8 +186,8 @@ def _block_size(buffer_size: int, batch_size: int, episode_length: float) -> flo
 def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:
     """The shards that hold episodes. The first records of each are checked on the way."""
     budget = _SAMPLED_BYTES // len(dataset.shards)
-    # The threads are for remote files' latency.
-    surveys = mapped(lambda shard: _survey(dataset, shard, budget), dataset.shards, threads=8)
+    threads = 0 if dataset.files[0].is_local else 8  # Threads only hide a network's latency.
+    surveys = mapped(lambda shard: _survey(dataset, shard, budget), dataset.shards, threads)
     return [survey for survey in surveys if survey.episodes]
 
 

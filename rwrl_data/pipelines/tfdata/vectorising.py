@@ -6,7 +6,8 @@ sample, or come from a sample that a filter has dropped.
 """
 
 import collections
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -34,42 +35,31 @@ _BRANCHING = "StatelessIf"
 _UNSAFE_IN_BRANCHES = frozenset({"Reshape", "Squeeze"})
 
 
-class Vectorised(NamedTuple):
-    """A function of chunks. `result_spec` is that of one sample's result."""
+def vectorise(function: Any, chunk_spec: Any, most_bytes: int) -> Callable[[Any], Any] | None:
+    """`function` for chunks of one size, at least two. None if it isn't safe, or too large.
 
-    of_leaves: Any
-    result_spec: Any
-
-    def __call__(self, chunk: Any) -> Any:
-        return tf.nest.pack_sequence_as(self.result_spec, self.of_leaves(*tf.nest.flatten(chunk)))
-
-
-def vectorise(function: Any, element_spec: Any, size: int, most_bytes: int) -> Vectorised | None:
-    """`function` for chunks of `size` samples, at least two, if none of its tensors is too large."""
-    try:
-        # tf.data unpacks a plain tuple, and no other structure.
-        specs = element_spec if type(element_spec) is tuple else (element_spec,)
-        single = tf.function(function).get_concrete_function(*specs)
-        result = single.structured_outputs
-        result = tuple(result) if type(result) is list else result
-        if not (_is_dense(result) and _has_safe_ops(single.graph, most_bytes // size)):
-            return None
-
-        def of_row(leaves: Any) -> Any:
-            return tf.nest.flatten(single(*tf.nest.pack_sequence_as(specs, leaves)))
-
-        def of_leaves(*leaves: Any) -> Any:
-            results = tf.vectorized_map(traced(of_row), leaves, fallback_to_while_loop=False)
-            shapes = [[size, *leaf.shape] for leaf in tf.nest.flatten(result)]
-            return [tf.ensure_shape(*pair) for pair in zip(results, shapes, strict=True)]
-
-        chunk = [tf.TensorSpec([size, *x.shape], x.dtype) for x in tf.nest.flatten(specs)]
-        whole = tf.function(of_leaves, autograph=False).get_concrete_function(*chunk)
-    except Exception:  # TensorFlow's own way then works, or raises what it always has.
+    Tracing the result raises where TensorFlow has no rule to vectorise an op's use.
+    """
+    size = tf.nest.flatten(chunk_spec)[0].shape[0]
+    spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), chunk_spec)
+    arguments = spec if type(spec) is tuple else (spec,)  # tf.data unpacks only a plain tuple.
+    single = tf.function(function).get_concrete_function(*arguments)
+    result = single.structured_outputs
+    result = tuple(result) if type(result) is list else result
+    if not (_is_dense(result) and _has_safe_ops(single.graph, most_bytes // size)):
         return None
-    return Vectorised(
-        whole, tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), result)
-    )
+
+    @traced
+    def of_row(leaves: Any) -> Any:
+        return tf.nest.flatten(single(*tf.nest.pack_sequence_as(arguments, leaves)))
+
+    def of_chunk(chunk: Any) -> Any:
+        found = tf.vectorized_map(of_row, tf.nest.flatten(chunk), fallback_to_while_loop=False)
+        for values, leaf in zip(found, tf.nest.flatten(result), strict=True):
+            values.set_shape([size, *leaf.shape])
+        return tf.nest.pack_sequence_as(result, found)
+
+    return of_chunk
 
 
 def _is_dense(result: Any) -> bool:

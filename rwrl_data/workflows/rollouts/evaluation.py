@@ -16,13 +16,20 @@ from rwrl_data.workflows.rollouts.policies import Actor, Policy, seeded_globals
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Attributes:
-    returns: of each episode.
-    mean: their mean.
-    interval: Student's t interval for the mean. It is unbounded for one episode.
-    confidence: the interval's level.
-    violations: for each constraint, the mean number of an episode's states that break it,
-        the first state included. Empty if safety is off.
+    """What `rd.evaluate` gives. It prints as a line or a few.
+
+    Attributes:
+        returns: of each episode.
+        mean: their mean.
+        interval: Student's t interval for the mean. It is unbounded for one episode.
+        confidence: the interval's level.
+        violations: for each constraint, the mean number of an episode's states that break it,
+            the first state included. Empty if safety is off.
+
+    Example:
+        >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
+        >>> print(rd.evaluate(env, lambda observation: [0.0], episodes=1))
+        mean return 0.0 (1 episode)
     """
 
     returns: Array
@@ -33,9 +40,9 @@ class Evaluation:
 
     def __str__(self) -> str:
         low, high = self.interval
-        interval = f"{self.confidence:.0%} interval {low:,.1f} to {high:,.1f}, " * math.isfinite(
-            low
-        )
+        interval = ""
+        if math.isfinite(low):
+            interval = f"{self.confidence:.0%} interval {low:,.1f} to {high:,.1f}, "
         lines = [
             f"mean return {self.mean:,.1f} ({interval}{counted(len(self.returns), 'episode')})"
         ]
@@ -53,10 +60,28 @@ def evaluate(
     max_steps: int | None = None,
     confidence: float = 0.95,
 ) -> Evaluation:
-    """Runs whole episodes in a `dm_env` environment, and gives an `Evaluation`.
+    """Scores a policy over whole episodes.
 
-    `policy`, `noise` and `max_steps` are as in `record`. `seed` is the policy's alone: for a
-    repeatable score, seed the environment too.
+    Args:
+        environment: any `dm_env` environment.
+        policy: 'random', 'swingup', 'module:function', or a function from an observation to an
+            action. Its methods `seed(n)` and `reset()`, if any, start the run and each episode.
+        episodes: how many to run.
+        seed: the policy's alone. For a repeatable score, seed the environment too.
+        noise: the standard deviation of Gaussian noise on the actions, which are then clipped.
+        max_steps: truncates episodes.
+        confidence: the level of the interval for the mean.
+
+    Returns:
+        An `Evaluation`.
+
+    Raises:
+        ValueError: the policy is unknown, or its action doesn't fit the environment.
+
+    Example:
+        >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
+        >>> rd.evaluate(env, lambda observation: [0.0], episodes=3).returns.shape
+        (3,)
     """
     from scipy import special
 

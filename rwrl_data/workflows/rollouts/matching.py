@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rwrl_data.environments.settings import Seed, Settings, environment
+from rwrl_data.environments.making import environment
+from rwrl_data.environments.settings import Seed, Settings
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.opening import open_dataset
@@ -25,8 +26,25 @@ def environment_for(
 ) -> Any:
     """The environment in which a dataset was recorded, with the dataset's specs.
 
-    It is found from the dataset's metadata, or else from its folders' names. `flat` and `keys` are
-    as in `transitions`, and give the same columns. `changes` go to `environment`.
+    Args:
+        path: the dataset. Its metadata says which environment, or else its folders' names do.
+        flat: makes the observation one float32 vector, with the columns of `transitions`.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+        seed: fixes the starting states and all noise.
+        changes: arguments of `environment`, in place of the recorded ones.
+
+    Returns:
+        A `dm_env.Environment`.
+
+    Raises:
+        ValueError: the dataset doesn't say which environment it is from.
+        DataError: a leaf of the dataset doesn't fit that environment.
+
+    Example:
+        >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
+        >>> path = rd.record(env, "random", "data", episodes=1)
+        >>> rd.environment_for(path, flat=True).reset().observation.shape
+        (5,)
     """
     from rwrl_data.environments.wrappers import Conformed
 

@@ -65,6 +65,17 @@ def record(
             be importable, and a script needs `if __name__ == "__main__":`.
         shard: (i, n) writes every n-th shard, starting with the i-th.
         resume: keep earlier shards even if the policy and the environment don't reproduce them.
+
+    Returns:
+        The folder of the shards.
+
+    Raises:
+        FileExistsError: the folder holds another job's dataset.
+
+    Example:
+        >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
+        >>> rd.load(rd.record(env, "random", "data", episodes=2)).lengths.tolist()
+        [10, 10]
     """
     episodes, workers = whole_number("episodes", episodes), whole_number("workers", workers)
     counts = even_counts(

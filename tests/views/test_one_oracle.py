@@ -1,0 +1,54 @@
+"""The kernel and its twins give what the oracle's plain loops do, from every kind of store."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rwrl_data as rd
+from rwrl_data.store import kernel
+from tests import oracle
+from tests.support import assert_same, backends, extras_of, random_episodes, stack
+
+
+def in_a_slice(listed):
+    return rd.Episodes.from_episodes([listed[-1], *listed, listed[0]])[1:-1]
+
+
+def in_a_wrapped_buffer(listed):
+    episodes = rd.Episodes.from_episodes(listed)
+    buffer = rd.ReplayBuffer(episodes, episodes.num_transitions)
+    for _ in range(2):
+        buffer.extend(episodes[:1])
+    for episode in range(len(episodes)):
+        buffer.extend(episodes[episode : episode + 1])
+    return buffer
+
+
+@pytest.mark.parametrize("backend", backends())
+@pytest.mark.parametrize("source_of", [rd.Episodes.from_episodes, in_a_slice, in_a_wrapped_buffer])
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 10**6),
+    form=st.sampled_from([{}, {"flat": True}, {"frame_stack": 3}]),
+    n_step=st.sampled_from([1, 2, 5, 100]),
+    window=st.tuples(st.integers(1, 8), st.integers(1, 3), st.booleans()),
+)
+def test_transitions_and_windows(backend, source_of, seed, form, n_step, window):
+    listed = oracle.with_images(random_episodes(seed, text="flat" not in form))
+    if source_of is in_a_wrapped_buffer:  # A buffer keeps only the steps that are transitions.
+        listed = list(source_of(listed).episodes())
+    options = {"gamma": 0.9, "extras": extras_of(listed), **form}
+    span = dict(zip(("length", "stride", "pad"), window, strict=True))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "host", backends()[backend])
+        source = source_of(listed)
+        steps = rd.transitions(source, n_step=n_step, **options)[:]
+        windows = rd.windows(source, **span, **options)
+    expected = itertools.chain(*oracle.transitions(listed, n_step=n_step, **options))
+    assert_same(steps, stack(expected), 1e-6)
+    expected = oracle.windows(listed, **span, **options)
+    assert len(windows) == len(expected)
+    if expected:
+        assert_same(windows[:], stack(expected), 1e-6)
