@@ -28,9 +28,9 @@ layer("store", data = [":kernel"], deps = [":support"])
 
 layer("core", deps = [":store"])
 
-layer("transforms", deps = [":core"])
-
 layer("formats", deps = [":core"])
+
+layer("transforms", deps = [":formats"])
 
 layer("views", deps = [":transforms"])
 

@@ -10,7 +10,18 @@ from pathlib import Path
 
 from rwrl_data.store.kernel import IN_USE
 
-SECTIONS = ("loaders", "views", "loading", "buffers", "tokens", "environments", "learners", "scale")
+SECTIONS = (
+    "loaders",
+    "views",
+    "composed",
+    "devices",
+    "loading",
+    "buffers",
+    "tokens",
+    "environments",
+    "learners",
+    "scale",
+)
 INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 
 

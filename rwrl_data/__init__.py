@@ -15,6 +15,7 @@ from rwrl_data.environments.making import environment
 from rwrl_data.formats.opening import load
 from rwrl_data.formats.rwrl.writing import save
 from rwrl_data.loading.batches import batches
+from rwrl_data.loading.devices import DeviceView, to_device
 from rwrl_data.loading.loader import Loader
 from rwrl_data.loading.mixing import mix
 from rwrl_data.loading.stream import stream
@@ -28,7 +29,8 @@ from rwrl_data.support.version import VERSION
 from rwrl_data.transforms.discretizer import Discretizer
 from rwrl_data.transforms.frameworks import to_jax, to_lists, to_torch
 from rwrl_data.transforms.normalizer import Normalizer
-from rwrl_data.views.augmentations import distracted, paired, scaled
+from rwrl_data.views.augmentations import distracted, paired, random_shift, scaled
+from rwrl_data.views.goals import goals
 from rwrl_data.views.step_rows import join
 from rwrl_data.views.steps import transitions, windows, without_last_steps
 from rwrl_data.views.table import Table
@@ -49,6 +51,7 @@ __version__ = VERSION
 __all__ = [
     "Collector",
     "DataError",
+    "DeviceView",
     "Discretizer",
     "Ending",
     "Episode",
@@ -75,10 +78,12 @@ __all__ = [
     "environment_for",
     "evaluate",
     "fill_table",
+    "goals",
     "join",
     "load",
     "mix",
     "paired",
+    "random_shift",
     "record",
     "reverb_dataset",
     "save",
@@ -88,6 +93,7 @@ __all__ = [
     "table_signature",
     "tf_dataset",
     "tf_sequences",
+    "to_device",
     "to_jax",
     "to_lists",
     "to_torch",

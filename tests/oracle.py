@@ -1,10 +1,13 @@
 """Frame stacks, windows and sequences by their definitions, in plain loops over `rd.Episode`s."""
 
+import functools
+import itertools
+
 import numpy as np
 import tree
 
 import rwrl_data as rd
-from tests.support import reference_transitions, row, stack
+from tests.support import extras_of, random_episodes, reference_transitions, row, stack
 
 
 def zeros_like(sample):
@@ -82,3 +85,115 @@ def sequences(episodes, length, stride=1, **options):
         ]
         found += [stack(rows[t : t + length]) for t in range(0, len(rows) - length + 1, stride)]
     return found
+
+
+def observation_at(episode, t, history=None, flat=False):
+    """Observation t, or the last that is stored, in a view's form."""
+    steps = [row(episode.observation, max(t - back, 0)) for back in reversed(range(history or 1))]
+    if flat:
+        return np.concatenate([x.ravel().astype(np.float32) for x in tree.flatten(steps)])
+    return stack(steps) if history else steps[0]
+
+
+def with_history(episodes, history, flat=False, **options):
+    """For each episode, a list of its transitions."""
+    listed = reference_transitions(episodes, **options)
+    for episode, steps in zip(episodes, listed, strict=True):
+        for t, step in enumerate(steps):
+            later = min(t + options.get("n_step", 1), len(steps))
+            steps[t] = step._replace(
+                observation=observation_at(episode, t, history, flat),
+                next_observation=observation_at(episode, later, history, flat),
+            )
+    return listed
+
+
+def windows_around(listed, length, before, stride, pad):
+    """From each episode's list of transitions."""
+    found = []
+    for steps in listed:
+        for t in range(0, len(steps), stride):
+            covered = range(t - before, t - before + length)
+            mask, window = np.array([0 <= at < len(steps) for at in covered]), []
+            for at, is_real in zip(covered, mask, strict=True):
+                step = steps[min(max(at, 0), len(steps) - 1)]
+                edge = step._replace(reward=np.float32(0), discount=np.float32(0))
+                window.append(step if is_real else edge if pad == "edge" else zeros_like(step))
+            if pad or mask.all():
+                *fields, extras = stack(window)
+                found.append(rd.Window(*fields, mask, extras))
+    return found
+
+
+def assert_true_goals(batch, episodes, name="goal", **form):
+    """The batch needs the extras `episode_index` and `timestep`, and windows `before=0`."""
+    everything = [observation_at(x, t, **form) for x in episodes for t in range(len(x))]
+    size, kinds = len(batch.reward), set()
+    numbers, times = (np.reshape(batch.extras[x], (size, -1))[:, 0] for x in ORDERED_BY[::-1])
+    for at, steps in enumerate(np.asarray(batch.extras[f"{name}_steps"]).tolist()):
+        episode, goal = episodes[numbers[at]], row(batch.extras[name], at)
+        t = times[at] - episode.first_step
+        assert -1 <= steps <= len(episode) - (not episode.has_final_observation) - t
+        possible = everything if steps == -1 else [observation_at(episode, t + steps, **form)]
+        assert any(is_close(goal, other) for other in possible)
+        kinds.add(np.sign(steps))
+    return kinds
+
+
+ORDERED_BY = ("timestep", "episode_index")
+
+
+def is_close(found, expected):
+    pairs = zip(tree.flatten(found), tree.flatten(expected), strict=True)
+    return all(np.array_equal(x, np.asarray(y, np.asarray(x).dtype)) for x, y in pairs)
+
+
+def offsets_that_explain(found, images, pad):
+    """Every (dy, dx) by which padding and cropping [..., height, width, channels] gives `found`."""
+    height, width = images.shape[-3:-1]
+    padded = np.pad(images, [(0, 0)] * (images.ndim - 3) + [(pad, pad)] * 2 + [(0, 0)], "edge")
+    return [
+        (y - pad, x - pad)
+        for y in range(2 * pad + 1)
+        for x in range(2 * pad + 1)
+        if np.array_equal(found, padded[..., y : y + height, x : x + width, :])
+    ]
+
+
+def pixel_episodes(side, lengths=(3, 1, 6)):
+    rng = np.random.default_rng(0)
+    return [
+        rd.Episode(
+            {"pixels": rng.integers(256, size=(n + 1, side, side + 1, 3), dtype=np.uint8),
+             "state": rng.normal(size=(n + 1, 2)).astype(np.float32)},
+            rng.normal(size=(n, 1)).astype(np.float32),
+            rng.normal(size=n),
+            np.ones(n),
+        )
+        for n in lengths
+    ]  # fmt: skip
+
+
+def in_a_wrapped_buffer(listed):
+    episodes = rd.Episodes.from_episodes(listed)
+    buffer = rd.ReplayBuffer(episodes, episodes.num_transitions)
+    for number in [0, 0, *range(len(episodes))]:
+        buffer.extend(episodes[number : number + 1])
+    return buffer
+
+
+def composed_case(seed, text=True):
+    """Episodes, a function from them to a view of history and windows, and its samples."""
+    rng = np.random.default_rng(seed)
+    listed = list(in_a_wrapped_buffer(random_episodes(seed, text=text and seed % 3)).episodes())
+    extras = extras_of(listed)
+    options = {"history": [None, 1, 3][rng.integers(3)], "flat": seed % 3 == 0, "extras": extras}
+    if seed % 2:
+        expected = itertools.chain(*with_history(listed, n_step=3, **options))
+        return listed, functools.partial(rd.transitions, n_step=3, **options), stack(expected)
+    length, pad = int(rng.integers(1, 6)), [False, True, "edge"][rng.integers(3)]
+    length = length if pad else min(length, len(listed[0]))
+    before = int(rng.integers(length))
+    span = {"length": length, "before": before, "stride": 2 if pad else 1, "pad": pad}
+    expected = windows_around(with_history(listed, **options), **span)
+    return listed, functools.partial(rd.windows, **span, **options), stack(expected)

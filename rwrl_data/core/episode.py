@@ -10,9 +10,9 @@ import numpy as np
 from rwrl_data.store.catalog import Ending, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.arrays import TEXT, Array, as_array
-from rwrl_data.support.errors import counted, unknown_name
+from rwrl_data.support.errors import counted, unknown_name, warn
 from rwrl_data.support.nests import Nest, Path
 
 
@@ -59,6 +59,8 @@ class Episode:
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a dict, not {type(getattr(self, name)).__name__}.")
         leaves = {path: as_array(v, nests.path_name(path)) for path, v in self.leaves().items()}
+        if DISCOUNT in leaves and leaves[DISCOUNT].dtype == bool:
+            warn_of_boolean_discount()
         for path in (REWARD, DISCOUNT):
             leaves[path] = _scalar_per_step(leaves.get(path), path[0])
         fields = {"extras": {}, **nests.unflatten(leaves.items())}
@@ -69,7 +71,7 @@ class Episode:
             info=copy_info(self.info),
             ending=_ending(self.ending, float(leaves[DISCOUNT][-1])),
             first_step=whole_number("first_step", self.first_step, minimum=0),
-            has_final_observation=bool(self.has_final_observation),
+            has_final_observation=flag("has_final_observation", self.has_final_observation),
         )
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -129,6 +131,13 @@ class Episode:
             f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
             f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
         )
+
+
+def warn_of_boolean_discount() -> None:
+    warn(
+        "The discount is boolean, which looks like `done`. A discount is the opposite: 1 on an "
+        "ordinary step, and 0 on one that terminates. Pass 1.0 - terminated, or floats."
+    )
 
 
 def raw_episode(episode: Episode) -> RawEpisode:

@@ -9,7 +9,9 @@ from rwrl_data.core import flat_arrays
 from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
 from rwrl_data.core.episode import Episode, raw_episode
+from rwrl_data.core.relabelling import relabel
 from rwrl_data.core.replacing import replacements
+from rwrl_data.core.samples import Transition
 from rwrl_data.core.statistics import Moments, moments, statistics
 from rwrl_data.store.catalog import ENDINGS, UNFINISHED
 from rwrl_data.store.fixed import EpisodeStore
@@ -123,6 +125,31 @@ class Episodes(Source):
         rows = observation, action, reward, next_observation, absorbing, last
         return cls(flat_arrays.pack(*rows, extras, next_extras, info), metadata)
 
+    @classmethod
+    def concatenate(cls, sets: Iterable["Episodes"]) -> "Episodes":
+        """The episodes of several sets as one, copied once. `a + b` does the same for two.
+
+        Args:
+            sets: at least one. They must agree in their observations and actions. An extra that
+                only some have is zero in the others, and gets a mask named KEY_present.
+
+        Returns:
+            New `Episodes`, with the metadata on which the sets don't disagree.
+
+        Raises:
+            ValueError: there is no set, or one differs from the first.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> len(rd.Episodes.concatenate([episodes, episodes, episodes[:1]]))
+            5
+        """
+        if not (listed := list(sets)):
+            raise ValueError("At least one set of episodes is needed, to give the spec.")
+        store = concatenate([episode_store(episodes) for episodes in listed])
+        return cls(store, merge_metadata(episodes.metadata for episodes in listed))
+
     def to_arrays(self) -> dict[str, Nest]:
         """The transitions as new arrays, with one row for each.
 
@@ -173,10 +200,7 @@ class Episodes(Source):
         """
         if not isinstance(other, Episodes):
             return NotImplemented
-        return Episodes(
-            concatenate([self._store, other._store]),
-            merge_metadata([self.metadata, other.metadata]),
-        )
+        return Episodes.concatenate([self, other])
 
     @property
     def spec(self) -> Spec:
@@ -346,6 +370,66 @@ class Episodes(Source):
             self._episode(i, **x) for i, x in enumerate(replacements(self._store, functions))
         )
         return Episodes.from_episodes(rebuilt, metadata=self.metadata)
+
+    def map(self, function: Callable[[Episode], Episode]) -> "Episodes":
+        """A copy with each episode transformed.
+
+        Args:
+            function: from an `Episode` to another, of any length. `dataclasses.replace` changes
+                some fields, and keeps the others, such as `info` and `ending`.
+
+        Returns:
+            New `Episodes`, with the same metadata.
+
+        Raises:
+            TypeError, ValueError: a result is no `Episode`, or differs in its spec from the first.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> import dataclasses
+            >>> episodes.map(lambda x: dataclasses.replace(x, reward=-x.reward)).returns().tolist()
+            [-15.0, -15.0]
+        """
+        return (
+            Episodes.from_episodes(map(function, self), metadata=self.metadata)
+            if len(self)
+            else self
+        )
+
+    def relabel(
+        self,
+        *,
+        reward: Callable[[Transition], Any] | None = None,
+        extras: Mapping[str, Callable[[Transition], Any]] | None = None,
+    ) -> "Episodes":
+        """A copy with rewards or extras computed from the steps.
+
+        Each function gets batches of one-step `Transition`s with the stored extras, and returns a
+        value for each row. A last step without a next observation has its own in that place.
+
+        Args:
+            reward: gives the new rewards.
+            extras: by name, gives an extra to add or to replace. It sees the old rewards.
+
+        Returns:
+            New `Episodes`, with the same endings, info and metadata.
+
+        Raises:
+            ValueError: there are no episodes, or a function returns another number of rows.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> moved = episodes.relabel(reward=lambda t: t.next_observation - t.observation)
+            >>> moved.returns().tolist()
+            [4.0, 4.0]
+        """
+        if not len(self):
+            raise ValueError("There are no episodes to transform.")
+        functions: dict[nests.Path, Any] = {} if reward is None else {("reward",): reward}
+        functions |= {("extras", name): function for name, function in (extras or {}).items()}
+        return Episodes(relabel(self._store, functions), self.metadata)
 
     def _episode(self, index: int, **replaced: Nest) -> Episode:
         leaves, entry = self._store.episode(index)

@@ -10,7 +10,7 @@ import numpy as np
 from rwrl_data.environments.combined import LEVELS
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.settings import LogOutput, Seed, Settings
-from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.arguments import flag, real_number, whole_number
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.task_names import challenge_name, task_name
 
@@ -79,7 +79,14 @@ def environment(
         real_number("seed", whole_number("seed", seed, minimum=0), 0, 2**32 - 1)
     kwargs, specs = copy.deepcopy((environment_kwargs or {}, challenge_specs))
     settings = Settings(
-        challenge, domain, task, kwargs, time_limit, backend, bool(isolate_episodes), specs
+        challenge,
+        domain,
+        task,
+        kwargs,
+        time_limit,
+        backend,
+        flag("isolate_episodes", isolate_episodes),
+        specs,
     )
     if backend == "realworldrl_suite":
         from rwrl_data.environments.original import original_environment

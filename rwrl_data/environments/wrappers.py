@@ -105,5 +105,34 @@ class Conformed(Wrapper):
         )
 
 
+class History(Wrapper):
+    """The latest observations, the newest last. An episode's first repeats. See `transitions`."""
+
+    def __init__(self, inner: Any, steps: int, flat: bool) -> None:
+        super().__init__(inner)
+        self._steps, self._flat = steps, flat
+        self._latest: list[Any] = []
+
+    def factory(self) -> Any:
+        return functools.partial(_history, self.inner.factory(), self._steps, self._flat)
+
+    def convert(self, step: dm_env.TimeStep) -> dm_env.TimeStep:
+        earlier = [step.observation] * self._steps if step.first() else self._latest
+        self._latest = [*earlier[1:], step.observation]
+        combine = np.concatenate if self._flat else np.stack
+        return step._replace(observation=tree.map_structure(lambda *x: combine(x), *self._latest))
+
+    def observation_spec(self) -> Any:
+        def widened(spec: specs.Array) -> specs.Array:
+            shape = (self._steps * spec.shape[0],) if self._flat else (self._steps, *spec.shape)
+            return spec.replace(shape=shape)
+
+        return tree.map_structure(widened, self.inner.observation_spec())
+
+
+def _history(make: Any, steps: int, flat: bool, seed: int) -> History:
+    return History(make(seed), steps, flat)
+
+
 def _conformed(make: Any, leaves: Sequence[Leaf], flat: bool, seed: int) -> Conformed:
     return Conformed(make(seed), leaves, flat)

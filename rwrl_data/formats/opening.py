@@ -18,6 +18,7 @@ from rwrl_data.formats.skipping import Skipped
 from rwrl_data.formats.tfrecord.shard_names import ShardName, choose_shards, is_shard
 from rwrl_data.formats.tfrecord.sharded import first_features
 from rwrl_data.support import limits
+from rwrl_data.support.arguments import flag
 from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError
 
@@ -58,6 +59,7 @@ def load(
         >>> rd.load("shards").returns().tolist()
         [15.0, 15.0]
     """
+    skip_damaged = flag("skip_damaged", skip_damaged)
     skipped = Skipped()
     on_fault = skipped if skip_damaged else None
     dataset: Dataset
@@ -88,6 +90,7 @@ def open_dataset(
     on_fault: Callable[[DataError], None] | None = None,
 ) -> Dataset:
     """Finds the files and the spec, and reads nothing more."""
+    allow_missing = flag("allow_missing", allow_missing)
     given = Location.of(path)
     if given.name == MANIFEST:
         given = given.parent

@@ -10,17 +10,16 @@ import numpy as np
 
 from rwrl_data.loading.chunks import read_batches, sample_bytes
 from rwrl_data.loading.loader import Loader, check_state
-from rwrl_data.loading.order import Order
+from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Job, ReadAhead
-from rwrl_data.views.view import Sample, View, checked_view
+from rwrl_data.views.view import Sample, View, checked_view, example_batch
 
 # Several batches are read at once, to spread Python's cost; this much still fits the cache.
 _CHUNK_BYTES = 640_000
 # Past the caches, a gather mostly waits for memory, and two threads wait side by side.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
-_DRAWS = 2**32 - 1  # Sets the seeds of random views apart from those of epochs.
 
 
 def batches(
@@ -71,7 +70,7 @@ class Batches(Loader[Sample]):
 
     def __init__(self, view: View[Sample], order: Order) -> None:
         self._view, self._order = view, order
-        reader, readers = order.shard
+        self._form, (reader, readers) = view._form, order.shard
         self._draws = not view.is_fixed and order.shuffle and order.epochs is None and readers == 1
         self._share, self._version = len(range(reader, len(view), readers)), view.version
         if not self._draws:
@@ -92,7 +91,7 @@ class Batches(Loader[Sample]):
 
     def __next__(self) -> Sample:
         if self._draws:
-            rng = np.random.default_rng(self._order.entropy(_DRAWS, self._delivered))
+            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
             drawn = self._view.sample(self._order.batch_size, rng=rng)
             self._delivered += 1
             return drawn
@@ -110,7 +109,13 @@ class Batches(Loader[Sample]):
         return batch
 
     def get_state(self) -> dict[str, Any]:
-        return {**self._order.identity(), **self._view.identity(), "batches": self._delivered}
+        return {**self._order.identity(), **self._view.identity(), **self._counters()}
+
+    def _counters(self) -> dict[str, int]:
+        return {"batches": self._delivered}
+
+    def _example_batch(self) -> Sample:
+        return example_batch(self._view)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
@@ -136,7 +141,7 @@ class Batches(Loader[Sample]):
         if count <= 0:
             return None
         indices = self._indices(number * size, count)
-        entropy = self._order.entropy(_DRAWS, number)
+        entropy = self._order.entropy(DRAWS, number)
         return functools.partial(read_batches, self._view, indices, self._order.batch_size, entropy)
 
     def _indices(self, start: int, count: int) -> Array:

@@ -10,12 +10,12 @@ import numpy as np
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.nests import Nest
-from rwrl_data.views.view import Sample, View
+from rwrl_data.views.view import Sample, View, example_batch
 
 
 def sample_bytes(view: View[Any]) -> int:
     """The size of a sample; a floor stands for what its index costs."""
-    leaves = nests.leaves_in(view.read(np.empty(0, np.int64)))
+    leaves = nests.leaves_in(example_batch(view))
     return max(sum(x.itemsize * math.prod(x.shape[1:]) for x in leaves), 64)
 
 

@@ -85,7 +85,8 @@ def check_state(state: object, expected: Mapping[str, Any], counters: tuple[str,
     """Refuses a state of other data or options, and returns its counters."""
     if not isinstance(state, Mapping) or not {"algorithm", *counters} <= state.keys():
         raise ValueError("This is not what get_state() of such an iterator returned.")
-    for name, value in expected.items():
+    unexpected = dict.fromkeys(name for name in state if name not in (*expected, *counters))
+    for name, value in {**expected, **unexpected}.items():
         if state.get(name) == value:
             continue
         if name == "data":

@@ -1,97 +1,235 @@
-"""Batches from several views, in a fixed ratio."""
+"""Batches from several views or streams, by their weights."""
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.loading.batches import batches
+from rwrl_data.loading.batches import Batches
 from rwrl_data.loading.chunks import concatenated
-from rwrl_data.loading.loader import Loader
+from rwrl_data.loading.loader import Loader, check_state
+from rwrl_data.loading.order import DRAWS, Order
+from rwrl_data.loading.stream import Stream
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import real_number, seed_or_drawn, whole_number
-from rwrl_data.views.view import Sample, View
+from rwrl_data.support.arguments import flag, real_number
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import warn
+from rwrl_data.views.view import View, checked_view
 
 
 def mix(
-    views: Sequence[View[Sample]],
+    views: Sequence[View[Any] | Loader[Any]],
     weights: Sequence[float],
     batch_size: int,
     *,
     seed: int | None = 0,
-) -> Loader[Sample]:
-    """Endless batches, each with the same number of rows from each view, in the views' order.
+    exact: bool = True,
+    shard: tuple[int, int] = (0, 1),
+    label: str | None = None,
+) -> Loader[Any]:
+    """Batches with rows from each source, in the sources' order.
 
     Each view is read as `batches` reads it, so one of a replay buffer shows what was added later.
+    The batches go on without end, unless a stream has `epochs`.
 
     Args:
-        views: whose samples have one structure.
-        weights: one for each view. Their rows are the nearest numbers that fill a batch.
-        batch_size: the rows of all views together.
-        seed: fixes the order. None draws one.
+        views: views, or what `stream` gives, with any batch size. Their samples must have one
+            structure; a leaf that differs in precision gets the wider type.
+        weights: one for each source.
+        batch_size: the rows of all sources together.
+        seed: fixes the order. None draws one. A stream has its own.
+        exact: every batch has the same number of rows from a source, the nearest to its weight.
+            False draws those numbers, so that even tiny weights hold in the long run.
+        shard: (i, n) gives reader i of n every n-th sample of each view that doesn't change. A
+            stream must have been opened with the same.
+        label: adds an extra of this name, which has the number of each row's source.
 
     Returns:
         A `Loader`, which can save and resume its position.
 
     Raises:
-        ValueError: the views' samples differ, or a weight above 0 is too small to get a row.
+        ValueError: the samples differ, or with `exact` a weight above 0 is too small to get a row.
 
     Example:
         >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
         >>> episodes = rd.Episodes.from_episodes([episode, episode])
         >>> view = rd.transitions(episodes)
-        >>> next(rd.mix([view, view], [0.75, 0.25], batch_size=8)).reward.shape
-        (8,)
+        >>> mixture = rd.mix([view, view], [3, 1], batch_size=4, label="source")
+        >>> next(mixture).extras["source"].tolist()
+        [0, 0, 0, 1]
     """
+    order = Order(batch_size, seed, shard=shard)
     shares = np.array([real_number("A weight", weight, 0, 1e300) for weight in weights])
     if len(shares) != len(views) or not shares.sum():
         raise ValueError(f"{len(views)} views need as many weights, not all 0; not {weights}.")
-    exact = shares / shares.sum() * whole_number("batch_size", batch_size)
-    counts = exact.astype(int)
-    counts[np.argsort(counts - exact, kind="stable")[: batch_size - counts.sum()]] += 1
-    if ((counts == 0) & (shares > 0)).any():
-        raise ValueError(f"With the weights {weights}, a view gets no row of {batch_size}.")
-    seeds = np.random.SeedSequence(seed_or_drawn(seed)).generate_state(len(views)).tolist()
-    parts = [
-        batches(view, int(count), seed=None if seed is None else own)
-        for view, count, own in zip(views, counts, seeds, strict=True)
-        if count
-    ]
-    kinds = [_kinds(view.read(np.empty(0, np.intp))) for view in views]
-    for number, kind in enumerate(kinds):
-        for name in sorted(kind.keys() | kinds[0].keys()):
-            if kind.get(name) != kinds[0].get(name):
+    shares /= shares.sum()
+    counts = _nearest_counts(shares, order.batch_size)
+    if flag("exact", exact) and ((counts == 0) & (shares > 0)).any():
+        raise ValueError(
+            f"With the weights {weights}, a view gets no row of {order.batch_size}. Pass "
+            "exact=False to get those shares in the long run."
+        )
+    seeds = np.random.SeedSequence(order.seed).generate_state(len(views)).tolist()
+    loaders = {
+        number: _loader(views[number], max(counts[number], 1), seeds[number], order)
+        for number in np.flatnonzero(shares).tolist()
+    }
+    no_rows = _widest_types({number: x._example_batch() for number, x in loaders.items()})
+    returns = {(x._form.n_step, x._form.gamma) for x in loaders.values() if x._form}
+    if len(returns) > 1:
+        warn(
+            f"The mixed views differ in (n_step, gamma): {sorted(returns)}. A batch's rewards and "
+            "discounts then mean different things from row to row."
+        )
+    return Mixture(loaders, shares[shares > 0], order, exact, no_rows, label)
+
+
+def _nearest_counts(shares: Array, total: int) -> Array:
+    counts: Array = (shares * total).astype(int)
+    counts[np.argsort(counts - shares * total, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
+
+def _loader(source: Any, batch_size: int, seed: int, order: Order) -> Batches[Any] | Stream:
+    if isinstance(source, Stream):
+        if order.shard not in ((0, 1), source._order.shard):
+            raise ValueError(f"Open each stream of this mixture with shard={order.shard} too.")
+        return source
+    view, shard = checked_view(source), order.shard
+    if not view.is_fixed:  # Every reader draws from all of it, each with a seed of its own.
+        seed, shard = seed + (shard[0] << 32), (0, 1)
+    return Batches(view, Order(batch_size, seed, shard=shard, is_seed_drawn=order.is_seed_drawn))
+
+
+def _widest_types(examples: Mapping[int, Any]) -> Any:
+    """A batch of no rows with each leaf's widest dtype; None if all agree."""
+    import tree
+
+    leaves = {
+        number: {nests.path_name(tuple(map(str, p))): x for p, x in tree.flatten_with_path(batch)}
+        for number, batch in examples.items()
+    }
+    first, *_ = leaves
+
+    def described(number: int, name: str) -> str:
+        leaf = leaves[number].get(name)
+        return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape[1:])}"
+
+    for number, own in leaves.items():
+        for name in sorted(own.keys() | leaves[first].keys()):
+            pair = own.get(name), leaves[first].get(name)
+            if len({x is not None and (x.dtype.kind, x.shape[1:]) for x in pair}) > 1:
                 raise ValueError(
-                    f"{name!r} is {kinds[0].get(name, 'missing')} in view 0, but "
-                    f"{kind.get(name, 'missing')} in view {number}."
+                    f"{name!r} is {described(first, name)} in view {first}, but "
+                    f"{described(number, name)} in view {number}."
                 )
-    return Mixture(parts, [view for view, count in zip(views, counts, strict=True) if count])
+    kinds = [[x.dtype for x in own.values()] for own in leaves.values()]
+    if all(dtypes == kinds[0] for dtypes in kinds):
+        return None
+    return nests.map_leaves(lambda rows: rows[:0], concatenated(list(examples.values())))
 
 
-class Mixture(Loader[Sample]):
+class _Rows:
+    """A loader's rows, any number at a time."""
+
+    def __init__(self, loader: Batches[Any] | Stream) -> None:
+        self.loader = loader
+        self._batch: Any = None
+        self._size = self._used = 0
+        self._counters = loader._counters()  # From before that batch.
+
+    def mark(self) -> tuple[dict[str, int], int]:
+        """The loader's counters, and how many rows of the batch after them are used."""
+        return (
+            (self._counters, self._used)
+            if self._used < self._size
+            else (self.loader._counters(), 0)
+        )
+
+    def take(self, count: int) -> list[Any]:
+        parts = []
+        while count:
+            if self._used == self._size:
+                counters, batch = self.loader._counters(), next(self.loader)
+                self._counters, self._batch = counters, batch
+                self._size, self._used = nests.num_rows(batch), 0
+            rows = slice(self._used, min(self._used + count, self._size))
+            is_whole = rows == slice(0, self._size)
+            parts.append(
+                self._batch
+                if is_whole
+                else nests.map_leaves(operator.itemgetter(rows), self._batch)
+            )
+            count, self._used = count - (rows.stop - rows.start), rows.stop
+        return parts
+
+    def get_state(self) -> dict[str, Any]:
+        counters, used = self.mark()
+        return {**self.loader.get_state(), **counters, **({"rows": used} if used else {})}
+
+    def set_state(self, state: Any) -> None:
+        own = dict(state) if isinstance(state, Mapping) else {}
+        used = own.pop("rows", 0)
+        if type(used) is not int or used < 0:
+            raise ValueError(f"The state is damaged: its rows is {used!r}.")
+        self.loader.set_state(own)
+        self._size = self._used = 0
+        self.take(used)
+
+
+class Mixture(Loader[Any]):
     """See `mix`."""
 
-    def __init__(self, parts: Sequence[Loader[Sample]], views: Sequence[View[Sample]]) -> None:
-        self._parts, self._views = parts, views
+    def __init__(
+        self,
+        loaders: Mapping[int, Batches[Any] | Stream],
+        shares: Array,
+        order: Order,
+        exact: bool,
+        no_rows: Any,
+        label: str | None,
+    ) -> None:
+        self._parts, self._numbers = [_Rows(x) for x in loaders.values()], np.array(list(loaders))
+        self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
+        self._counts = _nearest_counts(shares, order.batch_size) if exact else None
+        self._delivered = 0
+        self._marks: list[tuple[dict[str, int], int]] = []  # From before those rows were taken.
+        self._taken: list[list[Any]] = []  # For the next batch, from the first sources.
 
-    def __next__(self) -> Sample:
-        for view in self._views:
-            if not len(view):  # Found before any part moves on, so that none loses a batch.
-                raise ValueError(f"There is nothing to draw from: {view!r} is empty.")
-        batch: Sample = concatenated([next(part) for part in self._parts])
-        return batch
+    def __next__(self) -> Any:
+        counts = self._counts
+        if counts is None:
+            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
+            counts = rng.multinomial(self._order.batch_size, self._shares)
+        if not self._taken:
+            self._marks = [part.mark() for part in self._parts]
+        # If a source fails, as an empty buffer does, the others' rows wait for the next call.
+        for part, count in list(zip(self._parts, counts.tolist(), strict=True))[len(self._taken) :]:
+            self._taken.append(part.take(count))
+        pieces, self._taken = [piece for taken in self._taken for piece in taken], []
+        self._delivered += 1
+        batch = concatenated(pieces if self._no_rows is None else [self._no_rows, *pieces])
+        return batch if self._label is None else self._labelled(batch, self._numbers.repeat(counts))
 
     def close(self) -> None:
         for part in self._parts:
-            part.close()
+            part.loader.close()
 
     def get_state(self) -> dict[str, Any]:
-        return {"parts": [part.get_state() for part in self._parts]}
+        parts = [part.get_state() for part in self._parts]
+        for state, (counters, used) in zip(parts, self._marks if self._taken else (), strict=False):
+            state.update(counters, rows=used)
+        own = {**self._identity(self._order), "batches": self._delivered}
+        return {"parts": parts, **({} if self._is_settled_by_parts() else {"mixture": own})}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         saved = state.get("parts") if isinstance(state, Mapping) else None
         if not isinstance(saved, list) or len(saved) != len(self._parts):
             raise ValueError("This is not what get_state() of such a mixture returned.")
+        order, delivered = self._order.resuming(state.get("mixture")), 0
+        if "mixture" in state or not self._is_settled_by_parts():
+            [delivered] = check_state(state.get("mixture"), self._identity(order), ("batches",))
         before = self.get_state()
         try:
             for part, own in zip(self._parts, saved, strict=True):
@@ -99,10 +237,26 @@ class Mixture(Loader[Sample]):
         except ValueError:
             self.set_state(before)
             raise
+        self._order, self._delivered, self._taken = order, delivered, []
 
+    def _is_settled_by_parts(self) -> bool:
+        """The batch sizes of views' loaders are the counts."""
+        return self._counts is not None and all(isinstance(x.loader, Batches) for x in self._parts)
 
-def _kinds(batch: Any) -> dict[str, str]:
-    import tree
+    def _identity(self, order: Order) -> dict[str, Any]:
+        return {
+            **order.identity(),
+            "weights": self._shares.tolist(),
+            "exact": self._counts is not None,
+        }
 
-    leaves = tree.flatten_with_path(batch)
-    return {nests.path_name(tuple(map(str, p))): f"{x.dtype}{list(x.shape[1:])}" for p, x in leaves}
+    def _labelled(self, batch: Any, sources: Array) -> Any:
+        fields = (
+            batch if isinstance(batch, dict) else dict(getattr(batch, "extras", {self._label: 0}))
+        )
+        if self._label in fields:
+            raise ValueError(
+                f"label={self._label!r} needs dicts, or samples with extras, without that name."
+            )
+        fields = {**fields, self._label: sources}
+        return fields if isinstance(batch, dict) else batch._replace(extras=fields)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.support.arguments import (
+    flag,
     optional_whole_number,
     reader_share,
     seed_or_drawn,
@@ -17,6 +18,7 @@ from rwrl_data.support.arrays import Array
 
 # Change this whenever a seed would give another order, so that older states are refused.
 ALGORITHM = "pcg64-sort-1"
+DRAWS = 2**32 - 1  # In a key of `entropy`, it sets the seeds of draws apart from those of epochs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +39,10 @@ class Order:
             batch_size=whole_number("batch_size", self.batch_size),
             is_seed_drawn=self.is_seed_drawn or self.seed is None,
             seed=seed_or_drawn(self.seed),
-            shuffle=bool(self.shuffle),
+            shuffle=flag("shuffle", self.shuffle),
             epochs=optional_whole_number("epochs", self.epochs, minimum=0),
             shard=reader_share(self.shard),
-            drop_remainder=bool(self.drop_remainder),
+            drop_remainder=flag("drop_remainder", self.drop_remainder),
         )
 
     def identity(self) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """NumPy batches from shards that are larger than memory."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import Episodes, no_episodes
+from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.tfrecord.record_index import RecordIndex
@@ -15,7 +16,7 @@ from rwrl_data.formats.tfrecord.sharded import ShardedDataset
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
 from rwrl_data.loading.loader import Loader, check_state
-from rwrl_data.loading.order import Order
+from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.store.layout import Names
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import parse_bytes
@@ -24,7 +25,7 @@ from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import TransitionSpan, WindowSpan
 from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import View
+from rwrl_data.views.view import View, checked_view, example_batch
 
 _CHUNK_BYTES = 2**23
 
@@ -34,15 +35,18 @@ def stream(
     batch_size: int,
     *,
     memory: str | int = "1GB",
+    view: Callable[[Episodes], View[Any]] | None = None,
     n_step: int = 1,
     gamma: float = 0.99,
     flat: bool = False,
     keys: Names | None = None,
     extras: Names = (),
     frame_stack: int | None = None,
+    history: int | None = None,
     length: int | None = None,
     stride: int = 1,
-    pad: bool = False,
+    pad: bool | str = False,
+    before: int = 0,
     seed: int | None = 0,
     shuffle: bool = True,
     epochs: int | None = None,
@@ -61,6 +65,8 @@ def stream(
         path: a folder of shards, a glob or an fsspec URL.
         batch_size: samples in each of this reader's batches.
         memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
+        view: a function from `Episodes` to any view of them, in place of the options from `n_step`
+            to `before`. It is called for each block, and once on a single episode.
         n_step: each transition sums the rewards of so many steps, as `transitions` defines it.
         gamma: γ of that sum, and of the extra `return_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
@@ -68,9 +74,13 @@ def stream(
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
             `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+        history: gives each leaf of the observations an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
         length: gives windows of so many transitions.
         stride: a window starts at every `stride`-th transition of an episode.
-        pad: keeps the windows that pass their episode's end, filled with zeros and masked.
+        pad: False leaves out the windows that don't fit their episode. True fills them with zeros,
+            and "edge" with the nearest real step, whose reward and discount are then 0.
+        before: the window at step t covers the steps from t − `before` on.
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
@@ -97,14 +107,26 @@ def stream(
     """
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
     options = SampleOptions(
-        n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+        n_step=n_step,
+        gamma=gamma,
+        flat=flat,
+        keys=keys,
+        extras=extras,
+        frame_stack=frame_stack,
+        history=history,
     )
-    if length is None and (stride != 1 or pad):
-        raise ValueError("stride and pad are for windows, and need length.")
+    if length is None and (stride != 1 or pad or before):
+        raise ValueError("stride, pad and before are for windows, and need length.")
     if length is not None and n_step != 1:
         raise ValueError("n_step is for transitions. Leave out either it or length.")
-    span = TransitionSpan() if length is None else WindowSpan(length, stride, pad)
-    make_view = functools.partial(StepView, options=options, span=span)
+    span = TransitionSpan() if length is None else WindowSpan(length, stride, pad, before)
+    if view is not None and (options, span) != (SampleOptions(), TransitionSpan()):
+        raise ValueError("With view=, give the samples' options within that function.")
+    if view is not None and (isinstance(view, View) or not callable(view)):
+        raise TypeError(
+            "view must be a function, such as lambda episodes: rd.windows(episodes, 8)."
+        )
+    make_view = view or functools.partial(StepView, options=options, span=span)
     budget, location = parse_bytes(memory), Location.of(path, storage_options)
     dataset = open_dataset(location, split=split, allow_missing=allow_missing)
     if not isinstance(dataset, ShardedDataset):
@@ -128,11 +150,17 @@ class Stream(Loader[Any]):
         memory: int,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
-        self._empty_view = make_view(no_episodes(dataset.layout))
-        self._batch_bytes = sample_bytes(self._empty_view) * order.batch_size
+        self._index = RecordIndex(dataset)
+        # A function of the user's may need data, as `subset` and `Normalizer.fit` do.
+        lengths = self._index.lengths
+        records = np.array([lengths.argmax()] if len(lengths) else [], np.int64)
+        self._example = _load(
+            self._index, records, Packer(dataset.layout), make_view, threading.Event()
+        )
+        self._form = self._example._form
+        self._batch_bytes = sample_bytes(self._example) * order.batch_size
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size
-        self._index = RecordIndex(dataset)
         self._dealer = BlockDealer(self._index, order, memory, self._batch_bytes)
         self._blocks: ReadAhead[View[Any]] = ReadAhead(threads=1, depth=1)
         self._seek(0, 0)
@@ -156,7 +184,13 @@ class Stream(Loader[Any]):
         self._seek(self._number, self._position)
 
     def get_state(self) -> dict[str, Any]:
-        return {**self._identity(self._order), "block": self._number, "position": self._position}
+        return {**self._identity(self._order), **self._counters()}
+
+    def _counters(self) -> dict[str, int]:
+        return {"block": self._number, "position": self._position}
+
+    def _example_batch(self) -> Any:
+        return example_batch(self._example)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
@@ -167,7 +201,7 @@ class Stream(Loader[Any]):
 
     def _identity(self, order: Order) -> dict[str, Any]:
         own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-2"}
-        return {**order.identity(), **self._empty_view.identity(), **own}
+        return {**order.identity(), **self._example.identity(), **own}
 
     @functools.cached_property
     def _fingerprint(self) -> str:
@@ -187,12 +221,16 @@ class Stream(Loader[Any]):
             assert self._held
             left = len(self._held[1]) - self._position
             if left >= size and not parts:
-                self._ready = self._read(min(self._chunk, left - left % size), size)
+                # A random view draws by the chunk, so a resumed stream must begin the same one.
+                given = self._position // size % (self._chunk // size)
+                start, full = self._position - given * size, given * size + left - left % size
+                chunk = self._read(start, min(self._chunk, full), size)
+                self._ready = itertools.islice(chunk, given, None)
                 self._position += size
                 return next(self._ready)
             if left > 0:
                 count = min(left, missing)
-                parts += self._read(count, count)
+                parts += self._read(self._position, count, count)
                 self._position, missing = self._position + count, missing - count
                 continue
             empty_blocks = 0 if len(self._held[1]) else empty_blocks + 1
@@ -221,11 +259,11 @@ class Stream(Loader[Any]):
         key = divmod(self._number, self._dealer.blocks_per_epoch)
         return view, self._order.permutation(len(view), *key)
 
-    def _read(self, count: int, batch_size: int) -> Iterator[Any]:
+    def _read(self, start: int, count: int, batch_size: int) -> Iterator[Any]:
         assert self._held
         view, order = self._held
-        indices = order[self._position : self._position + count]
-        return read_batches(view, indices, batch_size, _NO_ENTROPY)
+        entropy = self._order.entropy(DRAWS, self._number, start)
+        return read_batches(view, order[start : start + count], batch_size, entropy)
 
     def _job_is_due(self, number: int) -> bool:
         epochs = self._order.epochs
@@ -244,9 +282,6 @@ class Stream(Loader[Any]):
         )
 
 
-_NO_ENTROPY = np.random.SeedSequence(0)  # These views draw nothing.
-
-
 def _load(
     index: RecordIndex,
     records: Array,
@@ -254,4 +289,5 @@ def _load(
     make_view: Callable[[Episodes], View[Any]],
     cancelled: threading.Event,
 ) -> View[Any]:
-    return make_view(Episodes(packer.refill(index.episodes(records, cancelled), numbers=records)))
+    store = packer.refill(index.episodes(records, cancelled), numbers=records)
+    return checked_view(make_view(Episodes(store, index.dataset.metadata)))

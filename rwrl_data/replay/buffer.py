@@ -18,7 +18,7 @@ from rwrl_data.store.catalog import TERMINATED, TRUNCATED, Catalog, Ending, RawE
 from rwrl_data.store.layout import Closing
 from rwrl_data.store.packing import RowWriter
 from rwrl_data.store.store import Source
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.arrays import TEXT, blank
 from rwrl_data.views.keys import Rng
 from rwrl_data.views.steps import transitions
@@ -86,6 +86,7 @@ class ReplayBuffer(Source):
             >>> buffer.episodes().endings.tolist()
             ['truncated']
         """
+        last = flag("last", last)
         now, following, per_step, reward, discount = self._fitter.fit(transition)
         ring = self._store
         with ring.lock:

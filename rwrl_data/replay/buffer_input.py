@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.episode import warn_of_boolean_discount
 from rwrl_data.core.samples import Transition
 from rwrl_data.store.allocation import allocate
 from rwrl_data.store.fixed import EpisodeStore
@@ -144,4 +145,6 @@ def _scalar(value: Any, name: str) -> float:
     if type(value) in _SCALARS and (1e-30 < abs(value) < 1e30 or value == 0):
         return value  # type: ignore[no-any-return]
     array = as_array(value, name)
+    if array.dtype == bool and name == "discount":
+        warn_of_boolean_discount()
     return float(cast(array.reshape(()) if array.shape == (1,) else array, (), _FLOAT32, name))

@@ -23,7 +23,7 @@ from rwrl_data.store.catalog import Ending, Entry
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.store.packing import Packer
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.arrays import Array, as_array, cast, rows_differ
 from rwrl_data.support.errors import counted
 from rwrl_data.support.json_values import from_json, to_json
@@ -204,6 +204,7 @@ class Collector:
             >>> len(collector.take(ended=True)), len(collector.take())
             (0, 1)
         """
+        ended = flag("ended", ended)
         if ended:
             if steps is not None:
                 raise ValueError("Take either a number of steps or the ended episodes, not both.")

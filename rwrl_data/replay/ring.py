@@ -1,6 +1,7 @@
 """The newest transitions of one stream or several, each on a ring of packed rows: its *lane*."""
 
 import collections
+import copy
 import itertools
 import os
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.store import kernel
-from rwrl_data.store.allocation import allocate, reserve
+from rwrl_data.store.allocation import reserve
 from rwrl_data.store.backend import Runs, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
@@ -78,6 +79,11 @@ class Ring(Store):
         keys: Array = (laps << self.row_bits) + self.lane_starts[lanes] + rows
         return keys
 
+    def holds(self, keys: Array) -> Array:
+        lanes, numbers, _, _ = self.places(keys).located()
+        held: Array = numbers >= self.oldest()[lanes]
+        return held
+
     def places(self, keys: Array) -> "RingPlaces":
         return RingPlaces(self, keys)
 
@@ -96,11 +102,7 @@ class Ring(Store):
 
     def copy(self, catalog: Catalog, first_keys: Array) -> EpisodeStore:
         """The episodes, or pieces of them, that `catalog` lists and that start at these keys."""
-        rows = self._rows_of(catalog, first_keys)
-        slabs = allocate(self.layout, len(rows))
-        for slab, own in zip(self.slabs, slabs, strict=True):
-            slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
-        return EpisodeStore(self.layout, slabs, catalog)
+        return EpisodeStore.copied_from(self, self._rows_of(catalog, first_keys), catalog)
 
     def fingerprint(self) -> str:
         catalog, _, first_keys = self.catalog()
@@ -182,8 +184,11 @@ class Ring(Store):
         with self.lock:
             state = {name: x for name, x in vars(self).items() if name not in ("lock", "_counted")}
             state["slabs"] = [slab[: self.ring_rows + self._used_slots] for slab in self.slabs]
+            state["successors"] = self.successors[: self.ring_rows]
             state["episodes"] = self.episodes[: self._used_slots]
-            return state
+            # A copy, since the caller reads it after the lock is gone.
+            copied: dict[str, Any] = copy.deepcopy(state)
+            return copied
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, backend=kernel.host)

@@ -10,6 +10,7 @@ from rwrl_data.formats.rwrl.manifest import Manifest
 from rwrl_data.formats.rwrl.writing import write_dataset
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
+from rwrl_data.support.arguments import flag
 from rwrl_data.support.errors import DataError
 
 APART = "replay_buffer_apart"  # In an episode's info: it is not to be joined to the one before.
@@ -24,6 +25,7 @@ def write_buffer(
     path: PathLike,
     overwrite: bool,
 ) -> None:
+    overwrite = flag("overwrite", overwrite)
     target = Location.of(path)
     stored = {**metadata, _KEY: {"capacity": capacity}}
     write_dataset(pieces, layout, stored, target, overwrite=overwrite or _holds_buffer(target))

@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 1
+#define INTERFACE 2
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -56,6 +56,7 @@ static Array *checked(PyObject *object, int type) {
 /* Converters for PyArg_ParseTuple. */
 static int numbers(PyObject *x, void *to) { return !!(*(Array **)to = checked(x, NPY_NOTYPE)); }
 static int indices(PyObject *x, void *to) { return !!(*(Array **)to = checked(x, NPY_INT64)); }
+static int doubles(PyObject *x, void *to) { return !!(*(Array **)to = checked(x, NPY_FLOAT64)); }
 static int indices_or_none(PyObject *x, void *to) { return x == Py_None || indices(x, to); }
 static int reward_slab(PyObject *x, void *to) {
     Array *slab = *(Array **)to = checked(x, NPY_FLOAT32);
@@ -318,6 +319,106 @@ static PyObject *pack(PyObject *self, PyObject *arguments) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+/* ---- A shifted copy of images ---- */
+
+/* Pixel (y, x) comes from (y + down, x + right), or else from the nearest edge. */
+static void shift_plane(char *to, const char *from, Size height, Size width, Size pixel, Size down,
+                        Size right) {
+    Size line = width * pixel, kept = (width - MAX(right, -right)) * pixel;
+    Size skipped = MAX(right, 0) * pixel, indent = MAX(-right, 0) * pixel;
+    Size first = MAX(-down, 0), lines = height - MAX(down, -down);
+    /* One long copy moves all lines. What it brings into their ends is then overwritten. */
+    const char *source = from + (first + down) * line;
+    memmove(to + first * line + indent, source + skipped, (lines - 1) * line + kept);
+    for (Size y = 0; right && y < lines; y++) {
+        char *end = to + (first + y) * line + (right > 0 ? kept : 0);
+        const char *edge = source + y * line + (right > 0 ? line - pixel : 0);
+        for (Size at = 0; at < line - kept; at += pixel) {
+            if (pixel == 3) memmove(end + at, edge, 3);
+            else for (Size i = 0; i < pixel; i++) end[at + i] = edge[i];
+        }
+    }
+    for (Size y = 0; y < first; y++) memmove(to + y * line, to + first * line, line);
+    for (Size y = first + lines; y < height; y++) memmove(to + y * line, to + (y - 1) * line, line);
+}
+
+static PyObject *shift(PyObject *self, PyObject *arguments) {
+    Array *images, *offsets, *rows;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &images, indices, &offsets, indices, &rows) ||
+        !require(PyArray_NDIM(images) == 5 && PyArray_NDIM(rows) == 2 &&
+                     size_of(offsets) == 2 * PyArray_DIM(rows, 0), "images, and offsets for each sample"))
+        return NULL;
+    Size count = PyArray_DIM(rows, 0), each = PyArray_DIM(rows, 1), known = PyArray_DIM(images, 0);
+    Size planes = PyArray_DIM(images, 1), height = PyArray_DIM(images, 2), width = PyArray_DIM(images, 3);
+    if (!require(!each || planes <= NPY_MAX_INTP / each, "fewer planes")) return NULL;
+    Size axes[] = {count, each * planes, height, width, PyArray_DIM(images, 4)};
+    Array *out = (Array *)PyArray_SimpleNew(5, axes, PyArray_TYPE(images));
+    if (!out || !size_of(out)) return (PyObject *)out;
+    Size pixel = axes[4] * PyArray_ITEMSIZE(images), plane = height * width * pixel, done = 0;
+    const int64_t *at = PyArray_DATA(rows), *by = PyArray_DATA(offsets);
+    char *to = PyArray_BYTES(out), *from = PyArray_BYTES(images);
+    PyThreadState *state = release_gil((double)PyArray_NBYTES(out));
+    for (; done < count * each; done++) {
+        int64_t row = load(at + done), down = load(by + done / each * 2), right = load(by + done / each * 2 + 1);
+        if (row != -1 && !is_below(row, known)) break;
+        down = MAX(MIN(down, height - 1), 1 - height), right = MAX(MIN(right, width - 1), 1 - width);
+        for (Size number = 0; number < planes; number++, to += plane) {
+            if (row == -1) memset(to, 0, plane);
+            else shift_plane(to, from + (row * planes + number) * plane, height, width, pixel, down, right);
+        }
+    }
+    take_gil(state, done == count * each);
+    if (PyErr_Occurred()) Py_CLEAR(out);
+    return (PyObject *)out;
+}
+
+/* ---- An affine map ---- */
+
+#if defined(__x86_64__) && defined(__GLIBC__) && defined(__GNUC__) && !defined(__clang__)
+#define ALSO_FOR_AVX2 __attribute__((target_clones("avx2", "default")))
+#else
+#define ALSO_FOR_AVX2
+#endif
+
+enum { REPEATED_TERMS = 512 };
+
+#define DEFINE_AFFINE(name, type)                                                                  \
+    ALSO_FOR_AVX2 static void name(const type *values, Size size, const double *shifts,            \
+                                   const double *factors, Size width, float *out) {                \
+        for (Size done = 0; done < size; done += width)                                            \
+            for (Size i = 0, count = MIN(width, size - done); i < count; i++)                      \
+                out[done + i] = (float)((values[done + i] - shifts[i]) * factors[i]);              \
+    }
+DEFINE_AFFINE(map_floats, float)
+DEFINE_AFFINE(map_doubles, double)
+
+static PyObject *affine(PyObject *self, PyObject *arguments) {
+    Array *values, *shift, *factor;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &values, doubles, &shift, doubles, &factor)) return NULL;
+    Size size = size_of(values), width = size_of(shift);
+    int type = PyArray_TYPE(values);
+    if (!require((type == NPY_FLOAT32 || type == NPY_FLOAT64) && size_of(factor) == width &&
+                     (width ? size % width == 0 : !size), "floats, and terms for each column"))
+        return NULL;
+    Array *out = shaped_like(values, NPY_FLOAT32);
+    if (!out || !size) return (PyObject *)out;
+    const double *shifts = PyArray_DATA(shift), *factors = PyArray_DATA(factor);
+    /* Short rows are taken many at once, since a short loop gains nothing from vector units. */
+    double repeated[2][REPEATED_TERMS];
+    if (2 * width <= REPEATED_TERMS && size > 4 * REPEATED_TERMS) {
+        Size length = REPEATED_TERMS / width * width;
+        for (Size i = 0, column = 0; i < length; i++, column = column + 1 < width ? column + 1 : 0)
+            repeated[0][i] = shifts[column], repeated[1][i] = factors[column];
+        shifts = repeated[0], factors = repeated[1], width = length;
+    }
+    void *given = PyArray_DATA(values);
+    PyThreadState *state = release_gil((double)size * sizeof(float));
+    if (type == NPY_FLOAT32) map_floats(given, size, shifts, factors, width, PyArray_DATA(out));
+    else map_doubles(given, size, shifts, factors, width, PyArray_DATA(out));
+    take_gil(state, 1);
+    return (PyObject *)out;
+}
+
 /* ---- Discounted sums ---- */
 
 typedef struct { float reward, discount; } Pair;
@@ -537,7 +638,7 @@ static bitgen_t *bits_of(PyObject *owner) {
     PyObject *capsule = require(is_generator, "a BitGenerator") ? PyObject_GetAttr(owner, capsule_name) : NULL;
     bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
     Py_XDECREF(capsule);
-    return bits;
+    return bits && require(bits->state && bits->next_double, "a BitGenerator that draws") ? bits : NULL;
 }
 
 /* The caller holds the bit generator's lock. */
@@ -562,6 +663,8 @@ static PyObject *draw(PyObject *self, PyObject *arguments) {
 static PyMethodDef methods[] = {
     LOOP(gather, "(slabs, rows, outputs, copies) -> arrays. Row -1 gives zeros."),
     LOOP(pack, "(slabs, rows, arrays, copies)"),
+    LOOP(shift, "(images, offsets, rows) -> images"),
+    LOOP(affine, "(values, shift, factor) -> values"),
     LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),
     LOOP(discounted_sums, "(slab, firsts, lengths, gamma, number of sums or 0) -> totals, sums"),
     LOOP(locate, "(ends, shifts, common length, numbers) -> runs, shifted numbers"),

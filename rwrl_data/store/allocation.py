@@ -36,9 +36,8 @@ def reserve(shape: tuple[int, ...], dtype: np.dtype[Any], dense_rows: int) -> Ar
     if dtype == TEXT or size < 16 * mmap.PAGESIZE or sys.platform == "win32":
         return np.zeros(shape, dtype)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    if (
-        sys.platform == "linux" and dense_rows
-    ):  # As NumPy does: with small pages, random reads are far slower.
+    # As NumPy does: with small pages, random reads are far slower.
+    if sys.platform == "linux" and dense_rows:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, 0, size // shape[0] * dense_rows)
     return np.frombuffer(pages, dtype).reshape(shape)

@@ -31,13 +31,15 @@ class Runs(NamedTuple):
         ends = backend.cumsum(counts)
         return cls(ends, firsts - (ends - counts), backend.common_value(counts))
 
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Runs":
+        return Runs(move(self.ends), move(self.shifts), self.common_length)
+
 
 class Backend:
     """NumPy's operations. Indices are int64."""
 
-    one: Tensor = np.array(
-        1, np.int64
-    )  # NumPy takes longer to convert a 1 than to add it to a batch.
+    # NumPy takes longer to convert a 1 than to add it to a batch.
+    one: Tensor = np.array(1, np.int64)
     take: Callable[[Tensor, Tensor], Tensor] = staticmethod(lambda x, rows: x.take(rows, 0))
     minimum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.minimum)
     maximum: Callable[[Tensor, Tensor], Tensor] = staticmethod(np.maximum)
@@ -75,6 +77,26 @@ class Backend:
         """With `shape` in place of the last axis."""
         return values.reshape(tuple(values.shape[:-1]) + shape)
 
+    def merge_last_axes(self, values: Tensor) -> Tensor:
+        *leading, steps, width = values.shape
+        return values.reshape((*leading, steps * width))
+
+    def log(self, values: Tensor) -> Tensor:
+        return np.log(values)
+
+    def any(self, flags: Tensor, first_axis: int) -> Tensor:
+        """Over all axes from that one on."""
+        for _ in flags.shape[first_axis:]:
+            flags = flags.any(-1)
+        return flags
+
+    def constant(self, values: Array, like: Tensor) -> Tensor:
+        """NumPy's `values` in a form that can be combined with `like`."""
+        return values
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
     def masked(self, values: Tensor, mask: Tensor) -> Tensor:
         """Zeros, or empty text, where the mask of the leading axes is false."""
         return np.where(aligned(mask, values), values, np.array(blank(values.dtype), values.dtype))
@@ -91,7 +113,7 @@ class Backend:
 
     # The twins.
 
-    def draw(self, rng: np.random.Generator, size: int, count: int) -> Array:
+    def draw(self, rng: Any, size: int, count: int) -> Tensor:
         """Uniform numbers below `size`, with a bias of size / 2^53. `integers` is far slower."""
         return (rng.random(count) * size).astype(np.int64)
 
@@ -162,8 +184,36 @@ class Backend:
         for output, array in zip(copies.outputs, arrays, strict=True):
             pack_leaf(output, slabs, rows, array)
 
+    def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:
+        """(values - shift)·factor as float32. Those two are float64, shaped as the last axes."""
+        result: Array = (values.astype(np.float64) - shift) * factor
+        return np.asarray(result, np.float32, order="C")
+
+    def shift(self, images: Tensor, offsets: Tensor, rows: Tensor | None = None) -> Tensor:
+        """Each sample's images, moved by its offset and filled with their own edge.
+
+        Args:
+            images: [N, planes, height, width, values of a pixel].
+            offsets: [B, 2]. Pixel (y, x) comes from (y + offset[0], x + offset[1]).
+            rows: [B, M], the images of each sample; -1 gives zeros. By default N = B, and M = 1.
+
+        Returns:
+            [B, M·planes, height, width, values of a pixel].
+        """
+        _, planes, height, width, depth = images.shape
+        if rows is not None:
+            images = self.masked(self.take(images, self.maximum(rows, 0)), rows >= 0)
+            planes *= rows.shape[1]
+            images = images.reshape((len(rows), planes, height, width, depth))
+        ys, xs = (
+            self.minimum(self.maximum(self.arange(size) + offsets[:, axis, None], 0), size - 1)
+            for axis, size in enumerate((height, width))
+        )
+        samples, each = self.arange(len(offsets))[:, None, None, None], self.arange(planes)
+        return images[samples, each[:, None, None], ys[:, None, :, None], xs[:, None, None, :]]
+
     def digitize(self, bounds: Array, values: Array, out: Array) -> None:
-        """`search` for each column of a matrix of floats, in that column's row of `bounds`."""
+        """`search` for each column of floats, in its own row of `bounds`. None is NaN."""
         for column, own in enumerate(bounds):
             out[:, column] = own.searchsorted(values[:, column], side="right")
 

@@ -1,7 +1,7 @@
 """Stores whose content never changes. Each episode is a run of consecutive rows."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ class EpisodeIndex(NamedTuple):
     first_rows: Tensor
     lengths: Tensor
     transition_counts: Tensor
+    observation_counts: Tensor
     first_steps: Tensor
     ended: Tensor
     numbers: Tensor  # What the extra `episode_index` gives.
@@ -66,6 +67,23 @@ class FixedStore(Store):
             kept = self._returns = gamma, sums, backend.cumsum(index.lengths)
         return kept[1:]
 
+    def moved(
+        self, backend: Backend, move: Callable[[Tensor], Tensor], slabs: Container[int]
+    ) -> "FixedStore":
+        """With `move` of each of its arrays in that one's place; of the slabs, only of these."""
+        store = FixedStore.__new__(FixedStore)
+        store.backend, store.layout, store.num_transitions = (
+            backend,
+            self.layout,
+            self.num_transitions,
+        )
+        store.slabs = tuple(move(x) if n in slabs else None for n, x in enumerate(self.slabs))
+        store.index, store.last_rows = EpisodeIndex(*map(move, self.index)), move(self.last_rows)
+        store.transitions = self.transitions.moved(move)
+        kept = self._returns
+        store._returns = kept and (kept[0], move(kept[1]), move(kept[2]))
+        return store
+
 
 class _FixedPlaces(Places):
     def __init__(self, store: FixedStore, episodes: Tensor, rows: Tensor) -> None:
@@ -81,6 +99,10 @@ class _FixedPlaces(Places):
     @property
     def left(self) -> Tensor:
         return self._look_up(self._store.last_rows) - self.rows
+
+    @property
+    def observations_ahead(self) -> Tensor:
+        return self._look_up(self._store.index.observation_counts) - 1 - self.before
 
     @property
     def timestep(self) -> Tensor:
@@ -126,6 +148,7 @@ class EpisodeStore(FixedStore):
             first_rows=catalog.row_offsets[:-1] if first_rows is None else first_rows,
             lengths=catalog.lengths,
             transition_counts=catalog.transition_counts,
+            observation_counts=catalog.row_counts(per_observation=True),
             first_steps=catalog.first_steps,
             ended=catalog.endings != UNFINISHED,
             numbers=np.arange(len(catalog)) if numbers is None else numbers,
@@ -137,6 +160,14 @@ class EpisodeStore(FixedStore):
     @classmethod
     def empty(cls, layout: Layout) -> "EpisodeStore":
         return cls(layout, allocate(layout, 0), Catalog.of([]))
+
+    @classmethod
+    def copied_from(cls, store: Store, rows: Array, catalog: Catalog) -> "EpisodeStore":
+        """The episodes of `catalog`, whose rows in `store` are these."""
+        slabs = allocate(store.layout, len(rows))
+        for slab, own in zip(store.slabs, slabs, strict=True):
+            slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
+        return cls(store.layout, slabs, catalog)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the selected rows, and nothing that can be derived from them.
@@ -154,10 +185,7 @@ class EpisodeStore(FixedStore):
 
     def copy(self) -> "EpisodeStore":
         """With slabs of its own, so that those of the whole can be freed."""
-        rows, slabs = self._all_rows(), allocate(self.layout, self.num_rows)
-        for slab, own in zip(self.slabs, slabs, strict=True):
-            slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
-        return EpisodeStore(self.layout, slabs, self.catalog)
+        return self.copied_from(self, self._all_rows(), self.catalog)
 
     def compact_slabs(self) -> tuple[Array, ...]:
         """Slabs with just these episodes' rows, in order. They are a copy only if need be."""
@@ -173,6 +201,11 @@ class EpisodeStore(FixedStore):
     def rows_with(self, leaf: Leaf) -> Array:
         """The rows in which a leaf holds data, which leaves out most closing rows."""
         return ranges(self.index.first_rows, self.catalog.row_counts(leaf.per_observation))
+
+    def values_of(self, leaf: Leaf, at_once: int) -> Iterator[Array]:
+        """Copies of a leaf's `rows_with`, about so many values at a time."""
+        rows, size = self.rows_with(leaf), max(1, at_once // max(1, leaf.width))
+        return (self.leaf(leaf)[rows[start : start + size]] for start in range(0, len(rows), size))
 
     def episode(self, number: int) -> RawEpisode:
         entry, start = self.catalog.entry(number), int(self.index.first_rows[number])

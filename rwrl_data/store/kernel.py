@@ -11,7 +11,7 @@ from rwrl_data.store.backend import Backend, Runs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
 
-_INTERFACE = 1  # As in _kernel.c.
+_INTERFACE = 2  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -85,6 +85,17 @@ class KernelBackend(Backend):
             compiled.pack(slabs, (rows,), tuple(plain), copies.copies)
         for number in copies.uncopied:
             pack_leaf(copies.outputs[number], slabs, rows, arrays[number])
+
+    def affine(self, values: Array, shift: Array, factor: Array) -> Array:
+        if values.dtype != np.float32 or not values.flags.c_contiguous or not values.flags.aligned:
+            values = _plain(values, np.dtype(np.float64))
+        result: Array = compiled.affine(values, shift, factor)
+        return result
+
+    def shift(self, images: Array, offsets: Array, rows: Array | None = None) -> Array:
+        rows = np.arange(len(offsets), dtype=np.int64)[:, None] if rows is None else rows
+        shifted: Array = compiled.shift(_plain(images, images.dtype), offsets, rows)
+        return shifted
 
     def digitize(self, bounds: Array, values: Array, out: Array) -> None:
         compiled.digitize(bounds, _plain(values, bounds.dtype), out)

@@ -4,6 +4,8 @@ import abc
 import contextlib
 from typing import Any
 
+import numpy as np
+
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import Array
@@ -27,6 +29,11 @@ class Places(abc.ABC):
     @abc.abstractmethod
     def left(self) -> Tensor:
         """The number of the episode's transitions from this one on."""
+
+    @property
+    def observations_ahead(self) -> Tensor:
+        """`left`, less one where the final observation is unknown and its row is a stand-in."""
+        return self.left
 
     @property
     @abc.abstractmethod
@@ -78,6 +85,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def places(self, keys: Tensor) -> Places: ...
+
+    def holds(self, keys: Array) -> Array:
+        """Which of these keys, all of which it once had, are not evicted."""
+        return np.ones(keys.shape, bool)
 
     def following(self, rows: Tensor) -> Tensor:
         """The rows at which the transitions that start at `rows` end."""

@@ -6,6 +6,8 @@ import re
 import secrets
 from typing import Any
 
+import numpy as np
+
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
@@ -19,11 +21,20 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     """Returns `value` as an int of at least `minimum`."""
     if type(value) is int and value >= minimum:
         return value
+    if isinstance(value, float | np.floating) and float(value).is_integer():  # Such as 1e6.
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}.")
     return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    """Returns `value` as a bool. Any text would count as true, even "no"."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{name} must be True or False, not the text {value!r}.")
+    return bool(value)
 
 
 def optional_whole_number(name: str, value: object, minimum: int = 1) -> int | None:

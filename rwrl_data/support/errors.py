@@ -27,7 +27,12 @@ class DataError(ValueError):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points to the user's own line."""
     package, frame, level = os.path.dirname(os.path.dirname(__file__)), inspect.currentframe(), 1
-    while frame and frame.f_code.co_filename.startswith(package + os.sep):
+    # "<string>" is where a dataclass's own __init__ is.
+    while (
+        frame
+        and frame.f_back
+        and frame.f_code.co_filename.startswith((package + os.sep, "<string>"))
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

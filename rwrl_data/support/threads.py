@@ -86,7 +86,7 @@ class ReadAhead(Generic[Result]):
         if number not in self._pending:
             return None
         try:
-            result, error = self._pending.pop(number).get()
+            result, error = _awaited(self._pending.pop(number))
         except BaseException:
             self.close(_PATIENCE)
             raise
@@ -115,6 +115,13 @@ class ReadAhead(Generic[Result]):
             # It also runs at exit, once the threads that are no daemons have ended.
             self._stop_when_dropped = weakref.finalize(self, self._workers.stop, _PATIENCE)
         return self._workers
+
+
+def _awaited(outcome: _Outcome) -> tuple[Any, BaseException | None]:
+    """In short waits: a signal that comes just before a wait doesn't end it."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return outcome.get(timeout=0.1)
 
 
 def mapped(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:

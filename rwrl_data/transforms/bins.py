@@ -21,7 +21,7 @@ def uniform_edges(data: Array, num_bins: int) -> Array:
 
 
 def quantile_edges(data: Array, num_bins: int) -> Array:
-    """[columns, num_bins + 1]: each column's quantiles, interpolated as by `np.quantile`."""
+    """[columns, num_bins + 1]: each column's `np.quantile`s, unless ties would waste bins."""
     columns = np.empty(data.shape[::-1], data.dtype)
     for start in range(0, len(data), 8 * _ROWS_AT_ONCE):  # In pieces that fit the cache.
         rows = slice(start, start + 8 * _ROWS_AT_ONCE)
@@ -32,7 +32,35 @@ def quantile_edges(data: Array, num_bins: int) -> Array:
     ranks, remainders = np.divmod(np.arange(num_bins + 1) * (len(data) - 1), num_bins)
     below, above = (columns[:, at].astype(np.float64) for at in (ranks, ranks + (remainders > 0)))
     edges: Array = below + (above - below) * (remainders / num_bins)
+    for column, own in zip(columns, edges, strict=True):
+        limits = thresholds(own[None], column.dtype)[0]
+        used = np.count_nonzero(np.diff(column.searchsorted(limits), prepend=0, append=len(column)))
+        if used < num_bins:
+            ends = np.append(np.flatnonzero(column[1:] != column[:-1]) + 1, len(column))
+            if used < len(ends):
+                own[:] = _edges_around_ties(column[ends - 1].astype(np.float64), ends, num_bins)
     return edges
+
+
+def _edges_around_ties(values: Array, ends: Array, num_bins: int) -> Array:
+    """For a column whose quantiles would leave bins empty while distinct values share one.
+
+    `values` are its distinct values, and `ends` the number of its rows up to each.
+    """
+    if 2 * len(values) - 1 <= num_bins:  # A bin of no width for each, which decodes exactly.
+        edges = np.stack([values, np.nextafter(values, np.inf)], axis=1).ravel()[:-1]
+    else:
+        cuts, bins = [0], min(num_bins, len(values))
+        for left in range(bins, 1, -1):  # Each bin takes its share of the rows that are left.
+            before = ends[cuts[-1] - 1] if cuts[-1] else 0
+            fitting = ends.searchsorted(before + (ends[-1] - before) / left, side="right")
+            cuts.append(min(max(int(fitting), cuts[-1] + 1), len(values) - left + 1))
+        above = np.array(cuts[1:], np.int64)
+        middles = np.maximum(
+            values[above - 1] / 2 + values[above] / 2, np.nextafter(values[above - 1], np.inf)
+        )
+        edges = np.concatenate([values[:1], middles])
+    return np.pad(edges, (0, num_bins + 1 - len(edges)), constant_values=values[-1])
 
 
 STRATEGIES = {"uniform": uniform_edges, "quantile": quantile_edges}

@@ -13,6 +13,7 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Fetched
 from rwrl_data.store.store import Source
 from rwrl_data.support import nests
+from rwrl_data.support.arguments import flag
 from rwrl_data.support.arrays import TEXT, Array, as_array, cast
 from rwrl_data.support.nests import Path
 
@@ -41,7 +42,8 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
         >>> rd.to_torch(rd.transitions(episodes)[:2]).reward
         tensor([1., 2.])
     """
-    torch = _framework("torch", "to_torch")
+    share = flag("share", share)
+    torch = import_framework("torch", "to_torch")
     on_cpu = device is None or torch.device(device).type == "cpu"
 
     def convert(array: Array, name: str) -> Any:
@@ -85,7 +87,7 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
         >>> rd.to_jax(rd.transitions(episodes)[:2]).reward
         Array([1., 2.], dtype=float32)
     """
-    jax = _framework("jax", "to_jax")
+    jax = import_framework("jax", "to_jax")
 
     def convert(array: Array, name: str) -> Any:
         if array.dtype == TEXT:
@@ -120,7 +122,7 @@ def to_lists(data: Any) -> Any:
     return _converted(lambda array, name: array.tolist(), data)
 
 
-def _framework(module: str, function: str) -> ModuleType:
+def import_framework(module: str, function: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,32 +1,41 @@
-"""Observations shifted and scaled to a mean of 0 and a standard deviation of 1."""
+"""Observations and actions, shifted and scaled."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.core.samples import Window
-from rwrl_data.core.statistics import leaf_moments
-from rwrl_data.store.layout import Names, select
+from rwrl_data.formats.files import PathLike
+from rwrl_data.formats.opening import open_dataset
+from rwrl_data.store.backend import Backend
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Names, as_names, select
 from rwrl_data.support import nests
-from rwrl_data.support.arrays import TEXT, Array, as_array, read_only
+from rwrl_data.support.arrays import TEXT, Array, read_only
 from rwrl_data.support.documents import save_document, saved_document
-from rwrl_data.support.nests import Nest, Path, check_paths
+from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.nests import Nest, Path
+from rwrl_data.transforms.fitting import METHODS
+from rwrl_data.transforms.scaling import FIELDS, Scaling
+from rwrl_data.transforms.transform import Form, Transform
 
-_FORMAT, _VERSION = "rwrl_data.normalizer", 1
-_ROOT: Path = ("observation",)
-_BATCH_FIELDS = ("observation", "next_observation", "observations", "next_observations")
-# Dividing by less would blow up the first live value that differs from the data's.
-_LEAST_STD = 1e-8
+# The first format holds observations by the standard method. The second has any field and method,
+# and a name of its own, so that a release that knows only the first refuses it.
+_FORMAT, _GENERAL_FORMAT, _VERSION = "rwrl_data.normalizer", "rwrl_data.field_normalizer", 1
 
 
 class Normalizer:
-    """Maps observations to (x − mean) / std, as float32. Make it with `fit` or `load`.
+    """Maps observations, actions or both to (x − centre) / spread, as float32.
 
-    Call it on `Episodes`, a batch, a time step or an observation with any leading axes, nested or
-    flat. A dimension that is constant in the data is shifted and not scaled.
+    Make it with `fit` or `load`. Call it on `Episodes`, a batch, a time step, or one field's values
+    with any leading axes, nested or flat; or pass it to `view.map` or tf.data's `map`. It takes and
+    returns NumPy, JAX, PyTorch and TensorFlow arrays. A dimension without spread is only shifted.
+
+    Attributes:
+        method: that of `fit`.
 
     Example:
         >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
@@ -36,90 +45,128 @@ class Normalizer:
     """
 
     def __init__(
-        self, moments: Mapping[Path, tuple[Array, Array]], untouched: Iterable[Path]
+        self,
+        moments: Mapping[Path, tuple[Array, Array]],
+        untouched: Iterable[Path],
+        method: str = "standard",
     ) -> None:
-        self._moments, self._untouched = dict(sorted(moments.items())), sorted(untouched)
-        if not moments:
-            raise ValueError("The observation has no numbers to normalize.")
-        for path, (mean, std) in moments.items():
-            name = nests.path_name(path)
-            if not (np.isfinite(mean).all() and np.isfinite(std).all()):
-                raise ValueError(f"{name!r} has values that are not finite.")
-            if mean.shape != std.shape or (std < 0).any():
-                raise ValueError(f"{name!r} needs a standard deviation ≥ 0 for each mean.")
-        self._scaling = {
-            path: (mean, np.where(std < _LEAST_STD, 1.0, std))
-            for path, (mean, std) in self._moments.items()
+        self._figures = {
+            path: (np.asarray(centre), np.asarray(spread))
+            for path, (centre, spread) in sorted(moments.items())
         }
-        self._flat_scaling = [
-            np.concatenate([pair[i].ravel() for pair in self._scaling.values()]) for i in (0, 1)
-        ]
+        self._untouched, self.method = sorted(untouched), method
+        if not moments:
+            raise ValueError("The data has no numbers to normalize.")
+        for path, (centre, spread) in self._figures.items():
+            name = nests.path_name(path)
+            if not (np.isfinite(centre).all() and np.isfinite(spread).all()):
+                raise ValueError(f"{name!r} has values that are not finite.")
+            if centre.shape != spread.shape or (spread < 0).any():
+                raise ValueError(f"{name!r} needs a standard deviation ≥ 0 for each mean.")
+        self._forwards, self._backwards = (
+            Scaling(self._figures, self._untouched, is_inverse) for is_inverse in (False, True)
+        )
 
     @classmethod
-    def fit(cls, episodes: Episodes, *, keys: Names | None = None) -> "Normalizer":
-        """Measures the observations.
+    def fit(
+        cls,
+        episodes: Episodes | PathLike,
+        *,
+        keys: Names | None = None,
+        fields: Names = ("observation",),
+        method: str = "standard",
+    ) -> "Normalizer":
+        """Measures each dimension of some data.
 
         Args:
-            episodes: the data.
-            keys: the leaves to measure. The others, and text, will pass unchanged. By default all.
+            episodes: `Episodes`, or a dataset's path, which is read in bounded memory.
+            keys: the observation's leaves to measure. By default all. The others, and text, will
+                pass unchanged.
+            fields: "observation", "action" or both.
+            method: "standard" gives a mean of 0 and a standard deviation of 1. "minmax" maps the
+                least and the greatest value to −1 and 1, and "quantile" the 1st and the 99th
+                percentile. Nothing is clipped.
 
         Returns:
             The normalizer.
 
         Raises:
-            ValueError: a value is NaN or infinite.
+            ValueError: a name is unknown, there are no episodes, or a value is NaN or infinite.
 
         Example:
             >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
             >>> episodes = rd.Episodes.from_episodes([episode, episode])
-            >>> float(rd.Normalizer.fit(episodes).mean)
-            2.0
+            >>> normalizer = rd.Normalizer.fit(episodes, fields="action", method="minmax")
+            >>> normalizer(rd.transitions(episodes)[:2]).action.tolist()
+            [-1.0, 1.0]
         """
-        store = episode_store(episodes)
-        leaves = store.layout.under(*_ROOT)
-        chosen = [leaf for leaf in select(leaves, keys, flat=False) if leaf.dtype != TEXT]
-        moments = {leaf.path: leaf_moments(store, leaf) for leaf in chosen}
-        return cls(moments, [leaf.path for leaf in leaves if leaf.path not in moments])
+        if method not in METHODS:
+            raise unknown_name("method", method, METHODS)
+        for field in (names := as_names("fields", fields)):
+            if field not in FIELDS:
+                raise unknown_name("field", field, FIELDS)
+        if keys is not None and "observation" not in names:
+            raise ValueError(
+                "keys= picks leaves of the observation, which is not among the fields."
+            )
+        dataset = open_dataset(episodes) if isinstance(episodes, str | os.PathLike) else None
+        layout = (dataset or episode_store(episodes)).layout
+
+        def pieces() -> Iterator[EpisodeStore]:
+            for store in map(episode_store, dataset.pieces() if dataset else [episodes]):
+                if not len(store.catalog):
+                    raise ValueError("There are no episodes to take a mean of.")
+                yield store
+
+        chosen = [
+            leaf
+            for field in names
+            for leaf in select(layout.under(field), keys if field == "observation" else None, False)
+            if leaf.dtype != TEXT
+        ]
+        with np.errstate(invalid="ignore", over="ignore"):
+            figures = {leaf.path: x for leaf, x in METHODS[method](pieces, chosen).items()}
+        leaves = [leaf for field in names for leaf in layout.under(field)]
+        return cls(figures, [leaf.path for leaf in leaves if leaf.path not in figures], method)
 
     @property
     def mean(self) -> Nest:
-        """Float64, nested like the observation."""
-        return nests.unflatten((p[1:], read_only(x)) for p, (x, _) in self._moments.items())
+        """What maps to 0, as float64, nested like the observation; without that, the action."""
+        return self._nested(0)
 
     @property
     def std(self) -> Nest:
-        """Like `mean`."""
-        return nests.unflatten((p[1:], read_only(x)) for p, (_, x) in self._moments.items())
+        """How far from `mean` lies what maps to 1. For "standard", the standard deviation."""
+        return self._nested(1)
 
     def __repr__(self) -> str:
-        return f"Normalizer({', '.join(map(nests.path_name, self._moments))})"
+        return f"Normalizer({', '.join(map(nests.path_name, self._figures))})"
 
-    def __call__(self, data: Any) -> Any:
-        """A normalized copy of `Episodes`, a batch, a time step or an observation.
+    def __call__(self, data: Any, *, field: str | None = None) -> Any:
+        """A normalized copy of `data`. The arguments are those of `inverse`."""
+        return self._forwards.of(data, field)
 
-        Observations may be nested or flat, and have any leading axes.
+    def inverse(self, data: Any, *, field: str | None = None) -> Any:
+        """Normalized data in its own units again, such as a policy's action for the environment.
+
+        Args:
+            data: `Episodes`, a batch, a time step, or one field's values.
+            field: "observation" or "action", for such values if their shape doesn't tell.
+
+        Returns:
+            A copy of the same kind, with float32 for what was measured.
+
+        Raises:
+            ValueError: a leaf is missing, unexpected or of another shape.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> normalizer = rd.Normalizer.fit(episodes, fields="action", method="minmax")
+            >>> normalizer.inverse([-1, 0, 1]).tolist()
+            [0.0, 0.5, 1.0]
         """
-        if isinstance(data, Episodes):
-            return data.replace(observation=self._observation)
-        if isinstance(data, tuple) and hasattr(data, "observation"):
-            sample: Any = data
-            fields = self._fields(sample._asdict())
-            if isinstance(data, Window):
-                for path, leaf in nests.flatten(fields).items():
-                    if (*_ROOT, *path[1:]) not in self._untouched:
-                        leaf[~np.asarray(data.mask)] = 0  # Padding stays zero.
-            return sample._replace(**fields)
-        if isinstance(data, tuple) and data and all(hasattr(x, "observation") for x in data):
-            return nests.rebuilt(data, map(self, data))  # A pair.
-        if hasattr(data, "sample") or (
-            isinstance(data, list) and any(isinstance(x, tuple) for x in data[:1])
-        ):
-            raise TypeError(
-                f"Normalize a batch, not a {type(data).__name__}; or else the Episodes."
-            )
-        if isinstance(data, Mapping) and self._is_batch(data):
-            return {**data, **self._fields(data)}
-        return self._observation(data)
+        return self._backwards.of(data, field)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file, whole or not at all.
@@ -132,12 +179,23 @@ class Normalizer:
             >>> episodes = rd.Episodes.from_episodes([episode, episode])
             >>> rd.Normalizer.fit(episodes).save("normalizer.json")
         """
+        paths = (*self._figures, *self._untouched)
+        is_first = self.method == "standard" and all(p[0] == "observation" for p in paths)
+        start = 1 if is_first else 0  # The first format's paths begin within the observation.
         leaves = [
-            {"path": p[1:], "shape": m.shape, "mean": m.ravel().tolist(), "std": s.ravel().tolist()}
-            for p, (m, s) in self._moments.items()
+            {
+                "path": p[start:],
+                "shape": m.shape,
+                "mean": m.ravel().tolist(),
+                "std": s.ravel().tolist(),
+            }
+            for p, (m, s) in self._figures.items()
         ]
-        untouched = [p[1:] for p in self._untouched]
-        save_document(path, _FORMAT, _VERSION, leaves=leaves, untouched=untouched)
+        items = {"leaves": leaves, "untouched": [p[start:] for p in self._untouched]}
+        if is_first:
+            save_document(path, _FORMAT, _VERSION, **items)
+        else:
+            save_document(path, _GENERAL_FORMAT, _VERSION, method=self.method, **items)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
@@ -159,53 +217,46 @@ class Normalizer:
             >>> float(rd.Normalizer.load("normalizer.json").mean)
             2.0
         """
-        with saved_document(path, _FORMAT, _VERSION) as document:
-            leaves = [(_path(x["path"]), _stored_moments(x)) for x in document["leaves"]]
+        with saved_document(path, _FORMAT, _VERSION, _GENERAL_FORMAT) as document:
+            root, method = ("observation",), "standard"
+            if document["format"] == _GENERAL_FORMAT:
+                root, method = (), document["method"]  # type: ignore[assignment]
+            if method not in METHODS:
+                raise unknown_name("method", method, METHODS)
+            leaves = [(_path(root, x["path"]), _stored_figures(x)) for x in document["leaves"]]
             nests.unflatten(leaves)  # Refuses paths that clash.
-            return cls(dict(leaves), map(_path, document["untouched"]))
+            return cls(dict(leaves), [_path(root, x) for x in document["untouched"]], method)
 
-    def _is_batch(self, data: Mapping[str, Any]) -> bool:
-        # An observation may itself have a key "observation", as goal-conditioned ones do.
-        own = {path[1:2] for path in (*self._moments, *self._untouched)}
-        return any(name in data and (name,) not in own for name in _BATCH_FIELDS)
-
-    def _fields(self, batch: Mapping[str, Any]) -> dict[str, Nest]:
-        return {name: self._observation(batch[name]) for name in _BATCH_FIELDS if name in batch}
-
-    def _observation(self, observation: Nest) -> Nest:
-        leaves = nests.flatten(observation, _ROOT)
-        if not isinstance(observation, Mapping):
-            array, bare = as_array(observation, _ROOT[0]), self._scaling.get(_ROOT)
-            if bare is None or not _ends_with(array, bare[0].shape):
-                return _scaled(array, _ROOT, *self._flat_scaling)
-        measured = [path for path in leaves if path not in self._untouched]
-        check_paths(measured, self._scaling)
-        leaves |= {path: _scaled(leaves[path], path, *self._scaling[path]) for path in measured}
-        return nests.unflatten((path[1:], leaf) for path, leaf in leaves.items())
+    def _nested(self, which: int) -> Nest:
+        by_field = nests.unflatten((p, read_only(x[which])) for p, x in self._figures.items())
+        return by_field["observation" if "observation" in by_field else "action"]
 
 
-def _ends_with(array: Array, shape: tuple[int, ...]) -> bool:
-    return array.ndim >= len(shape) and array.shape[array.ndim - len(shape) :] == shape
+class Normalization(Transform):
+    """A normalizer in `view.map`. The view tells it which extras are goals, and how it pads."""
+
+    name = "map(normalizer)"
+
+    def __init__(self, normalizer: Normalizer) -> None:
+        self._normalizer = normalizer
+
+    def identity(self) -> dict[str, Any]:
+        figures = self._normalizer._figures
+        return {
+            "normalizer": fingerprint(list(figures), (x for pair in figures.values() for x in pair))
+        }
+
+    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+        return self._normalizer._forwards.of(batch, None, form)
 
 
-def _scaled(value: Any, path: Path, mean: Array, scale: Array) -> Array:
-    name = nests.path_name(path)
-    array = as_array(value, name)
-    if array.dtype == TEXT:
-        raise ValueError(f"{name!r} must hold numbers, not text.")
-    if not _ends_with(array, mean.shape):
-        raise ValueError(
-            f"{name!r} must have a shape that ends in {list(mean.shape)}, not {list(array.shape)}."
-        )
-    return np.asarray((array.astype(np.float64) - mean) / scale, np.float32, order="C")
-
-
-def _path(listed: Any) -> Path:
-    if not isinstance(listed, list) or not all(isinstance(key, str) for key in listed):
+def _path(root: Path, listed: Any) -> Path:
+    is_path = isinstance(listed, list) and all(isinstance(key, str) for key in listed)
+    if not is_path or (*root, *listed, None)[0] not in FIELDS:
         raise ValueError(f"{listed!r} is not a leaf's path")
-    return (*_ROOT, *listed)
+    return (*root, *listed)
 
 
-def _stored_moments(leaf: Any) -> tuple[Array, Array]:
+def _stored_figures(leaf: Any) -> tuple[Array, Array]:
     mean, std = (np.array(leaf[key], np.float64).reshape(leaf["shape"]) for key in ("mean", "std"))
     return mean, std

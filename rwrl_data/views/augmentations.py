@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rwrl_data.core.samples import Pair
 from rwrl_data.store.layout import Leaf, Names
-from rwrl_data.support import nests
-from rwrl_data.transforms.images import Patch, Scale
-from rwrl_data.views.view import Transformed, View, checked_view
+from rwrl_data.store.store import Store
+from rwrl_data.support.arrays import Array
+from rwrl_data.transforms.images import Patch, Scale, Shift
+from rwrl_data.views.keys import generator
+from rwrl_data.views.reader import SampleReader
+from rwrl_data.views.steps import StepView
+from rwrl_data.views.view import Derived, Transformed, View, checked_view, example_batch, layers_of
 
 
 def paired(view: View[Any]) -> View[Pair]:
@@ -31,14 +33,12 @@ def paired(view: View[Any]) -> View[Pair]:
         >>> first.reward.shape, second.reward.shape
         ((16,), (16,))
     """
-    inner = checked_view(view)
-    while isinstance(inner, Transformed):
-        if isinstance(inner.transform, Patch):
+    for layer in layers_of(checked_view(view)):
+        if isinstance(layer, Transformed) and isinstance(layer._transform, Patch):
             raise ValueError(
                 "Pair first, so that both get one patch: distracted(paired(view), ...)."
             )
-        inner = inner.inner
-    return Transformed(view, _DrawSecond(view), {"paired": True})
+    return Paired(view)
 
 
 def scaled(view: View[Any]) -> View[Any]:
@@ -60,7 +60,7 @@ def scaled(view: View[Any]) -> View[Any]:
         >>> float(rd.scaled(rd.transitions(frames))[0].observation["pixels"].max())
         1.0
     """
-    return Transformed(view, Scale(_leaves_of(view)), {"scaled": True})
+    return Transformed(view, Scale(_leaves_of(view)))
 
 
 def distracted(
@@ -75,7 +75,7 @@ def distracted(
     """The view with a square patch on its images.
 
     A row's patch is in one place on its observation, its next observation, all frames of a stack
-    or a window, and its pair.
+    or a window, its goals and its pair.
 
     Args:
         view: of transitions, windows or pairs.
@@ -102,21 +102,84 @@ def distracted(
         [0, 0, 255, 255]
     """
     patch = Patch(_leaves_of(view), size, value, position, keys, axes)
-    patched = Transformed(view, patch, {"distracted": patch.description})
-    patched.read(np.empty(0, np.int64))  # So that a patch that doesn't fit is refused now.
+    patched = Transformed(view, patch)
+    example_batch(patched)  # So that a patch that doesn't fit is refused now.
     return patched
 
 
-class _DrawSecond:
-    def __init__(self, view: View[Any]) -> None:
-        self._view = view
+def random_shift(
+    view: View[Any], pad: int = 4, *, keys: Names | None = None, axes: tuple[int, int] | None = None
+) -> View[Any]:
+    """The view with each image padded by its edge and cropped back at random, as in DrQ-v2.
 
-    def __call__(self, batch: Any, rng: np.random.Generator) -> Pair:
-        size = nests.num_rows(batch)
-        return Pair(batch, self._view.sample(size, rng=rng) if size else batch)
+    Each row draws an offset for its observation, its next observation and each goal. The frames of
+    a stack and the steps of a window share theirs.
+
+    Args:
+        view: of transitions, windows or pairs.
+        pad: an image moves by at most so many pixels, in each direction.
+        keys: the leaves to change. By default the uint8 images, or else those of three axes.
+        axes: those of height and width, from the end. By default (-3, -2), and for an image
+            of two axes (-2, -1), which channel-first images also need.
+
+    Returns:
+        A `View` of the same samples. The stored frames stay as they are.
+
+    Raises:
+        TypeError: `view` is of another kind, or is flat.
+        ValueError: there is no such image, or `axes` are not two neighbours among its axes.
+
+    Example:
+        >>> pixels = np.full((3, 8, 8, 3), 255, np.uint8)
+        >>> episode = rd.Episode({"pixels": pixels}, [0, 1], [0, 0], [1, 1])
+        >>> frames = rd.Episodes.from_episodes([episode])
+        >>> view = rd.random_shift(rd.transitions(frames, frame_stack=3), pad=2)
+        >>> view.sample(16, rng=0).observation["pixels"].shape
+        (16, 3, 8, 8, 3)
+    """
+    return _Shifted(view, Shift(_leaves_of(view), pad, keys, axes))
+
+
+class Paired(Derived):
+    def _on(self, inner: View[Any]) -> View[Any]:
+        return Paired(inner)
+
+    def _step(self) -> dict[str, Any]:
+        return {"paired": True}
+
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Pair:
+        rng = generator(rng)
+        first = self._inner._fetch(keys, rng)
+        return Pair(first, self._inner.sample(len(keys), rng=rng) if len(keys) else first)
+
+
+class _Shifted(Transformed):
+    """Straight on a store's steps, it shifts an image while it copies it, which spares a pass."""
+
+    _transform: Shift
+
+    def __init__(self, inner: View[Any], transform: Shift) -> None:
+        super().__init__(inner, transform)
+        self._reader: SampleReader | None = None
+        if isinstance(inner, StepView):
+            own, layout = inner._reader, inner._store.layout
+            self._with_own_slab = {
+                leaf: column.slab
+                for leaf in transform.images
+                if layout.widths[(column := layout.columns[leaf.path]).slab] == leaf.width
+            }
+            self._reader = SampleReader(layout, own.options, own.span, list(self._with_own_slab))
+
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
+        if store is not None or self._reader is None or not isinstance(self._inner, StepView):
+            return super()._fetch(keys, rng, store)
+        store = self._inner._store
+        stored = {leaf: store.slabs[slab] for leaf, slab in self._with_own_slab.items()}
+        batch = self._reader.read(store, store.places(keys))
+        return self._transform.apply(batch, generator(rng), self._form, store.backend, stored)
 
 
 def _leaves_of(view: View[Any]) -> Sequence[Leaf]:
-    if leaves := checked_view(view)._observed_leaves:
-        return leaves
+    if (form := checked_view(view)._form) and form.leaves:
+        return form.leaves
     raise TypeError(f"Expected transitions or windows with flat=False, not {view!r}.")

@@ -49,9 +49,13 @@ class KeySpace(abc.ABC):
         return indices
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
-        """The uniform sampler: keys drawn with replacement. None if there are no samples."""
+        """The uniform sampler: keys drawn with replacement. There are none if it is empty."""
         size = len(self)
         return self.at(kernel.host.draw(rng, size, count if size else 0))
+
+    def holds(self, keys: Array) -> Array:
+        """Which of these keys, which are its store's, name a sample now."""
+        return np.ones(keys.shape, bool)
 
 
 class AllTransitions(KeySpace):
@@ -73,6 +77,9 @@ class AllTransitions(KeySpace):
         keys: Array = self.store.keys(indices)
         return keys
 
+    def holds(self, keys: Array) -> Array:
+        return self.store.holds(keys)
+
 
 class Starts(AllTransitions):
     """The transitions that a rule admits."""
@@ -83,11 +90,11 @@ class Starts(AllTransitions):
         self._counted: tuple[int, Runs, Array] | None = None
 
     def __len__(self) -> int:
-        ends = self._runs()[0].ends
+        ends = self.runs()[0].ends
         return int(ends[-1]) if len(ends) else 0
 
     def at(self, indices: Array) -> Array:
-        samples, firsts = self._runs()
+        samples, firsts = self.runs()
         episodes, steps = self.rule.locate(self.store.backend, samples, indices)
         return super().at(firsts.take(episodes) + steps)
 
@@ -103,7 +110,12 @@ class Starts(AllTransitions):
                     return found[:count]
         return self.at(rng.integers(len(self), size=count)) if len(self) else found
 
-    def _runs(self) -> tuple[Runs, Array]:
+    def holds(self, keys: Array) -> Array:
+        held = super().holds(keys)
+        held[held] = self.rule.has_room(self.store.places(keys[held]))
+        return held
+
+    def runs(self) -> tuple[Runs, Array]:
         """Each episode's samples, and the number of its first transition."""
         with self.lock:
             if self._counted is None or self._counted[0] != self.version:
@@ -111,6 +123,37 @@ class Starts(AllTransitions):
                 samples = Runs.of(backend, self.rule.counts(backend, transitions))
                 self._counted = self.version, samples, transitions.cumsum() - transitions
             return self._counted[1:]
+
+
+class Chosen(KeySpace):
+    """Some keys of another space, in any order, for as long as that holds them."""
+
+    def __init__(self, whole: KeySpace, keys: Array) -> None:
+        self._whole, self.is_fixed, self.chosen = whole, whole.is_fixed, keys
+        self._held: tuple[int, Array] | None = None
+
+    def __len__(self) -> int:
+        return len(self._keys())
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+        return self._whole.lock
+
+    @property
+    def version(self) -> int:
+        return self._whole.version
+
+    def at(self, indices: Array) -> Array:
+        return self._keys().take(indices)
+
+    def holds(self, keys: Array) -> Array:
+        return self._whole.holds(keys)
+
+    def _keys(self) -> Array:
+        with self.lock:
+            if self._held is None or self._held[0] != self.version:
+                self._held = self.version, self.chosen[self.holds(self.chosen)]
+            return self._held[1]
 
 
 def starts_in(store: Store, rule: StartRule) -> KeySpace:

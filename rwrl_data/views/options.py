@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf, Names, as_names, select
-from rwrl_data.support.arguments import fraction, optional_whole_number, settle, whole_number
+from rwrl_data.support.arguments import flag, fraction, optional_whole_number, settle, whole_number
 from rwrl_data.support.errors import unknown_name
 
 COMPUTED_EXTRAS = ("is_first", "is_last", "timestep", "episode_index", "return_to_go")
@@ -21,17 +21,26 @@ class SampleOptions:
     keys: Names | None = None
     extras: Names = ()
     frame_stack: int | None = None
+    history: int | None = None
 
     def __post_init__(self) -> None:
         settle(
             self,
             n_step=whole_number("n_step", self.n_step),
             gamma=fraction("gamma", self.gamma),
-            flat=bool(self.flat),
+            flat=flag("flat", self.flat),
             keys=None if self.keys is None else as_names("keys", self.keys),
             extras=as_names("extras", self.extras),
             frame_stack=optional_whole_number("frame_stack", self.frame_stack),
+            history=optional_whole_number("history", self.history),
         )
+        if self.frame_stack and self.history:
+            raise ValueError("history stacks every leaf, and frame_stack only images. Pass one.")
+
+    @property
+    def stacked(self) -> int | None:
+        """How many steps a stack has."""
+        return self.history or self.frame_stack
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,40 +1,61 @@
-"""Plans: which rows a sample is made of. This is all that n-step, windows and frame stacks mean.
+"""Plans: which rows a sample is made of. This is all that n-step, windows, stacks and goals mean.
 
 A plan is integers and masks of fixed shape, made by a backend's few operations. So the same code
-runs on NumPy and inside a tf.data graph.
+runs on NumPy, JAX and PyTorch, and inside a tf.data graph.
 """
 
 import abc
 import dataclasses
 import enum
+import math
 from typing import Any, ClassVar
+
+import numpy as np
 
 from rwrl_data.core.samples import Step, Transition, Window
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.store import Places, Store
-from rwrl_data.support.arguments import settle, whole_number
+from rwrl_data.support.arguments import flag, fraction, settle, whole_number
 from rwrl_data.views.options import SampleOptions
+
+_FAR = 2.0**30  # More steps than any episode has, and still an int32.
 
 
 @dataclasses.dataclass(frozen=True)
 class StartRule:
-    """Samples start at every `stride`-th transition of an episode that has `needed` from there."""
+    """Samples are at every `stride`-th transition of an episode, where there is room for them.
+
+    Attributes:
+        needed: transitions from there on.
+        preceded: transitions before it.
+    """
 
     needed: int = 1
     stride: int = 1
+    preceded: int = 0
+
+    @property
+    def first(self) -> int:
+        """The step of an episode's first sample."""
+        return -(-self.preceded // self.stride) * self.stride
 
     def counts(self, backend: Backend, transitions: Tensor) -> Tensor:
         """The number of samples in episodes with so many transitions."""
-        return backend.maximum(transitions - self.needed + self.stride, 0) // self.stride
+        spare = transitions - (self.first + self.needed - self.stride)
+        return backend.maximum(spare, 0) // self.stride
 
     def locate(self, backend: Backend, samples: Runs, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's episode, and the step at which it starts. `samples` has the `counts`."""
+        """Each sample's episode and step. `samples` has the `counts`."""
         episodes, numbers = backend.locate(samples, indices)
-        return episodes, numbers if self.stride == 1 else numbers * self.stride
+        steps = numbers if self.stride == 1 else numbers * self.stride
+        return episodes, steps + self.first if self.first else steps
+
+    def has_room(self, places: Places) -> Tensor:
+        return (places.left >= self.needed) & (places.before >= self.preceded)
 
     def admits(self, places: Places) -> Tensor:
-        """Whether a sample starts at each of these transitions."""
-        return (places.left >= self.needed) & (places.before % self.stride == 0)
+        """Whether a sample is at each of these transitions."""
+        return self.has_room(places) & (places.before % self.stride == 0)
 
 
 class Role(enum.IntEnum):
@@ -103,9 +124,15 @@ class Plan:
 class Span(abc.ABC):
     """Which steps of its episode a sample covers."""
 
+    name: ClassVar[str]
     sample_class: ClassVar[Any]
     step_role: ClassVar[Role] = Role.NOW  # For what belongs to the step, not to its observation.
     length: int
+
+    @property
+    def reward_role(self) -> Role:
+        """For the reward and the discount."""
+        return self.step_role
 
     @property
     @abc.abstractmethod
@@ -119,12 +146,16 @@ class Span(abc.ABC):
     @abc.abstractmethod
     def plan(self, store: Store, places: Places, options: SampleOptions) -> Plan: ...
 
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree with."""
+        return {"view": self.name, **vars(self)}
+
 
 @dataclasses.dataclass(frozen=True)
 class TransitionSpan(Span):
     """One step, which leads m = min(n_step, transitions left in the episode) steps on."""
 
-    sample_class = Transition
+    name, sample_class = "transitions", Transition
     length = 1
     starts = StartRule()
     noun = "transitions"
@@ -139,18 +170,39 @@ class TransitionSpan(Span):
 class WindowSpan(Span):
     """See `rd.windows`."""
 
-    sample_class = Window
+    name, sample_class = "windows", Window
     length: int
     stride: int = 1
-    pad: bool = False
+    pad: bool | str = False
+    before: int = 0
 
     def __post_init__(self) -> None:
+        if isinstance(self.pad, str) and self.pad != "edge":
+            raise ValueError(
+                f"Unknown padding {self.pad!r}. Write pad=True for zeros, or pad='edge' to repeat "
+                "the nearest step. before=length - 1 puts the padding on the left."
+            )
         length, stride = whole_number("length", self.length), whole_number("stride", self.stride)
-        settle(self, length=length, stride=stride, pad=bool(self.pad))
+        before = whole_number("before", self.before, minimum=0)
+        if before >= length:
+            raise ValueError(
+                f"before must be below length, {length}, so that a window has its step."
+            )
+        pad = self.pad if isinstance(self.pad, str) else flag("pad", self.pad)
+        settle(self, length=length, stride=stride, pad=pad, before=before)
+
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "before": self.before or None}  # As states without it have.
+
+    @property
+    def reward_role(self) -> Role:
+        return Role.TAKEN if self.pad == "edge" else Role.NOW
 
     @property
     def starts(self) -> StartRule:
-        return StartRule(1 if self.pad else self.length, self.stride)
+        if self.pad:
+            return StartRule(stride=self.stride)
+        return StartRule(self.length - self.before, self.stride, self.before)
 
     @property
     def noun(self) -> str:
@@ -158,18 +210,21 @@ class WindowSpan(Span):
 
     def plan(self, store: Store, places: Places, options: SampleOptions | None = None) -> Plan:
         backend = store.backend
-        wanted = backend.arange(self.length)[None]
+        wanted = backend.arange(self.length)[None] - self.before
         if not self.pad:
             return Plan(store, places, wanted)
         offsets = backend.minimum(wanted, places.left[:, None] - 1)
-        return Plan(store, places, offsets, masks=dict.fromkeys(Role, offsets == wanted))
+        if self.before:
+            offsets = backend.maximum(offsets, -places.before[:, None])
+        blanked = [Role.TAKEN] if self.pad == "edge" else Role
+        return Plan(store, places, offsets, masks=dict.fromkeys(blanked, offsets == wanted))
 
 
 @dataclasses.dataclass(frozen=True)
 class SequenceSpan(Span):
     """See `rd.tf_sequences`. An episode's last observation counts as a step, with zeros."""
 
-    sample_class = Step
+    name, sample_class = "sequences", Step
     step_role = Role.TAKEN
     length: int
     stride: int = 1
@@ -192,3 +247,43 @@ class SequenceSpan(Span):
         return Plan(
             store, places, offsets, steps, dict.fromkeys((Role.TAKEN, Role.NEXT), steps > 0)
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class GoalRule:
+    """See `rd.goals`."""
+
+    current: float
+    future: float
+    random: float
+    gamma: float | None
+    name: str
+
+    def __post_init__(self) -> None:
+        shares = {x: fraction(x, getattr(self, x)) for x in ("current", "future", "random")}
+        if abs(sum(shares.values()) - 1) > 1e-6:
+            raise ValueError(
+                f"current, future and random must sum to 1, not {sum(shares.values()):g}. Give all "
+                "three, such as current=0, future=1, random=0."
+            )
+        if not isinstance(self.name, str):
+            raise TypeError(f"name must be text, not {self.name!r}.")
+        settle(self, **shares, gamma=None if self.gamma is None else fraction("gamma", self.gamma))
+
+    def plan(self, store: Store, keys: Tensor, rng: Any) -> tuple[Plan, Tensor]:
+        """The plan whose present observation is each goal, and the distances to those."""
+        backend, size, ahead = store.backend, len(keys), store.places(keys).observations_ahead
+        kind, spread = rng.random((2, size))
+        if self.gamma is None:
+            skipped = spread * ahead
+        elif 0 < self.gamma < 1:  # The inverse of the geometric distribution's function.
+            skipped = backend.minimum(backend.log(1 - spread) / math.log(self.gamma), _FAR)
+        else:
+            skipped = spread * 0 + self.gamma * _FAR
+        steps = backend.minimum(backend.cast(skipped, np.int64) + 1, ahead) * (kind < self.future)
+        if not self.random:
+            return Plan(store, store.places(keys), steps), steps
+        is_random = kind >= self.future + self.current
+        others = store.keys(backend.draw(rng, store.num_transitions, size))
+        plan = Plan(store, store.places(backend.where(is_random, others, keys)), steps)
+        return plan, backend.where(is_random, -1, steps)

@@ -1,10 +1,10 @@
 """From places in a store to samples: the plan, the gather, and the nest around the arrays."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from rwrl_data.store.backend import Tensor
+from rwrl_data.store.backend import Tensor, aligned
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.store.store import Places, Store
@@ -17,57 +17,136 @@ from rwrl_data.views.plans import Plan, Role, Span
 _EXTRAS_OF_OBSERVATIONS = ("is_first", "timestep", "episode_index")
 
 
-class SampleReader:
-    """Reads one kind of sample from any store of this layout, on that store's backend."""
+class _Reader:
+    """Gathers outputs for a plan, and nests them. It serves any store of this layout.
 
-    def __init__(self, layout: Layout, options: SampleOptions, span: Span) -> None:
-        self.layout, self.options, self.span = layout, options, span
-        self.fields = fields = Fields(layout, options)
+    While a reader is being made, a nest has each array's position in that list for a leaf.
+    """
+
+    _gather: Gather
+    _build: Callable[[Sequence[Tensor]], Any]
+
+    def __init__(self, layout: Layout, options: SampleOptions, deferred: Collection[Leaf]) -> None:
+        self.layout, self.options, self.fields = layout, options, Fields(layout, options)
+        self._deferred, self._stacked = deferred, options.stacked
         self._outputs: list[Output] = []
-        # The sample, with each array's position in the list that `read` makes in its place.
+        self._flat_stacks: list[int] = []
+        self._left_as_rows: list[tuple[int, Role]] = []
+
+    def _gathered(self, plan: Plan) -> list[Tensor]:
+        store, rows = plan.store, plan.rows(self._stacked)
+        masks = [plan.masks.get(Role(at)) for at in range(len(rows))] if plan.masks else None
+        arrays = store.backend.gather(self._gather, store.slabs, rows, masks)
+        for number in self._flat_stacks:
+            arrays[number] = store.backend.merge_last_axes(arrays[number])
+        for number, role in self._left_as_rows:
+            own, mask = rows[role], masks[role] if masks else None
+            arrays[number] = (
+                own if mask is None else store.backend.where(aligned(mask, own), own, -1)
+            )
+        return arrays
+
+    def _observation(self, role: Role, role_of_stacks: Role) -> Nest:
+        leaves, options = self.fields.observation, self.options
+        if options.flat:
+            if options.history:
+                self._flat_stacks.append(len(self._outputs))
+            at = role_of_stacks if options.history else role
+            return self._add(Output.flat(self.layout, leaves, at))
+
+        def position(leaf: Leaf) -> int:
+            is_stacked = options.history or (options.frame_stack and leaf.is_image)
+            at = role_of_stacks if is_stacked else role
+            if leaf not in self._deferred:
+                return self._add(Output.of_leaf(self.layout, leaf, at))
+            self._left_as_rows.append((len(self._outputs), at))
+            nothing = self.layout.columns[leaf.path]._replace(start=0, stop=0)
+            return self._add(Output(at, (nothing,), (0,), leaf.dtype))
+
+        return nests.unflatten((leaf.path[1:], position(leaf)) for leaf in leaves)
+
+    def _add(self, output: Output) -> int:
+        self._outputs.append(output)
+        return len(self._outputs) - 1
+
+    def _finish(self, positions: Nest) -> None:
+        self._gather = Gather(self._outputs, self.layout.dtypes)
+        self._build = nests.builder(positions)
+
+
+class ObservationReader(_Reader):
+    """Reads a plan's present observations, in the form that the options give them."""
+
+    def __init__(self, layout: Layout, options: SampleOptions) -> None:
+        super().__init__(layout, options, deferred=())
+        self._finish(self._observation(Role.NOW, Role.FRAMES))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ObservationReader, (self.layout, self.options)  # The builder is closures.
+
+    def read(self, plan: Plan) -> Nest:
+        return self._build(self._gathered(plan))
+
+
+class SampleReader(_Reader):
+    """Reads whole samples.
+
+    Args:
+        deferred: observation leaves that a transform copies itself. The sample has their rows in
+            their place, with -1 for padding.
+    """
+
+    def __init__(
+        self, layout: Layout, options: SampleOptions, span: Span, deferred: Collection[Leaf] = ()
+    ) -> None:
+        super().__init__(layout, options, deferred)
+        self.span, wanted = span, span.sample_class._fields
         sample = {
             "observation": self._observation(Role.NOW, Role.FRAMES),
-            "action": self._nest(fields.action, 1, Role.NOW),
+            "action": self._nest(self.fields.action, 1, span.step_role),
         }
-        wanted = span.sample_class._fields
         if "next_observation" in wanted:
             sample["next_observation"] = self._observation(Role.NEXT, Role.NEXT_FRAMES)
         extras = {
-            name: self._nest(extra.leaves, extra.depth, Role.NEXT if extra.at_next else Role.NOW)
-            for name, extra in fields.stored_extras.items()
+            name: self._nest(x.leaves, x.depth, Role.NEXT if x.at_next else span.step_role)
+            for name, x in self.fields.stored_extras.items()
         }
-        for number, path in enumerate((REWARD, DISCOUNT), len(self._outputs)):
-            is_folded = options.n_step > 1
-            sample[path[0]] = number if is_folded else self._nest(layout.under(*path), 1, Role.NOW)
+        # `read` appends what is folded and what is computed to what is gathered.
+        sample["reward"], sample["discount"] = len(self._outputs), len(self._outputs) + 1
+        if options.n_step == 1:
+            for path in (REWARD, DISCOUNT):
+                self._nest(layout.under(*path), 1, span.reward_role)
         marks = [name for name in ("mask", "start_of_episode") if name in wanted]
-        self._computed = [*fields.computed_extras, *marks]
+        self._computed = [*self.fields.computed_extras, *marks]
         for number, name in enumerate(self._computed, sample["discount"] + 1):
             (sample if name in marks else extras)[name] = number
-        self._gather = Gather(self._outputs, layout.dtypes)
-        self._build = nests.builder(span.sample_class(**sample, extras=extras or ()))
+        self._finish(span.sample_class(**sample, extras=extras or ()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SampleReader, (self.layout, self.options, self.span)  # The builder is closures.
+        return SampleReader, (self.layout, self.options, self.span, self._deferred)
 
     @property
     def sample_bytes(self) -> int:
         """About the size of one sample."""
-        frames = self.options.frame_stack or 1
+        stacked = self._stacked or 1
         sizes = (
-            math.prod(shape) * dtype.itemsize * (frames if at >= Role.FRAMES else 1)
+            math.prod(shape) * dtype.itemsize * (stacked if at >= Role.FRAMES else 1)
             for at, _, shape, dtype in self._outputs
         )
         return self.span.length * (sum(sizes) + 8 * (1 + len(self._computed)))
 
+    @property
+    def slabs(self) -> set[int]:
+        """Those that it reads."""
+        return {self.layout.columns[leaf.path].slab for leaf in self.fields.leaves}
+
     def read(self, store: Store, places: Places) -> Any:
-        backend, options = store.backend, self.options
+        options = self.options
         plan = self.span.plan(store, places, options)
-        rows = plan.rows(options.frame_stack)
-        masks = [plan.masks.get(Role(at)) for at in range(len(rows))] if plan.masks else None
-        arrays = backend.gather(self._gather, store.slabs, rows, masks)
+        arrays = self._gathered(plan)
         if options.n_step > 1:
             slab, successors = store.reward_slab, store.successors
-            arrays += backend.fold(slab, plan.now, plan.steps, options.gamma, successors)
+            arrays += store.backend.fold(slab, plan.now, plan.steps, options.gamma, successors)
         for name in self._computed:
             arrays.append(self._compute(plan, name))
         return self._build(arrays)
@@ -81,24 +160,9 @@ class SampleReader:
         mask = masks.get(Role.NOW if name in _EXTRAS_OF_OBSERVATIONS else self.span.step_role)
         return values if mask is None else plan.store.backend.masked(values, mask)
 
-    def _observation(self, role: Role, role_of_stacks: Role) -> Nest:
-        leaves = self.fields.observation
-        if self.options.flat:
-            return self._add(Output.flat(self.layout, leaves, role))
-        stacks_images = self.options.frame_stack is not None
-        return nests.unflatten(
-            (x.path[1:], self._leaf(x, role_of_stacks if stacks_images and x.is_image else role))
-            for x in leaves
-        )
-
     def _nest(self, leaves: Sequence[Leaf], depth: int, role: Role) -> Nest:
-        return nests.unflatten((leaf.path[depth:], self._leaf(leaf, role)) for leaf in leaves)
+        def position(leaf: Leaf) -> int:
+            is_observed = leaf.per_observation and role is not Role.NEXT
+            return self._add(Output.of_leaf(self.layout, leaf, Role.NOW if is_observed else role))
 
-    def _leaf(self, leaf: Leaf, role: Role) -> int:
-        if role is Role.NOW and not leaf.per_observation:
-            role = self.span.step_role
-        return self._add(Output.of_leaf(self.layout, leaf, role))
-
-    def _add(self, output: Output) -> int:
-        self._outputs.append(output)
-        return len(self._outputs) - 1
+        return nests.unflatten((leaf.path[depth:], position(leaf)) for leaf in leaves)

@@ -1,17 +1,17 @@
 """Views of a store's steps: transitions, and windows of them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from rwrl_data.core.samples import Transition, Window
-from rwrl_data.store.layout import Leaf, Names
-from rwrl_data.store.store import Source, store_of
+from rwrl_data.store.layout import Names
+from rwrl_data.store.store import Source, Store, store_of
 from rwrl_data.support.arrays import Array
-from rwrl_data.views.keys import Rng, starts_in
+from rwrl_data.transforms.transform import Form
+from rwrl_data.views.keys import starts_in
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import Span, StartRule, TransitionSpan, WindowSpan
 from rwrl_data.views.reader import SampleReader
-from rwrl_data.views.view import KeyedView, Sample, View
+from rwrl_data.views.view import KeyedView, Sample, View, layers_of, rebuilt_on
 
 
 def transitions(
@@ -23,6 +23,7 @@ def transitions(
     keys: Names | None = None,
     extras: Names = (),
     frame_stack: int | None = None,
+    history: int | None = None,
 ) -> View[Transition]:
     """A view with one `Transition` for each transition of `source`.
 
@@ -42,6 +43,8 @@ def transitions(
             `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
         frame_stack: gives each uint8 image a first axis of so many frames, the newest last. Before
             an episode's first frame that is held, that frame repeats.
+        history: gives each leaf of the observations an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
 
     Returns:
         A `View`, in time order.
@@ -58,7 +61,13 @@ def transitions(
         (3.0, 0.25)
     """
     options = SampleOptions(
-        n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+        n_step=n_step,
+        gamma=gamma,
+        flat=flat,
+        keys=keys,
+        extras=extras,
+        frame_stack=frame_stack,
+        history=history,
     )
     return StepView(source, options, TransitionSpan())
 
@@ -68,26 +77,32 @@ def windows(
     length: int,
     *,
     stride: int = 1,
-    pad: bool = False,
+    pad: bool | str = False,
+    before: int = 0,
     gamma: float = 0.99,
     flat: bool = False,
     keys: Names | None = None,
     extras: Names = (),
     frame_stack: int | None = None,
+    history: int | None = None,
 ) -> View[Window]:
     """A view of `Window`s: `length` consecutive transitions of one episode.
 
     Args:
         source: `Episodes`, or a `ReplayBuffer`, whose later steps the view then has too.
         length: the number of transitions in a window.
-        stride: a window starts at an episode's first transition and at every `stride`-th after it.
-        pad: keeps the windows that pass their episode's end, filled with zeros and masked.
+        stride: there is a window at every `stride`-th transition of an episode, from its first.
+        pad: False leaves out the windows that don't fit their episode. True fills them with zeros,
+            and "edge" with the nearest real step, whose reward and discount are then 0.
+        before: the window at step t covers the steps from t − `before` on.
         gamma: γ of the extra `return_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
         keys: the observation's leaves to keep; ':' separates levels. By default all.
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
             `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+        history: gives each leaf of the observations an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
 
     Returns:
         A `View`, in time order. Each field of a batch is [B, length, ...].
@@ -104,16 +119,16 @@ def windows(
         ([4.0, 8.0, 0.0], [True, True, False])
     """
     options = SampleOptions(
-        gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+        gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
-    return StepView(source, options, WindowSpan(length, stride, pad))
+    return StepView(source, options, WindowSpan(length, stride, pad, before))
 
 
 def without_last_steps(view: View[Transition]) -> View[Transition]:
     """A view less the last transition that is held of each episode.
 
     Args:
-        view: from `transitions`.
+        view: from `transitions`, or any view on that.
 
     Returns:
         A `View` in which all other transitions stay equally likely.
@@ -127,9 +142,14 @@ def without_last_steps(view: View[Transition]) -> View[Transition]:
         >>> rd.without_last_steps(rd.transitions(episodes))[:].reward.tolist()
         [1.0, 2.0, 4.0, 1.0, 2.0, 4.0]
     """
-    if not isinstance(view, StepView) or view.identity_of_span()["view"] != "transitions":
+    base, *layers = layers_of(view)
+    if not isinstance(base, StepView) or base._reader.span != TransitionSpan() or base._rule:
         raise TypeError(f"Expected a view from rd.transitions, not {view!r}.")
-    return StepView(view.source, view.reader.options, view.reader.span, StartRule(needed=2))
+    shorter: View[Any] = StepView(base.source, base._reader.options, TransitionSpan(), _NOT_LAST)
+    return rebuilt_on(shorter, layers)
+
+
+_NOT_LAST = StartRule(needed=2)
 
 
 class StepView(KeyedView[Sample]):
@@ -139,25 +159,18 @@ class StepView(KeyedView[Sample]):
         self, source: Source, options: SampleOptions, span: Span, rule: StartRule | None = None
     ) -> None:
         self.source, self._store, self._rule = source, store_of(source), rule
-        self.reader = SampleReader(self._store.layout, options, span)
+        self._reader = SampleReader(self._store.layout, options, span)
+        leaves = () if options.flat else self._reader.fields.observation
+        self._form = Form(leaves, options.n_step, options.gamma, getattr(span, "pad", False))
         super().__init__(starts_in(self._store, rule or span.starts))
 
     def __repr__(self) -> str:
-        return f"View({len(self):,} {self.reader.span.noun})"
+        return f"View({len(self):,} {self._reader.span.noun})"
 
     def identity(self) -> dict[str, Any]:
-        own = {"data": self.source.fingerprint, **self.reader.fields.identity()}
-        return {**self.identity_of_span(), **own}
+        kind = {"view": "without_last_steps"} if self._rule else self._reader.span.identity()
+        return {**kind, "data": self.source.fingerprint, **self._reader.fields.identity()}
 
-    def identity_of_span(self) -> dict[str, Any]:
-        span = self.reader.span
-        if isinstance(span, WindowSpan):
-            return {"view": "windows", **vars(span)}
-        return {"view": "without_last_steps" if self._rule else "transitions"}
-
-    def _fetch(self, keys: Array, rng: Rng) -> Any:
-        return self.reader.read(self._store, self._store.places(keys))
-
-    @property
-    def _observed_leaves(self) -> Sequence[Leaf]:
-        return () if self.reader.options.flat else self.reader.fields.observation
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
+        store = store or self._store
+        return self._reader.read(store, store.places(keys))

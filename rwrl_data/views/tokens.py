@@ -12,6 +12,7 @@ from rwrl_data.store import kernel
 from rwrl_data.store.fixed import EpisodeIndex, FixedStore
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column, Names
+from rwrl_data.store.store import Store
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, offsets, read_only
 from rwrl_data.support.atomic import atomic_file
@@ -19,7 +20,7 @@ from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.bins import thresholds
 from rwrl_data.transforms.discretizer import Discretizer
-from rwrl_data.views.keys import Rng, Starts
+from rwrl_data.views.keys import Starts
 from rwrl_data.views.plans import Role, StartRule, WindowSpan
 from rwrl_data.views.step_rows import StepRows
 from rwrl_data.views.view import KeyedView
@@ -150,7 +151,7 @@ class Tokens(KeyedView[TokenWindow]):
     def identity(self) -> dict[str, Any]:
         return {**self._settings, "data": self._fingerprint}
 
-    def _fetch(self, keys: Array, rng: Rng) -> TokenWindow:
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> TokenWindow:
         store, width = self._store, self._encoded.shape[1]
         plan = self._span.plan(store, store.places(keys))
         assert plan.masks

@@ -7,11 +7,15 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from rwrl_data.core.samples import Fetched
-from rwrl_data.store.layout import Leaf
+from rwrl_data.store import kernel
+from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
-from rwrl_data.support.arrays import Array, checked_indices
-from rwrl_data.views.keys import KeySpace, Rng, generator
+from rwrl_data.support.arrays import TEXT, Array, checked_indices
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.transforms.normalizer import Normalization, Normalizer
+from rwrl_data.transforms.transform import Form, Transform, UsersFunction
+from rwrl_data.views.keys import Chosen, KeySpace, Rng, generator
 
 Sample = TypeVar("Sample")
 
@@ -42,6 +46,9 @@ class View(abc.ABC, Generic[Sample]):
 
     `len(view)` counts the samples. `view[i]` gives one; integers, a slice or a mask give a batch,
     in new arrays. Any view goes into `rd.batches`, `rd.mix` and PyTorch's `DataLoader`.
+
+    For a view of your own, subclass this and write `__len__` and `read`. If it is random, put that
+    in `draw`, and have `read` call it. With `identity`, a state of other data is refused.
 
     Attributes:
         is_fixed: false if the samples may change between two reads, as those of a buffer do.
@@ -76,7 +83,6 @@ class View(abc.ABC, Generic[Sample]):
             [4.0]
         """
 
-    @abc.abstractmethod
     def identity(self) -> dict[str, Any]:
         """All that decides the samples, by which an iterator refuses another view's state.
 
@@ -89,6 +95,7 @@ class View(abc.ABC, Generic[Sample]):
             >>> rd.transitions(episodes, n_step=3).identity()["n_step"]
             3
         """
+        return {"view": type(self).__qualname__, "samples": len(self)}
 
     def draw(self, indices: Array, rng: Rng) -> Sample:
         """`read`, with the randomness of a view that has any taken from `rng`.
@@ -135,6 +142,90 @@ class View(abc.ABC, Generic[Sample]):
                 raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
             return self._fetch(keys, rng)
 
+    def map(self, function: Callable[[Any], Any]) -> "View[Any]":
+        """The view with a function applied to each batch.
+
+        Args:
+            function: from a batch to arrays, or to dicts and tuples of them. It must treat each row
+                by itself, since it gets any number at once. It may write to the batch.
+
+        Returns:
+            A `View` of the same length.
+
+        Raises:
+            TypeError, ValueError: on reading, if the result isn't arrays with as many rows.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> view = rd.transitions(episodes).map(lambda b: b._replace(reward=b.reward - 1))
+            >>> view[:2].reward.tolist()
+            [0.0, 1.0]
+        """
+        if isinstance(function, Normalizer):
+            return Transformed(self, Normalization(function))
+        return Transformed(self, UsersFunction(function, draws=False))
+
+    def random_map(self, function: Callable[[Any, np.random.Generator], Any]) -> "View[Any]":
+        """`map` for a function that draws. In a loader, the seed and the position fix its draws.
+
+        Args:
+            function: of a batch and a NumPy generator, from which it takes all its randomness.
+
+        Returns:
+            A `View` of the same length.
+
+        Raises:
+            TypeError, ValueError: on reading, if the result isn't arrays with as many rows.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> noisy = lambda batch, rng: batch.observation + rng.normal(size=len(batch.reward))
+            >>> rd.transitions(episodes).random_map(noisy).sample(3, rng=0).shape
+            (3,)
+        """
+        return Transformed(self, UsersFunction(function, draws=True))
+
+    def subset(self, indices: Any) -> "View[Sample]":
+        """Some of the samples, without a copy. On a buffer, those that are evicted drop out.
+
+        Args:
+            indices: integers, in any order and with repeats; a slice; or a mask.
+
+        Returns:
+            A `View`.
+
+        Raises:
+            IndexError: an index is outside the view, or the mask has another length.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> view = rd.transitions(episodes)
+            >>> view.subset(view[:].reward > 2)[:].reward.tolist()
+            [4.0, 8.0, 4.0, 8.0]
+        """
+        space = self._space
+        if isinstance(space, _Indices) and not space.is_fixed:
+            raise TypeError(f"The indices of {self!r} shift as it changes. Take a subset first.")
+        with space.lock:
+            picked = checked_indices(indices, len(self), "samples").reshape(-1)
+            return Subset(self, space.at(picked.copy()))
+
+    @property
+    def spec(self) -> Any:
+        """One sample, with a `dm_env.specs.Array` for each leaf."""
+        from dm_env import specs
+
+        def spec_of(rows: Array) -> Any:
+            shape = rows.shape[1:]
+            return (
+                specs.StringArray(shape) if rows.dtype == TEXT else specs.Array(shape, rows.dtype)
+            )
+
+        return nests.map_leaves(spec_of, example_batch(self))
+
     @property
     def version(self) -> int:
         """A number that differs whenever the samples do."""
@@ -168,13 +259,11 @@ class View(abc.ABC, Generic[Sample]):
 
     _space: KeySpace = cast(KeySpace, _SpaceOfIndices())
 
-    def _fetch(self, keys: Array, rng: Rng) -> Sample:
-        return self.draw(keys, rng)
+    _form: Form | None = None
 
-    @property
-    def _observed_leaves(self) -> Sequence[Leaf]:
-        """The observation's leaves as they are stored, if the samples have them as such."""
-        return ()
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample:
+        """The samples of these keys. `store` stands in for the view's own, on a device."""
+        return self.draw(keys, rng)
 
 
 class KeyedView(View[Sample]):
@@ -184,7 +273,7 @@ class KeyedView(View[Sample]):
         self._space, self.is_fixed = space, space.is_fixed
 
     @abc.abstractmethod
-    def _fetch(self, keys: Array, rng: Rng) -> Sample: ...
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample: ...
 
     @property
     def version(self) -> int:
@@ -202,29 +291,79 @@ class KeyedView(View[Sample]):
             return self._fetch(space.at(np.ascontiguousarray(indices, np.int64)), rng)
 
 
-class Transformed(KeyedView[Any]):
-    """Another view's samples, after `transform(batch, rng)`. `step` names that for saved states."""
+class Derived(KeyedView[Any]):
+    """A view on another. By default it has the same samples."""
 
-    def __init__(
-        self,
-        inner: View[Any],
-        transform: Callable[[Any, np.random.Generator], Any],
-        step: dict[str, Any],
-    ) -> None:
-        super().__init__(inner._space)
-        self.inner, self.transform, self._step = inner, transform, step
+    def __init__(self, inner: View[Any], space: KeySpace | None = None) -> None:
+        super().__init__(inner._space if space is None else space)
+        self._inner, self._form = inner, inner._form
+
+    @abc.abstractmethod
+    def _on(self, inner: View[Any]) -> View[Any]:
+        """The same on another view of the same store."""
+
+    @abc.abstractmethod
+    def _step(self) -> dict[str, Any]:
+        """What it adds to the identity."""
+
+    def __repr__(self) -> str:
+        return f"View({len(self):,} samples)"
 
     def identity(self) -> dict[str, Any]:
-        inner = self.inner.identity()
-        return {**inner, "augmentations": [*inner.get("augmentations", []), self._step]}
+        inner = self._inner.identity()
+        return {**inner, "augmentations": [*inner.get("augmentations", []), self._step()]}
 
-    def _fetch(self, keys: Array, rng: Rng) -> Any:
-        rng = generator(rng)
-        return self.transform(self.inner._fetch(keys, rng), rng)
 
-    @property
-    def _observed_leaves(self) -> Sequence[Leaf]:
-        return self.inner._observed_leaves
+class Transformed(Derived):
+    def __init__(self, inner: View[Any], transform: Transform) -> None:
+        super().__init__(inner)
+        self._transform = transform
+
+    def _on(self, inner: View[Any]) -> View[Any]:
+        return type(self)(inner, self._transform)
+
+    def _step(self) -> dict[str, Any]:
+        return self._transform.identity()
+
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
+        rng, backend = (generator(rng), kernel.host) if store is None else (rng, store.backend)
+        return self._transform.apply(self._inner._fetch(keys, rng, store), rng, self._form, backend)
+
+
+class Subset(Derived):
+    _space: Chosen
+
+    def __init__(self, inner: View[Any], keys: Array) -> None:
+        super().__init__(inner, Chosen(inner._space, keys))
+
+    def _on(self, inner: View[Any]) -> View[Any]:
+        return Subset(inner, self._space.chosen)
+
+    def _step(self) -> dict[str, Any]:
+        # A buffer's keys change when it is saved and loaded, so there only their number counts.
+        chosen = self._space.chosen
+        return {"subset": fingerprint("keys", [chosen]) if self.is_fixed else len(self)}
+
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
+        return self._inner._fetch(keys, rng, store)
+
+
+def layers_of(view: View[Any]) -> list[View[Any]]:
+    """From the view that reads the data to `view` itself."""
+    return [*layers_of(view._inner), view] if isinstance(view, Derived) else [view]
+
+
+def rebuilt_on(base: View[Any], layers: Sequence[View[Any]]) -> View[Any]:
+    """These derived layers, on another base."""
+    for layer in layers:
+        base = cast(Derived, layer)._on(base)
+    return base
+
+
+def example_batch(view: View[Sample]) -> Sample:
+    """One row, if there is any: a user's function may not expect a batch of none."""
+    with view._space.lock:
+        return view.draw(np.arange(min(len(view), 1), dtype=np.int64), 0)
 
 
 def checked_view(view: object) -> View[Any]:

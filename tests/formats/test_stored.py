@@ -82,6 +82,13 @@ def test_normalizer():
     assert_same(normalizer.std, {"x": np.array([1.0, 10.0])})
 
 
+def test_normalizer_of_both_fields():
+    normalizer = rd.Normalizer.load(STORED / "field_normalizer.json")
+    batch = normalizer(rd.Transition({"x": [1.0, 30.0]}, 4.0, 0, 1, {"x": [3.0, 10.0]}))
+    assert (batch.observation["x"].tolist(), batch.action) == ([-1, 1], 0.5)
+    assert normalizer.method == "minmax"
+
+
 def test_discretizer():
     discretizer = rd.Discretizer.load(STORED / "discretizer.json")
     assert discretizer.edges.tolist() == [[0, 1, 2, 3, 4], [-8, -4, 0, 4, 8]]

@@ -39,6 +39,11 @@ def reshaping_branch(sample):
     return tf.cond(v(sample)[0] > 1, lambda: tf.squeeze(sample.data[2]), lambda: v(sample)[1])
 
 
+def in_place(sample):
+    sample.data[0]["v"] *= 2
+    return sample
+
+
 def with_and(sample):
     return v(sample)[0] > 0 and not v(sample)[1] > 0
 
@@ -65,6 +70,7 @@ VECTORISED = {
     "stacked": lambda s: tf.transpose(tf.stack([*tf.split(v(s), 3), s.data[1]])),
     "nested": lambda s: inner(v(s)),
     "branching": branching,
+    "in place": in_place,
 }
 SCALE = tf.Variable(2.0)
 TENSORFLOWS_WAY = {
@@ -73,6 +79,10 @@ TENSORFLOWS_WAY = {
     "may fail": lambda s: tf.gather(v(s), tf.argmax(v(s))),
     "asserting": lambda s: tf.debugging.check_numerics(v(s), "v"),
     "a list as one tensor": lambda s: (v(s), [v(s)[0], v(s)[1]]),
+    "a negative axis": lambda s: tf.roll(v(s), 1, -1) + tf.transpose(v(s)[None], [-1, 0])[:, 0],
+    "a slice by data": lambda s: tf.slice(v(s), [tf.argmax(v(s))], np.int64([1])),
+    "an index by data": lambda s: v(s)[tf.argmax(v(s))],
+    "a cast that wraps": lambda s: tf.cast(v(s) * 200, tf.uint8),
     "text": lambda s: tf.strings.as_string(v(s)),
     "a reshaping branch": reshaping_branch,
 }
@@ -129,6 +139,8 @@ def test_a_function_that_fails_never_sees_what_was_filtered_out(samples):
 def test_errors_are_tensorflows_own(samples):
     with pytest.raises(KeyError, match="nothing"):
         samples.map(lambda s: s.data[0]["nothing"])
+    with pytest.raises(TypeError, match="num_paralel_calls"):
+        samples.map(v, num_paralel_calls=2)
     with pytest.raises(ValueError, match="scalar"):
         samples.filter(lambda s: v(s) > 0)
 

@@ -85,7 +85,7 @@ def test_one_warning_says_where_memory_cuts_the_shuffle_buffer(tmp_path):
         for options in ({}, {"memory": advised}, {"memory": "1MB", "shuffle_buffer_size": 200}):
             ways[2](**options)
         ways[2](memory="1MB", shuffle=False)
-    with pytest.warns(UserWarning, match="less than one episode"):
+    with pytest.warns(UserWarning, match="too small for one episode"):
         assert len(from_tf(ways[2](memory=1000)).reward) == 20_000
     with pytest.raises(ValueError, match="like '1GB'"):
         ways[2](memory="plenty")

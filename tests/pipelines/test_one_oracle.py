@@ -26,12 +26,9 @@ def case(seed, tmp_path):
 
 def in_time_order(batches):
     found, decode = join(batches), np.frompyfunc(bytes.decode, 1, 1)
-    keys = [found.extras[name].reshape(len(found.reward), -1)[:, 0] for name in ORDERED_BY]
+    keys = [found.extras[name].reshape(len(found.reward), -1)[:, 0] for name in oracle.ORDERED_BY]
     order = np.lexsort(keys)
     return tree.map_structure(lambda x: (decode(x) if x.dtype == object else x)[order], found)
-
-
-ORDERED_BY = ("timestep", "episode_index")
 
 
 @pytest.mark.parametrize("seed", range(100, 112))
@@ -51,3 +48,21 @@ def test_sequences(seed, tmp_path):
     dataset = rd.tf_sequences(source, 7, epochs=1, shuffle_buffer_size=1, **options)
     found = in_time_order(dataset.as_numpy_iterator())
     assert_same(found, stack(oracle.sequences(listed, **options)), 1e-6)
+
+
+@pytest.mark.parametrize("seed", [1, 3, 5, 7, 9, 11])
+def test_history(seed, tmp_path):
+    listed, make, expected = oracle.composed_case(seed)
+    rd.save(listed, tmp_path)
+    dataset = rd.tf_dataset(tmp_path, 7, epochs=1, **make.keywords)
+    assert_same(in_time_order(x.data for x in dataset.as_numpy_iterator()), expected, 1e-6)
+
+
+@pytest.mark.parametrize("form", [{}, {"flat": True, "history": 2}])
+def test_a_normalizer_is_a_map_of_the_graph(form):
+    episodes = rd.Episodes.from_episodes(oracle.pixel_episodes(2))
+    normalizer = rd.Normalizer.fit(episodes, fields=["observation", "action"])
+    options = {"extras": [*oracle.ORDERED_BY, "next_action"], **form}
+    dataset = rd.tf_dataset(episodes, 4, epochs=1, **options).map(normalizer)
+    found = in_time_order(x.data for x in dataset.as_numpy_iterator())
+    assert_same(found, rd.transitions(normalizer(episodes), **options)[:], 1e-5)

@@ -1,6 +1,7 @@
 import copy
 import itertools
 import tempfile
+import threading
 import tracemalloc
 
 import numpy as np
@@ -321,3 +322,22 @@ def test_look_alike_environments_are_never_joined(tmp_path):
     rd.ReplayBuffer(rd.Episodes.from_episodes(pieces), 9).save(tmp_path)
     loaded = rd.ReplayBuffer.load(tmp_path)
     assert list(rd.transitions(loaded, n_step=2, gamma=1)[:].reward) == [2, 1, 200, 200, 200, 100]
+
+
+def test_samples_and_copies_are_true_while_another_thread_adds():
+    buffer, done = filled(50, range(3)), threading.Event()
+
+    def add():
+        for value in itertools.takewhile(lambda _: not done.is_set(), itertools.count()):
+            buffer.add(step(value % 1000), last=value % 2)
+
+    thread = threading.Thread(target=add)
+    thread.start()
+    try:
+        for _ in range(100):
+            for batch in (buffer.sample(2000), rd.transitions(copy.deepcopy(buffer))[:]):
+                assert_same(batch.next_observation["x"], batch.observation["x"] + 1)
+                assert_same(batch.reward, batch.observation["x"][:, 0] + np.float32(0.25))
+    finally:
+        done.set()
+        thread.join()

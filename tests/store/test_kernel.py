@@ -144,3 +144,26 @@ def test_draws_are_those_of_the_generators_floats(backend):
     ours, theirs = np.random.default_rng(1), np.random.default_rng(1)
     assert backend.draw(ours, 1000, 50).tolist() == [int(x * 1000) for x in theirs.random(50)]
     assert ours.random() == theirs.random()
+
+
+@each_backend
+@given(seed=SEEDS)
+def test_shift_takes_the_nearest_pixel(backend, seed):
+    rng = np.random.default_rng(seed)
+    images = random_values(rng, rng.choice(DTYPES), (4, 2, *rng.integers(1, 6, size=3)))
+    rows, offsets = rng.integers(-1, 4, size=(3, 2)), rng.integers(-6, 7, size=(3, 2))
+    expected = np.zeros((3, 2, *images.shape[1:]), images.dtype)
+    for b, m, plane, y, x in np.ndindex(expected.shape[:-1]):
+        y0, x0 = np.clip(offsets[b] + (y, x), 0, np.array(images.shape[2:4]) - 1)
+        expected[b, m, plane, y, x] = images[rows[b, m], plane, y0, x0] if rows[b, m] >= 0 else 0
+    assert_same(backend.shift(images, offsets, rows), expected.reshape(3, 4, *images.shape[2:]))
+
+
+@each_backend
+@pytest.mark.parametrize("shape", [(), (3,), (2, 200)])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_affine_is_computed_in_double_precision(backend, shape, dtype):
+    rng = np.random.default_rng(0)
+    values, shift, factor = random_values(rng, dtype, (3001, *shape)), *rng.normal(size=(2, *shape))
+    found = backend.affine(values, np.array(shift), np.array(factor))
+    assert_same(found, ((values.astype(float) - shift) * factor).astype(np.float32))

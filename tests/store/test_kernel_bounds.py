@@ -19,6 +19,8 @@ def sound_calls():
         "discounted_sums": [pairs, rows, np.array([1, 2, 3]), 0.5, 6],
         "locate": [np.array([2, 6]), np.array([0, 1]), 0, rows],
         "digitize": [np.ones((4, 3), "f4"), slab, np.ones((9, 4), "u1")],
+        "affine": [slab, np.ones(4), np.ones(4)],
+        "shift": [np.ones((9, 2, 3, 4, 3), "u1"), np.ones((3, 2), np.int64), rows[:, None].copy()],
         "draw": [np.random.PCG64(0), 5, 3],
     }
 
@@ -95,3 +97,11 @@ def test_another_thread_may_spoil_the_rows_during_a_gather():
         done.set()
         thread.join()
     assert sound
+
+
+def test_a_bit_generator_that_cannot_draw_is_refused():
+    class Hollow(np.random.BitGenerator):
+        pass
+
+    with pytest.raises(ValueError, match="that draws"):
+        compiled.draw(Hollow(0), 5, 1)

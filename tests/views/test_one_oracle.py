@@ -9,21 +9,12 @@ from hypothesis import strategies as st
 import rwrl_data as rd
 from rwrl_data.store import kernel
 from tests import oracle
+from tests.oracle import in_a_wrapped_buffer
 from tests.support import assert_same, backends, extras_of, random_episodes, stack
 
 
 def in_a_slice(listed):
     return rd.Episodes.from_episodes([listed[-1], *listed, listed[0]])[1:-1]
-
-
-def in_a_wrapped_buffer(listed):
-    episodes = rd.Episodes.from_episodes(listed)
-    buffer = rd.ReplayBuffer(episodes, episodes.num_transitions)
-    for _ in range(2):
-        buffer.extend(episodes[:1])
-    for episode in range(len(episodes)):
-        buffer.extend(episodes[episode : episode + 1])
-    return buffer
 
 
 @pytest.mark.parametrize("backend", backends())

@@ -18,7 +18,7 @@ from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.progress import progress
 
 SHARD_BYTES = 16 * 2**20
@@ -94,6 +94,8 @@ def write_dataset(
     compress: bool = False,
 ) -> None:
     """Holds one episode at a time. Without `episodes_per_shard`, shards are cut by size."""
+    overwrite = flag("overwrite", overwrite)
+    compress = flag("compress", compress)
     codec = RecordCodec.for_writing(layout)
     entries: list[Entry] = []
     counts: list[int] = []

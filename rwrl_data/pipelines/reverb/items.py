@@ -34,7 +34,7 @@ def table_signature(
         source: a path or `Episodes`.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
-        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+        options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
 
     Returns:
         A `Transition` of `tf.TensorSpec`s.
@@ -75,7 +75,7 @@ def fill_table(
         timeout: how many seconds the server may accept nothing.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
-        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+        options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
 
     Returns:
         The number of items.

@@ -60,7 +60,7 @@ def serve(
         seed: for the order of the batches.
         shuffle_buffer_size: for their mixing, as in `tf_dataset`.
         split, allow_missing: as in `load`.
-        options: `n_step`, `gamma`, `flat`, `keys`, `extras` and `frame_stack`, as in `transitions`.
+        options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
 
     Returns:
         The running `Server`.

@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from rwrl_data.store.backend import Backend, State, Tensor, aligned
+from rwrl_data.store.backend import Backend, State, Tensor
 from rwrl_data.store.layout import Column
+from rwrl_data.transforms.tensors import TensorFlowArithmetic
 
 
-class TensorFlowBackend(Backend):
-    one = 1
+class TensorFlowBackend(TensorFlowArithmetic):
     take = staticmethod(tf.gather)
     minimum = staticmethod(tf.minimum)
     maximum = staticmethod(tf.maximum)
@@ -31,10 +30,7 @@ class TensorFlowBackend(Backend):
 
     def common_value(self, counts: Tensor) -> int:
         known = tf.get_static_value(counts)
-        return 0 if known is None else super().common_value(known)
-
-    def cast(self, values: Tensor, dtype: Any) -> Tensor:
-        return values if values.dtype == tf.string else tf.cast(values, dtype)
+        return 0 if known is None else Backend().common_value(known)
 
     def cut(self, values: Tensor, columns: Sequence[Column]) -> list[Tensor]:
         # One op for all parts. An empty one may share its start with a neighbour.
@@ -52,8 +48,9 @@ class TensorFlowBackend(Backend):
             return values if shape else tf.squeeze(values, -1)
         return tf.reshape(values, [tf.shape(values)[0], *values.shape[1:-1], *shape])
 
-    def masked(self, values: Tensor, mask: Tensor) -> Tensor:
-        return tf.where(aligned(mask, values), values, tf.zeros([], values.dtype))
+    def merge_last_axes(self, values: Tensor) -> Tensor:
+        *leading, steps, width = values.shape[1:]
+        return tf.reshape(values, [tf.shape(values)[0], *leading, steps * width])
 
     def loop(self, count: Tensor, step: Callable[[Tensor, State], State], state: State) -> State:
         final: State = tf.while_loop(

@@ -93,7 +93,7 @@ def _block_in_memory(
     store: EpisodeStore, numbers: Array, reader: SampleReader, budget: Budget
 ) -> Block:
     """The store's own memory as tensors. Only what TensorFlow can't share is copied."""
-    needed = {store.layout.columns[leaf.path].slab for leaf in reader.fields.leaves}
+    needed = reader.slabs
     slabs = [store.slabs[number] for number in needed]
     copied = sum(x[:1].nbytes for x in slabs if not _is_shareable(x)) * store.num_rows
     if any(x.dtype != TEXT and x.ctypes.data % ALIGNMENT for x in slabs):  # As after unpickling.
@@ -116,6 +116,7 @@ def _is_shareable(slab: Array) -> bool:
 def _tensor(slab: Array) -> Tensor:
     if slab.dtype == TEXT:
         return tf.constant(text_bytes(slab), tf.string, shape=slab.shape)
-    if _is_shareable(slab):
+    # An older NumPy frees a shared array without the GIL. The TensorFlow of its day shares anyway.
+    if _is_shareable(slab) and np.lib.NumpyVersion(np.__version__) >= "1.25.0":
         return tf.experimental.dlpack.from_dlpack(slab.__dlpack__())
     return tf.constant(slab)

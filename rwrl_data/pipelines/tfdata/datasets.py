@@ -25,6 +25,7 @@ def tf_dataset(
     keys: Names | None = None,
     extras: Names = (),
     frame_stack: int | None = None,
+    history: int | None = None,
     seed: int | None = 0,
     shuffle: bool = True,
     epochs: int | None = None,
@@ -36,8 +37,8 @@ def tf_dataset(
     """Batches of `ReplaySample(info, Transition)`, made by TensorFlow ops alone.
 
     Args:
-        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, whose
-            memory the graph shares, and which are shuffled whole.
+        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, which
+            are shuffled whole.
         batch_size: samples in each of this reader's batches.
         shuffle_buffer_size: shards are mixed at least as well as by `Dataset.shuffle` of this size.
         memory: the most that the graph holds, in bytes or as text such as '512MiB'. A warning says
@@ -49,6 +50,8 @@ def tf_dataset(
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
             `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+        history: gives each leaf of the observations an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
@@ -75,7 +78,13 @@ def tf_dataset(
     """
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
     options = SampleOptions(
-        n_step=n_step, gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+        n_step=n_step,
+        gamma=gamma,
+        flat=flat,
+        keys=keys,
+        extras=extras,
+        frame_stack=frame_stack,
+        history=history,
     )
     budget = Budget(memory, shuffle_buffer_size)
     opened = open_source(source, split=split, allow_missing=allow_missing)
@@ -96,6 +105,7 @@ def tf_sequences(
     keys: Names | None = None,
     extras: Names = (),
     frame_stack: int | None = None,
+    history: int | None = None,
     seed: int | None = 0,
     shuffle: bool = True,
     epochs: int | None = None,
@@ -109,13 +119,13 @@ def tf_sequences(
     An episode supplies T + 1 rows, the last holding its final observation and zeros.
 
     Args:
-        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, whose
-            memory the graph shares, and which are shuffled whole.
+        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, which
+            are shuffled whole.
         batch_size: samples in each of this reader's batches.
         shuffle_buffer_size: shards are mixed at least as well as by `Dataset.shuffle` of this size.
         memory: the most that the graph holds, in bytes or as text such as '512MiB'. A warning says
             if that cuts the shuffle buffer.
-        length: the rows of a sequence. None is padded.
+        length: the rows of a sequence. There is no padding.
         stride: a sequence starts at every `stride`-th row from which it fits, so above 1 an
             episode's last steps may be missed.
         gamma: γ of the extra `return_to_go`.
@@ -124,6 +134,8 @@ def tf_sequences(
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
             `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
+        history: gives each leaf of the observations an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
@@ -150,7 +162,7 @@ def tf_sequences(
     """
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
     options = SampleOptions(
-        gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack
+        gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
     budget, span = Budget(memory, shuffle_buffer_size), SequenceSpan(length, stride)
     opened = open_source(source, split=split, allow_missing=allow_missing)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -64,6 +65,7 @@ class SingleSamples(Wrapped):
         super().__init__(unbatch(chunked.prefetch(2)))
 
     def map(self, map_func: Any, *more: Any, **named: Any) -> Any:
+        inspect.signature(super().map).bind(map_func, *more, **named)  # Refuses a misspelt option.
         with contextlib.suppress(Exception):  # TensorFlow's way then works, or raises its error.
             if function := self._vectorise(map_func):
                 if self._marked is None:
@@ -73,6 +75,8 @@ class SingleSamples(Wrapped):
         return super().map(map_func, *more, **named)
 
     def filter(self, predicate: Any, *more: Any, **named: Any) -> Any:
+        function: Any = None
+
         def mark(chunk: Any, keep: Any) -> tuple[Any, Any]:
             passes = function(chunk)
             passes.shape.assert_is_compatible_with([self._size])

@@ -115,6 +115,7 @@ def _parse_records(records: RecordBatch, codec: RecordCodec, layout: Layout) -> 
         first_rows=ends - rows,
         lengths=tf.where(listed, records.steps, rows - 1),
         transition_counts=rows - 1,
+        observation_counts=rows,
         first_steps=tf.where(listed, records.first_step, tf.cast(first != FIRST, tf.int64)),
         ended=tf.where(listed, records.ended, terminated | (last == LAST)),
         numbers=records.index,

@@ -160,7 +160,7 @@ def _most_episodes(sizes: Array, block_bytes: int) -> int:
 def _warn_of_cut(budget: Budget, sizes: Array, wanted: int, held: int, batch_bytes: int) -> None:
     enough = Budget.enough_for(int(np.sort(sizes)[::-1][: 2 * wanted].sum()), batch_bytes)
     if sizes.max() > budget.block_bytes(batch_bytes):
-        cause = f"is less than one episode of {sizes.max() / 1e6:,.1f} MB needs, so it is exceeded"
+        cause = f"is too small for one episode of {sizes.max():,.0f} bytes, and will be exceeded"
     else:
         cause = "cuts the shuffle buffer"
     warn(

@@ -19,7 +19,7 @@ _SAFE_OPS = frozenset(
     Placeholder Const NoOp Identity IdentityN StopGradient Snapshot PartitionedCall StatelessIf
     Shape ShapeN Size Rank Range Fill ZerosLike OnesLike EnsureShape BroadcastTo
     Reshape Squeeze ExpandDims Transpose ConcatV2 Pack Unpack Split SplitV Slice StridedSlice
-    Tile Pad PadV2 ReverseV2 Roll Cast OneHot
+    GatherV2 Tile Pad PadV2 ReverseV2 Roll Cast OneHot
     Add AddV2 AddN BiasAdd Sub Mul RealDiv DivNoNan MulNoNan SquaredDifference Maximum Minimum
     ClipByValue Neg Abs Sign Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Xlogy Erf
     Sin Cos Tan Asin Acos Atan Atan2 Sinh Cosh Tanh Asinh Acosh Atanh Floor Ceil Round Rint
@@ -30,6 +30,15 @@ _SAFE_OPS = frozenset(
     """.split()  # noqa: SIM905
 )
 _DIVISIONS = frozenset({"Div", "FloorDiv", "FloorMod", "Mod", "Pow"})
+# The inputs that say where to look. They must be constants, since data could be out of range.
+_PARAMETERS = dict.fromkeys(
+    "GatherV2 OneHot Pad PadV2 Roll Slice StridedSlice Tile Transpose".split(),  # noqa: SIM905
+    slice(1, None),
+)
+# TensorFlow's rules for these take an axis below 0 for that of the chunk. Their last input has it.
+_NO_NEGATIVE_AXES = frozenset({"Roll", "Transpose"})
+# Within a nested function, inputs can't be looked at.
+_UNSAFE_IF_NESTED = _NO_NEGATIVE_AXES | {"GatherV2", "Slice"}
 _BRANCHING = "StatelessIf"
 # A branch gets as many rows as take it. For none or one, these two guess the wrong shape.
 _UNSAFE_IN_BRANCHES = frozenset({"Reshape", "Squeeze"})
@@ -43,7 +52,11 @@ def vectorise(function: Any, chunk_spec: Any, most_bytes: int) -> Callable[[Any]
     size = tf.nest.flatten(chunk_spec)[0].shape[0]
     spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[1:], x.dtype), chunk_spec)
     arguments = spec if type(spec) is tuple else (spec,)  # tf.data unpacks only a plain tuple.
-    single = tf.function(function).get_concrete_function(*arguments)
+
+    def on_a_copy(*sample: Any) -> Any:  # tf.function forbids changing an argument's dicts.
+        return function(*tf.nest.map_structure(lambda leaf: leaf, sample))
+
+    single = tf.function(on_a_copy).get_concrete_function(*arguments)
     result = single.structured_outputs
     result = tuple(result) if type(result) is list else result
     if not (_is_dense(result) and _has_safe_ops(single.graph, most_bytes // size)):
@@ -72,10 +85,16 @@ def _is_dense(result: Any) -> bool:
 
 
 def _has_safe_ops(graph: tf.Graph, most_bytes: int) -> bool:
-    nested = {node.op for x in graph.as_graph_def().library.function for node in x.node_def}
+    definition = graph.as_graph_def()
+    nodes = [node for function in definition.library.function for node in function.node_def]
+    if any(map(_is_narrowing_cast, [*definition.node, *nodes])):
+        return False
+    nested = {node.op for node in nodes}
     operations = graph.get_operations()
     has_branches = _BRANCHING in nested or any(op.type == _BRANCHING for op in operations)
-    if not nested <= _SAFE_OPS or (has_branches and nested & _UNSAFE_IN_BRANCHES):
+    if not nested <= _SAFE_OPS - _UNSAFE_IF_NESTED or (
+        has_branches and nested & _UNSAFE_IN_BRANCHES
+    ):
         return False
     if not all(_is_safe(op) for op in operations):
         return False
@@ -89,6 +108,15 @@ def _is_safe(op: tf.Operation) -> bool:
     if op.type in _DIVISIONS:  # Integers fail on a divisor of 0, and on an exponent below it.
         second = tf.get_static_value(op.inputs[1])
         return op.inputs[1].dtype.is_floating or (second is not None and bool(np.all(second > 0)))
-    if op.type == "GatherV2":
-        return tf.get_static_value(op.inputs[1]) is not None
-    return op.type in _SAFE_OPS
+    given = [tf.get_static_value(x) for x in op.inputs[_PARAMETERS.get(op.type, slice(0))]]
+    if any(value is None for value in given):
+        return False
+    return op.type in _SAFE_OPS and not (op.type in _NO_NEGATIVE_AXES and np.any(given[-1] < 0))
+
+
+def _is_narrowing_cast(node: Any) -> bool:
+    """A float that a small integer can't hold wraps around alone, but saturates among many."""
+    if node.op != "Cast":
+        return False
+    source, target = (tf.as_dtype(node.attr[name].type) for name in ("SrcT", "DstT"))
+    return bool(source.is_floating and target.is_integer and target not in (tf.int32, tf.int64))

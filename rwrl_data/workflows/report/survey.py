@@ -122,11 +122,9 @@ def _choose(returns: Array) -> dict[int, str]:
 
 def _chunks(piece: Episodes, leaf: Leaf, columns: int) -> Iterator[Array]:
     """A leaf's values without the padding rows, few enough at a time to widen to float64."""
-    store, step = episode_store(piece), max(1, _VALUES_AT_ONCE // leaf.width)
-    values, rows = store.leaf(leaf), store.rows_with(leaf)
-    for start in range(0, len(rows), step):
+    for values in episode_store(piece).values_of(leaf, _VALUES_AT_ONCE):
         # NumPy reduces narrow arrays far faster when each column is contiguous.
-        yield np.asfortranarray(values[rows[start : start + step]].reshape(-1, columns))
+        yield np.asfortranarray(values.reshape(-1, columns))
 
 
 def _thinned(

@@ -11,6 +11,7 @@ from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.rwrl.published import names_of_folder
 from rwrl_data.store.layout import Leaf, Names, select
 from rwrl_data.support import nests
+from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.errors import DataError
 
 _CODE = "<code>"
@@ -21,6 +22,7 @@ def environment_for(
     *,
     flat: bool = False,
     keys: Names | None = None,
+    history: int | None = None,
     seed: Seed = None,
     **changes: Any,
 ) -> Any:
@@ -30,6 +32,7 @@ def environment_for(
         path: the dataset. Its metadata says which environment, or else its folders' names do.
         flat: makes the observation one float32 vector, with the columns of `transitions`.
         keys: the observation's leaves to keep; ':' separates levels. By default all.
+        history: gives each leaf an axis of so many steps, the newest last, as `transitions` does.
         seed: fixes the starting states and all noise.
         changes: arguments of `environment`, in place of the recorded ones.
 
@@ -46,14 +49,17 @@ def environment_for(
         >>> rd.environment_for(path, flat=True).reset().observation.shape
         (5,)
     """
-    from rwrl_data.environments.wrappers import Conformed
+    from rwrl_data.environments.wrappers import Conformed, History
 
-    dataset = open_dataset(path, allow_missing=True)
+    dataset, flat = open_dataset(path, allow_missing=True), flag("flat", flat)
     made = environment(**_arguments(dataset, changes), seed=seed)
     leaves = select(dataset.layout.under("observation"), keys, flat)
     specs = nests.flatten({"observation": made.observation_spec(), "action": made.action_spec()})
     _check_fit(str(path), [*leaves, *dataset.layout.under("action")], specs, made.settings)
-    return Conformed(made, leaves, bool(flat))
+    conformed = Conformed(made, leaves, flat)
+    return (
+        conformed if history is None else History(conformed, whole_number("history", history), flat)
+    )
 
 
 def described(settings: Settings) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import even_counts, write_shard
 from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName, is_shard
 from rwrl_data.store.catalog import RawEpisode
-from rwrl_data.support.arguments import reader_share, whole_number
+from rwrl_data.support.arguments import flag, reader_share, whole_number
 from rwrl_data.support.atomic import atomic_file, remove_partials
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
@@ -77,6 +77,7 @@ def record(
         >>> rd.load(rd.record(env, "random", "data", episodes=2)).lengths.tolist()
         [10, 10]
     """
+    resume = flag("resume", resume)
     episodes, workers = whole_number("episodes", episodes), whole_number("workers", workers)
     counts = even_counts(
         episodes, -(-episodes // _EPISODES_PER_SHARD) if num_shards is None else num_shards

@@ -1,0 +1,299 @@
+"""A view whose data and plan are on a JAX or PyTorch device."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.episodes import episode_store
+from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.store.fixed import EpisodeStore, FixedStore
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import TEXT, Array, checked_indices
+from rwrl_data.support.errors import unknown_name
+from rwrl_data.transforms.frameworks import import_framework, to_jax, to_torch
+from rwrl_data.transforms.tensors import JaxBackend, JaxDraws, TorchBackend, TorchDraws
+from rwrl_data.views.goals import Goals
+from rwrl_data.views.keys import Chosen, Starts
+from rwrl_data.views.steps import StepView
+from rwrl_data.views.view import Subset, Transformed, View, checked_view, layers_of
+
+
+def to_device(view: View[Any], framework: str, *, device: Any = None) -> "DeviceView":
+    """Puts a view's packed rows on a device, each observation once, and reads samples there.
+
+    Args:
+        view: transitions or windows, with any of `subset`, `goals`, `random_shift`, `scaled`, and
+            a `map` whose function takes the framework's arrays. A buffer is copied as it is now.
+        framework: "jax" or "torch".
+        device: the framework's. By default JAX's own, or PyTorch's CPU.
+
+    Returns:
+        A `DeviceView`. For JAX it is a pytree: pass it as an argument to `jit`, `scan` and `vmap`.
+
+    Raises:
+        TypeError: a part of the view can't run there. The message names it.
+        ValueError: the view is empty, or a value doesn't fit JAX's 32 bits.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> import jax
+        >>> on_device = rd.to_device(rd.transitions(episodes, n_step=2), "jax")
+        >>> draw = jax.jit(lambda data, key: data.sample(32, rng=key))
+        >>> draw(on_device, jax.random.key(0)).reward.shape
+        (32,)
+    """
+    kinds: dict[str, Any] = {"jax": _OnJax, "torch": _OnTorch}
+    if framework not in kinds:
+        raise unknown_name("framework", framework, kinds)
+    program, arrays = _Program.of(checked_view(view))
+    on_device: DeviceView = kinds[framework].put(program, arrays, device)
+    for layer in layers_of(view):
+        if isinstance(layer, Transformed):
+            _check_runs(type(on_device)(program.up_to(layer), on_device._arrays), layer, framework)
+    return on_device
+
+
+def _check_runs(on_device: "DeviceView", layer: Transformed, framework: str) -> None:
+    try:
+        on_device._try()
+    except Exception as error:
+        raise TypeError(
+            f"{layer._transform.name} doesn't run on the arrays of {framework}. Write it with "
+            f"operators or that framework's functions. {type(error).__name__}: {error}"
+        ) from error
+
+
+class _Program:
+    """All of a device's view but its arrays. In their place it has their numbers in a list."""
+
+    def __init__(self, view: View[Any], store: FixedStore, number: Callable[[Array], int]) -> None:
+        base, space = layers_of(view)[0], view._space
+        assert isinstance(base, StepView)
+        self.view, self.size = view, len(view)
+        self.draws = any(
+            isinstance(x, Goals) or (isinstance(x, Transformed) and x._transform.draws)
+            for x in layers_of(view)
+        )
+        self._store = store.moved(store.backend, number, base._reader.slabs)
+        self._chosen = self._starts = None
+        if isinstance(space, Chosen):  # In the copy, a key is a transition's number.
+            held = base._store.keys(np.arange(store.num_transitions))
+            order = np.argsort(held, kind="stable")
+            self._chosen = number(order[held[order].searchsorted(space.at(np.arange(self.size)))])
+        elif isinstance(space, Starts):
+            samples, firsts = space.runs()
+            self._starts = space.rule, samples.moved(number), number(firsts)
+
+    @classmethod
+    def of(cls, view: View[Any]) -> tuple["_Program", list[Array]]:
+        base, *layers = layers_of(view)
+        if not isinstance(base, StepView):
+            raise TypeError(f"{base!r} can't go to a device; transitions and windows can.")
+        for layer in layers:
+            transform = layer._transform if isinstance(layer, Transformed) else None
+            if not (transform.runs_on_devices if transform else isinstance(layer, Goals | Subset)):
+                name = transform.name if transform else "paired"
+                raise TypeError(f"{name} can't run on a device. Apply it to the batches there.")
+        for leaf in base._reader.fields.leaves:
+            if leaf.dtype == TEXT:
+                raise TypeError(f"{leaf.name!r} is text, which can't go to a device.")
+        arrays: list[Array] = []
+
+        def number(array: Array) -> int:
+            arrays.append(array)
+            return len(arrays) - 1
+
+        with view._space.lock:
+            if not len(view):
+                raise ValueError(f"There is nothing to put on a device: {view!r} is empty.")
+            whole = base._store
+            if not isinstance(whole, EpisodeStore):
+                whole = episode_store(base.source.episodes())  # type: ignore[attr-defined]
+            store = EpisodeStore(
+                whole.layout, whole.compact_slabs(), whole.catalog, None, whole.index.numbers
+            )
+            if "return_to_go" in base._reader.fields.computed_extras:
+                store.returns_by_step(base._reader.options.gamma)
+            return cls(view, store, number), arrays
+
+    def up_to(self, layer: View[Any]) -> "_Program":
+        """The program without the layers above that one."""
+        shorter = copy.copy(self)
+        shorter.view = layer
+        return shorter
+
+    def run(self, backend: Backend, arrays: Sequence[Tensor], indices: Tensor, rng: Any) -> Any:
+        keys = indices
+        if self._chosen is not None:
+            keys = backend.take(arrays[self._chosen], indices)
+        elif self._starts is not None:
+            rule, samples, firsts = self._starts
+            episodes, steps = rule.locate(backend, samples.moved(arrays.__getitem__), indices)
+            keys = backend.take(arrays[firsts], episodes) + steps
+        slabs = [number for number, slab in enumerate(self._store.slabs) if slab is not None]
+        return self.view._fetch(keys, rng, self._store.moved(backend, arrays.__getitem__, slabs))
+
+
+class DeviceView:
+    """What `rd.to_device` gives. `len` and indexing are those of the view, in a framework's arrays.
+
+    Indices that JAX traces can't be checked: as in JAX itself, they are clamped to the view.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> rd.to_device(rd.transitions(episodes), "torch")[[0, 3]].reward
+        tensor([1., 8.])
+    """
+
+    def __init__(self, program: _Program, arrays: Sequence[Tensor]) -> None:
+        self._program, self._arrays = program, tuple(arrays)
+
+    def __len__(self) -> int:
+        return self._program.size
+
+    def __repr__(self) -> str:
+        return f"DeviceView({len(self):,} samples)"
+
+    def __getitem__(self, indices: Any) -> Any:
+        return self.draw(indices, None)
+
+    def draw(self, indices: Any, rng: Any) -> Any:
+        """`on_device[indices]`, with the randomness of a view that has any taken from `rng`.
+
+        Args:
+            indices: an integer, integers of any shape, a slice or a mask.
+            rng: as for `sample`.
+
+        Returns:
+            The samples.
+
+        Raises:
+            IndexError: an index is outside the view.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> on_device = rd.to_device(rd.goals(rd.transitions(episodes)), "jax")
+            >>> on_device.draw([0, 1], rng=0).extras["goal"].shape
+            (2,)
+        """
+        checked = self._indices(indices)
+        batch, shape = self._draw(checked.reshape(-1), rng), tuple(checked.shape)
+        if len(shape) == 1:
+            return batch
+        return nests.map_leaves(lambda x: x.reshape(shape + tuple(x.shape[1:])), batch)
+
+    def sample(self, batch_size: int, *, rng: Any = None) -> Any:
+        """A batch drawn uniformly, with replacement.
+
+        Args:
+            batch_size: the number of samples.
+            rng: a seed; for JAX a key; for PyTorch a generator on the device, or None for the
+                global one.
+
+        Returns:
+            The batch, on the device.
+
+        Raises:
+            TypeError: JAX gets no `rng`.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> rd.to_device(rd.transitions(episodes), "torch").sample(32, rng=0).reward.shape
+            torch.Size([32])
+        """
+        return self._sample(whole_number("batch_size", batch_size), rng)
+
+    def _indices(self, indices: Any) -> Tensor:
+        return checked_indices(indices, len(self), "samples")
+
+    def _draw(self, indices: Tensor, rng: Any) -> Any:
+        raise NotImplementedError
+
+    def _sample(self, batch_size: int, rng: Any) -> Any:
+        raise NotImplementedError
+
+    def _try(self) -> None:
+        self._sample(2, 0)
+
+
+class _OnJax(DeviceView):
+    @classmethod
+    def put(cls, program: _Program, arrays: Sequence[Array], device: Any) -> DeviceView:
+        _jax()
+        return cls(program, [to_jax(array, device=device) for array in arrays])
+
+    def _indices(self, indices: Any) -> Tensor:
+        jax = _jax()
+        if not isinstance(indices, jax.core.Tracer):
+            return super()._indices(indices)
+        if not jax.numpy.issubdtype(indices.dtype, np.integer):
+            raise TypeError(f"Traced indices must be integers, not {indices.dtype}.")
+        indices = indices.astype(int)
+        return jax.numpy.where(indices < 0, indices + len(self), indices).clip(0, len(self) - 1)
+
+    def _draw(self, indices: Tensor, rng: Any) -> Any:
+        return _compiled()(self, indices, self._key(rng) if self._program.draws else None, None)
+
+    def _sample(self, batch_size: int, rng: Any) -> Any:
+        return _compiled()(self, None, self._key(rng), batch_size)
+
+    def _try(self) -> None:
+        _jax().eval_shape(lambda on_device: on_device._sample(2, 0), self)
+
+    def _run(self, indices: Tensor, key: Any, batch_size: int | None) -> Any:
+        jax, backend = _jax(), JaxBackend()
+        if batch_size is not None:
+            indices = jax.random.randint(key, (batch_size,), 0, len(self))
+        return self._program.run(backend, self._arrays, indices, JaxDraws(key))
+
+    @staticmethod
+    def _key(rng: Any) -> Any:
+        if rng is None:  # One of our own would be a constant under jit, and repeat its draws.
+            raise TypeError(
+                "JAX draws need a key: write sample(batch_size, rng=key) or draw(indices, key)."
+            )
+        return _jax().random.PRNGKey(rng) if isinstance(rng, int | np.integer) else rng
+
+
+@functools.cache
+def _jax() -> Any:
+    jax = import_framework("jax", "to_device")
+    jax.tree_util.register_pytree_node(_OnJax, lambda x: (x._arrays, x._program), _OnJax)
+    return jax
+
+
+@functools.cache
+def _compiled() -> Any:
+    return _jax().jit(_OnJax._run, static_argnums=3)
+
+
+class _OnTorch(DeviceView):
+    @classmethod
+    def put(cls, program: _Program, arrays: Sequence[Array], device: Any) -> DeviceView:
+        import_framework("torch", "to_device")
+        return cls(program, [to_torch(x, device=device, share=True) for x in arrays])
+
+    def _draw(self, indices: Tensor, rng: Any) -> Any:
+        device = self._arrays[0].device
+        placed = to_torch(indices, device=device)
+        return self._program.run(TorchBackend(device), self._arrays, placed, self._draws(rng))
+
+    def _sample(self, batch_size: int, rng: Any) -> Any:
+        backend, draws = TorchBackend(self._arrays[0].device), self._draws(rng)
+        return self._program.run(
+            backend, self._arrays, backend.draw(draws, len(self), batch_size), draws
+        )
+
+    def _draws(self, rng: Any) -> TorchDraws:
+        device = self._arrays[0].device
+        if isinstance(rng, int | np.integer):
+            rng = import_framework("torch", "to_device").Generator(device).manual_seed(int(rng))
+        return TorchDraws(rng, device)

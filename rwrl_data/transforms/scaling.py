@@ -1,0 +1,176 @@
+"""Applying a normalizer's figures: finding the observations and actions in whatever it is given."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.store import kernel
+from rwrl_data.store.backend import Tensor
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import TEXT, Array, as_array
+from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.nests import Nest, Path, check_paths
+from rwrl_data.transforms.tensors import framework_of
+from rwrl_data.transforms.transform import Form
+
+FIELDS = ("observation", "action")
+# What a batch or a table calls the values of each field.
+_NAMES = {
+    "observation": ("observation", "next_observation", "observations", "next_observations"),
+    "action": ("action", "actions", "next_action"),
+}
+# Dividing by less would blow up the first live value that differs from the data's.
+_LEAST_SPREAD = 1e-8
+
+
+class Scaling:
+    """One direction of a normalizer. `figures` has each leaf's centre and spread."""
+
+    def __init__(
+        self,
+        figures: Mapping[Path, tuple[Array, Array]],
+        untouched: Sequence[Path],
+        is_inverse: bool,
+    ) -> None:
+        self._untouched, self._is_inverse = set(untouched), is_inverse
+        # For each field that is measured, and each of its leaves: (x - shift)·factor.
+        self._terms: dict[str, dict[Path, tuple[Array, Array]]] = {}
+        for path, (centre, spread) in figures.items():
+            spread = np.where(spread < _LEAST_SPREAD, 1.0, spread)
+            shift, factor = (-centre / spread, spread) if is_inverse else (centre, 1 / spread)
+            terms = np.array(shift, np.float64, order="C"), np.array(factor, np.float64, order="C")
+            self._terms.setdefault(path[0], {})[path] = terms
+        self._flat_terms = {
+            field: [np.concatenate([pair[i].ravel() for pair in own.values()]) for i in (0, 1)]
+            for field, own in self._terms.items()
+        }
+
+    def of(self, data: Any, field: str | None, form: Form | None = None) -> Any:
+        if field is not None:
+            if field not in self._terms:
+                raise unknown_name("fitted field", field, self._terms)
+            return self._field(field, data)
+        if isinstance(data, Episodes):
+            return data.replace(**{x: functools.partial(self._field, x) for x in self._terms})
+        if isinstance(data, tuple) and hasattr(data, "observation"):
+            return data._replace(**self._batch(data._asdict(), form))  # type: ignore[attr-defined]
+        if isinstance(data, tuple) and getattr(data, "_fields", ()) == ("info", "data"):
+            return nests.rebuilt(data, (data[0], self.of(data[1], None)))  # A ReplaySample.
+        if isinstance(data, tuple) and data and all(hasattr(x, "observation") for x in data):
+            return nests.rebuilt(data, (self.of(part, None, form) for part in data))  # A pair.
+        if hasattr(data, "sample") or (
+            isinstance(data, list) and any(isinstance(x, tuple) for x in data[:1])
+        ):
+            raise TypeError(
+                f"Normalize a batch or Episodes, not a {type(data).__name__}. For a view, write "
+                "view.map(normalizer)."
+            )
+        if isinstance(data, Mapping) and self._is_batch(data):
+            return {**data, **self._batch(data, form)}
+        return self._field(self._field_of(data), data)
+
+    def _is_batch(self, data: Mapping[str, Any]) -> bool:
+        # An observation may itself have a key "observation", as goal-conditioned ones do.
+        own = {path[1:2] for paths in (*self._terms.values(), self._untouched) for path in paths}
+        names = (name for field in self._terms for name in _NAMES[field])
+        return any(name in data and (name,) not in own for name in names)
+
+    def _batch(self, batch: Mapping[str, Any], form: Form | None) -> dict[str, Nest]:
+        """The fields that change."""
+        fields = {name: field for field in self._terms for name in _NAMES[field] if name in batch}
+        mask = self._mask(batch, fields, form)
+        changed = {name: self._field(field, batch[name], mask) for name, field in fields.items()}
+        if isinstance(extras := batch.get("extras"), Mapping):
+            changed["extras"] = extras = dict(extras)
+            if "action" in self._terms and "next_action" in extras:
+                extras["next_action"] = self._field("action", extras["next_action"], mask)
+            goals = form.goals if form else [name for name in extras if f"{name}_steps" in extras]
+            for name in goals if "observation" in self._terms else ():
+                if name in extras:
+                    extras[name] = self._field("observation", extras[name])
+        return changed
+
+    def _mask(self, batch: Mapping[str, Any], fields: Mapping[str, str], form: Form | None) -> Any:
+        """For windows, false at padding of zeros, which stays zero."""
+        if "mask" not in batch or "reward" not in batch or (form and form.pad is not True):
+            return None
+        mask = batch["mask"]
+        if form:
+            return mask
+        # Without a view to ask, padding that holds anything is taken for a repeated step.
+        names = [x for x in ("observation", "next_observation", "action") if x in batch]
+        leaves = [x for name in names for x in nests.leaves_in(batch[name]) if _is_numeric(x)]
+        backend = framework_of(mask) or kernel.host
+        filled = (backend.any(backend.cast(x, np.float32) != 0, len(mask.shape)) for x in leaves)
+        return functools.reduce(operator.or_, filled, mask)
+
+    def _field_of(self, values: Nest) -> str:
+        """Which field bare values are of, by the most specific shape that they fit."""
+        if len(self._terms) == 1:
+            return next(iter(self._terms))
+        fits = {field: self._fit(field, values) for field in FIELDS}
+        if self._is_inverse and fits["observation"] == fits["action"] > 0:
+            raise ValueError("These values fit both fields. Pass field='action' or 'observation'.")
+        return max(FIELDS, key=fits.__getitem__)
+
+    def _fit(self, field: str, values: Nest) -> int:
+        terms = self._terms[field]
+        if isinstance(values, Mapping):
+            return int(nests.flatten(values, (field,)).keys() - self._untouched == terms.keys())
+        shape = tuple(values.shape if hasattr(values, "shape") else np.shape(values))
+        own = terms[(field,)][0] if (field,) in terms else self._flat_terms[field][0]
+        return 1 + own.ndim if _ends_with(shape, own.shape) else 0
+
+    def _field(self, field: str, values: Nest, mask: Any = None) -> Nest:
+        root, terms = (field,), self._terms[field]
+        if not isinstance(values, Mapping):
+            array = _as_tensor(values, root)
+            if root not in terms or not _ends_with(array.shape, terms[root][0].shape):
+                shift, factor = self._flat(field, array)
+                return _scaled(array, root, shift, factor, mask)
+        leaves = nests.flatten(values, root)
+        measured = [path for path in leaves if path not in self._untouched]
+        if measured != list(terms):
+            check_paths(measured, terms)
+        for path in measured:
+            leaves[path] = _scaled(_as_tensor(leaves[path], path), path, *terms[path], mask)
+        return nests.unflatten((path[1:], leaf) for path, leaf in leaves.items())
+
+    def _flat(self, field: str, array: Tensor) -> Sequence[Array]:
+        """The terms for a flat vector, which with `history` holds several steps."""
+        terms, width = self._flat_terms[field], array.shape[-1] if len(array.shape) else 0
+        steps = width // max(len(terms[0]), 1)
+        # With leaves that were left out, a wider vector might hold those instead.
+        is_history = field == "observation" and steps > 1 and not self._untouched
+        return [np.tile(term, steps) for term in terms] if is_history else terms
+
+
+def _is_numeric(array: Tensor) -> bool:
+    return getattr(array.dtype, "name", "") not in (TEXT.name, "string")
+
+
+def _as_tensor(value: Any, path: Path) -> Tensor:
+    if type(value) is np.ndarray and value.dtype.char in "fd":
+        return value
+    return value if framework_of(value) else as_array(value, nests.path_name(path))
+
+
+def _ends_with(shape: Sequence[int], last: tuple[int, ...]) -> bool:
+    return len(shape) >= len(last) and tuple(shape[len(shape) - len(last) :]) == last
+
+
+def _scaled(array: Tensor, path: Path, shift: Array, factor: Array, mask: Any) -> Tensor:
+    backend = framework_of(array) or kernel.host
+    if backend is kernel.host and array.dtype == TEXT:
+        raise ValueError(f"{nests.path_name(path)!r} must hold numbers, not text.")
+    if not _ends_with(array.shape, shift.shape):
+        raise ValueError(
+            f"{nests.path_name(path)!r} must have a shape that ends in {list(shift.shape)}, "
+            f"not {list(array.shape)}."
+        )
+    scaled = backend.affine(array, shift, factor)
+    return scaled if mask is None else backend.masked(scaled, mask)

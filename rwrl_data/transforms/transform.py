@@ -1,0 +1,94 @@
+"""What a view applies to its batches."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rwrl_data.core.samples import Pair
+from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.errors import counted
+from rwrl_data.support.nests import Nest
+
+
+class Form(NamedTuple):
+    """What a view of a store's steps knows of its samples, and a batch doesn't show."""
+
+    leaves: Sequence[Leaf]  # Those of the observation, as stored; none if it is flat.
+    n_step: int
+    gamma: float
+    pad: bool | str = False
+    goals: tuple[str, ...] = ()  # The extras that are observations.
+
+    def map_observations(self, function: Callable[[Nest, Any], Nest], batch: Any) -> Any:
+        """With `function(observation, mask)` for each. The mask is false for padding of zeros."""
+        if isinstance(batch, Pair):
+            return Pair(*(self.map_observations(function, part) for part in batch))
+        mask = batch.mask if self.pad is True else None
+        fields = {x: function(getattr(batch, x), mask) for x in ("observation", "next_observation")}
+        if self.goals:
+            goals = {name: function(batch.extras[name], None) for name in self.goals}
+            fields["extras"] = {**batch.extras, **goals}
+        return batch._replace(**fields)
+
+
+class Transform(abc.ABC):
+    """A function from a batch of new arrays to a batch, row by row."""
+
+    name: str  # As users know it.
+    draws = False
+    runs_on_devices = True
+
+    @abc.abstractmethod
+    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+        """`rng` is the backend's generator, if the transform `draws`."""
+
+    @abc.abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must agree with."""
+
+
+class UsersFunction(Transform):
+    """That of `map`, or of `random_map`, with a check of what it returns."""
+
+    def __init__(self, function: Any, draws: bool) -> None:
+        self._method = "random_map" if draws else "map"
+        if not callable(function):
+            raise TypeError(f"{self._method} takes a function of a batch, not {function!r}.")
+        self._function, self.draws, self.runs_on_devices = function, draws, not draws
+        named = getattr(function, "func", function)  # Within a functools.partial.
+        self._own_name = getattr(named, "__name__", type(named).__name__)
+        self.name = f"{self._method}({self._own_name})"
+
+    def identity(self) -> dict[str, Any]:
+        return {self._method: self._own_name}
+
+    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+        size = nests.num_rows(batch)
+        result = self._function(batch, rng) if self.draws else self._function(batch)
+
+        def checked(leaf: Any) -> Tensor:
+            if not backend.is_array(leaf):
+                found = "nothing" if leaf is None else f"a {type(leaf).__name__}"
+                raise TypeError(
+                    f"{self.name} returned {found} "
+                    "where an array belongs. Return arrays of the batch's own kind, or dicts and "
+                    "tuples of them, such as batch._replace(reward=2 * batch.reward)."
+                )
+            if tuple(leaf.shape[:1]) != (size,):
+                raise ValueError(
+                    f"{self.name} was given {counted(size, 'row')}, but returned an array of the "
+                    f"shape {list(leaf.shape)}. Return a row for each row, however many come; to "
+                    "leave samples out, write view.subset(mask)."
+                )
+            if type(leaf) is np.ndarray and not (leaf.flags.c_contiguous and leaf.flags.writeable):
+                return leaf.copy()  # As every batch is.
+            return leaf
+
+        checked_result = nests.map_leaves(checked, result)
+        if not nests.leaves_in(checked_result):
+            checked(None)
+        return checked_result

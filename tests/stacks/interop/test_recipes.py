@@ -1,0 +1,29 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rwrl_data as rd
+from tests.support import assert_same
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_each_recipe_has_five_lines_at_most_and_gives_its_batch(tmp_path, monkeypatch):
+    text, names = (Path(__file__).resolve().parents[3] / "docs/recipes.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    data, *recipes = re.findall(r"^```py(?:thon)?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert max(len(list(filter(None, code.splitlines()))) for code in recipes) <= 5
+    exec("\n".join([data, *recipes]), names)
+    episodes = names["episodes"]
+
+    assert names["state"] == 1000 and len(np.unique(names["losses"])) > 900
+    chunks = rd.windows(episodes[:1], 5).map(names["chunk"])[:]
+    n_step = rd.transitions(episodes[:1], n_step=5)[:46]
+    assert_same(chunks._replace(action=chunks.action[:, 0]), n_step, 1e-5)
+    extras = names["w"].extras
+    near = extras["actor_steps"] <= 25
+    assert_same(names["subgoal"][near], extras["actor"][near])
+    epochs = [np.concatenate([batch.reward for batch in names["loader"]]) for _ in range(2)]
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(rd.transitions(episodes)[:].reward)
+    assert (epochs[0] != epochs[1]).any()
