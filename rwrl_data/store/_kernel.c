@@ -37,7 +37,8 @@ typedef npy_intp Size;
 /* ---- Arguments ---- */
 
 static int require(int condition, const char *what) {
-    if (!condition && !PyErr_Occurred()) PyErr_Format(PyExc_ValueError, "The kernel needs %s.", what);
+    if (!condition && !PyErr_Occurred())
+        PyErr_Format(PyExc_ValueError, "The kernel needs %s.", what);
     return condition;
 }
 
@@ -79,7 +80,8 @@ static PyThreadState *release_gil(double bytes) {
 
 static void take_gil(PyThreadState *state, int in_bounds) {
     if (state) PyEval_RestoreThread(state);
-    if (!in_bounds) PyErr_SetString(PyExc_IndexError, "The kernel was given an index out of bounds.");
+    if (!in_bounds)
+        PyErr_SetString(PyExc_IndexError, "The kernel was given an index out of bounds.");
 }
 
 /* A loop's two results, or NULL after an error. */
@@ -96,15 +98,16 @@ static INLINE int is_below(int64_t index, Size limit) { return (uint64_t)index <
 /* ---- gather and pack ---- */
 
 enum {
-    GATHERED_A_ROUND = 16,
-    PACKED_A_ROUND = 16,
+    ROWS_A_ROUND = 16,
     ROUNDS_A_SWEEP = 2,
     BURSTS_A_ROUND = 8,
     PREFETCHED_BYTES = 384, /* Past these, the processor sees by itself that a row goes on. */
 };
 
 /* One line of the list of copies. Columns count values, not bytes. */
-typedef struct { int64_t rows, slab, start, stop, array, array_start; } Line;
+typedef struct {
+    int64_t rows, slab, start, stop, array, array_start;
+} Line;
 
 /* Columns of a slab at scattered rows, and the same values in consecutive rows of an array. */
 typedef struct Copy {
@@ -182,11 +185,12 @@ static INLINE void prefetch_rows(const Copy *copy, Size start, Size stop, Size b
 static INLINE int run_copies(Copy *copies, Size count, const int packs) {
     Size fewest = NPY_MAX_INTP, burst = (count - 1) / BURSTS_A_ROUND + 1;
     for (Size i = 0; i < count; i++) fewest = MIN(fewest, copies[i].count);
-    Size rounds = count ? (fewest - 1) / (packs ? PACKED_A_ROUND : GATHERED_A_ROUND) + 1 : 0;
+    Size rounds = count ? (fewest - 1) / ROWS_A_ROUND + 1 : 0;
     for (Size i = 0; i < count; i++) copies[i].a_round = (copies[i].count - 1) / rounds + 1;
-    Copy *leaders = copies;
+    Copy *leaders = copies; /* The first copy always is one. */
     for (Size round = 0; round < rounds; round++) {
-        for (Copy *leader = round % ROUNDS_A_SWEEP ? NULL : leaders; leader; leader = leader->next_leader) {
+        for (Copy *leader = round % ROUNDS_A_SWEEP ? NULL : leaders; leader;
+             leader = leader->next_leader) {
             Size sweep = ROUNDS_A_SWEEP * leader->a_round;
             prefetch_rows(leader, round ? leader->done + sweep : 0, leader->done + 2 * sweep, 1);
         }
@@ -224,7 +228,8 @@ static int describe_copy(Copy *copy, Line line, Array *slab, Array *rows, Array 
     if (!require(packs ? count <= size_of(rows) : count == size_of(rows), "a row for each value") ||
         !require(from == to || narrows || PyArray_EquivTypenums(from, to), "copies of one dtype") ||
         !require(0 <= line.start && line.start <= line.stop && line.stop <= width &&
-                     0 <= line.array_start && line.stop - line.start <= array_width - line.array_start,
+                     0 <= line.array_start &&
+                     line.stop - line.start <= array_width - line.array_start,
                  "columns within their arrays"))
         return 0;
     Size in_slab = PyArray_ITEMSIZE(slab), in_array = PyArray_ITEMSIZE(array);
@@ -246,7 +251,8 @@ static int describe_copy(Copy *copy, Line line, Array *slab, Array *rows, Array 
 
 /* Sets an error if it fails. */
 static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *lines, int packs) {
-    if (!require(PyArray_NDIM(lines) == 2 && PyArray_DIM(lines, 1) == 6, "six numbers a copy")) return;
+    if (!require(PyArray_NDIM(lines) == 2 && PyArray_DIM(lines, 1) == 6, "six numbers a copy"))
+        return;
     Copy *copies = PyMem_New(Copy, PyArray_DIM(lines, 0) + 1), *leader = NULL;
     if (!copies) PyErr_NoMemory();
     Size count = 0, number = 0;
@@ -255,8 +261,9 @@ static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *
     for (; copies && number < PyArray_DIM(lines, 0); number++) {
         Line line = ((Line *)PyArray_DATA(lines))[number];
         Copy *copy = &copies[count];
-        if (!describe_copy(copy, line, item(slabs, line.slab, NPY_NOTYPE), item(rows, line.rows, NPY_INT64),
-                           item(arrays, line.array, NPY_NOTYPE), packs))
+        if (!describe_copy(copy, line, item(slabs, line.slab, NPY_NOTYPE),
+                           item(rows, line.rows, NPY_INT64), item(arrays, line.array, NPY_NOTYPE),
+                           packs))
             break;
         if (!copy->bytes) continue;
         count++, bytes += (double)copy->bytes * copy->count;
@@ -283,7 +290,8 @@ static PyObject *new_output(PyObject *output, PyObject *rows) {
     PyObject *shape = PyTuple_GET_ITEM(output, 2), *dtype = PyTuple_GET_ITEM(output, 3);
     Array *at = item(rows, PyLong_AsSsize_t(PyTuple_GET_ITEM(output, 0)), NPY_INT64);
     if (!at || !require(PyTuple_Check(shape) && PyArray_NDIM(at) + PyTuple_GET_SIZE(shape) <= 64 &&
-                            PyArray_DescrCheck(dtype), "an output's shape and dtype"))
+                            PyArray_DescrCheck(dtype),
+                        "an output's shape and dtype"))
         return NULL;
     Size axes[64];
     int rank = 0;
@@ -334,8 +342,10 @@ static void shift_plane(char *to, const char *from, Size height, Size width, Siz
         char *end = to + (first + y) * line + (right > 0 ? kept : 0);
         const char *edge = source + y * line + (right > 0 ? line - pixel : 0);
         for (Size at = 0; at < line - kept; at += pixel) {
-            if (pixel == 3) memmove(end + at, edge, 3);
-            else for (Size i = 0; i < pixel; i++) end[at + i] = edge[i];
+            if (pixel == 3)
+                memmove(end + at, edge, 3);
+            else
+                for (Size i = 0; i < pixel; i++) end[at + i] = edge[i];
         }
     }
     for (Size y = 0; y < first; y++) memmove(to + y * line, to + first * line, line);
@@ -344,12 +354,15 @@ static void shift_plane(char *to, const char *from, Size height, Size width, Siz
 
 static PyObject *shift(PyObject *self, PyObject *arguments) {
     Array *images, *offsets, *rows;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &images, indices, &offsets, indices, &rows) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &images, indices, &offsets, indices,
+                          &rows) ||
         !require(PyArray_NDIM(images) == 5 && PyArray_NDIM(rows) == 2 &&
-                     size_of(offsets) == 2 * PyArray_DIM(rows, 0), "images, and offsets for each sample"))
+                     size_of(offsets) == 2 * PyArray_DIM(rows, 0),
+                 "images, and offsets for each sample"))
         return NULL;
     Size count = PyArray_DIM(rows, 0), each = PyArray_DIM(rows, 1), known = PyArray_DIM(images, 0);
-    Size planes = PyArray_DIM(images, 1), height = PyArray_DIM(images, 2), width = PyArray_DIM(images, 3);
+    Size planes = PyArray_DIM(images, 1), height = PyArray_DIM(images, 2),
+         width = PyArray_DIM(images, 3);
     if (!require(!each || planes <= NPY_MAX_INTP / each, "fewer planes")) return NULL;
     Size axes[] = {count, each * planes, height, width, PyArray_DIM(images, 4)};
     Array *out = (Array *)PyArray_SimpleNew(5, axes, PyArray_TYPE(images));
@@ -359,12 +372,17 @@ static PyObject *shift(PyObject *self, PyObject *arguments) {
     char *to = PyArray_BYTES(out), *from = PyArray_BYTES(images);
     PyThreadState *state = release_gil((double)PyArray_NBYTES(out));
     for (; done < count * each; done++) {
-        int64_t row = load(at + done), down = load(by + done / each * 2), right = load(by + done / each * 2 + 1);
+        int64_t row = load(at + done), down = load(by + done / each * 2),
+                right = load(by + done / each * 2 + 1);
         if (row != -1 && !is_below(row, known)) break;
-        down = MAX(MIN(down, height - 1), 1 - height), right = MAX(MIN(right, width - 1), 1 - width);
+        down = MAX(MIN(down, height - 1), 1 - height),
+        right = MAX(MIN(right, width - 1), 1 - width);
         for (Size number = 0; number < planes; number++, to += plane) {
-            if (row == -1) memset(to, 0, plane);
-            else shift_plane(to, from + (row * planes + number) * plane, height, width, pixel, down, right);
+            if (row == -1)
+                memset(to, 0, plane);
+            else
+                shift_plane(to, from + (row * planes + number) * plane, height, width, pixel, down,
+                            right);
         }
     }
     take_gil(state, done == count * each);
@@ -382,23 +400,25 @@ static PyObject *shift(PyObject *self, PyObject *arguments) {
 
 enum { REPEATED_TERMS = 512 };
 
-#define DEFINE_AFFINE(name, type)                                                                  \
-    ALSO_FOR_AVX2 static void name(const type *values, Size size, const double *shifts,            \
-                                   const double *factors, Size width, float *out) {                \
-        for (Size done = 0; done < size; done += width)                                            \
-            for (Size i = 0, count = MIN(width, size - done); i < count; i++)                      \
-                out[done + i] = (float)((values[done + i] - shifts[i]) * factors[i]);              \
+#define DEFINE_AFFINE(name, type)                                                       \
+    ALSO_FOR_AVX2 static void name(const type *values, Size size, const double *shifts, \
+                                   const double *factors, Size width, float *out) {     \
+        for (Size done = 0; done < size; done += width)                                 \
+            for (Size i = 0, count = MIN(width, size - done); i < count; i++)           \
+                out[done + i] = (float)((values[done + i] - shifts[i]) * factors[i]);   \
     }
 DEFINE_AFFINE(map_floats, float)
 DEFINE_AFFINE(map_doubles, double)
 
 static PyObject *affine(PyObject *self, PyObject *arguments) {
     Array *values, *shift, *factor;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &values, doubles, &shift, doubles, &factor)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &values, doubles, &shift, doubles, &factor))
+        return NULL;
     Size size = size_of(values), width = size_of(shift);
     int type = PyArray_TYPE(values);
     if (!require((type == NPY_FLOAT32 || type == NPY_FLOAT64) && size_of(factor) == width &&
-                     (width ? size % width == 0 : !size), "floats, and terms for each column"))
+                     (width ? size % width == 0 : !size),
+                 "floats, and terms for each column"))
         return NULL;
     Array *out = shaped_like(values, NPY_FLOAT32);
     if (!out || !size) return (PyObject *)out;
@@ -413,15 +433,19 @@ static PyObject *affine(PyObject *self, PyObject *arguments) {
     }
     void *given = PyArray_DATA(values);
     PyThreadState *state = release_gil((double)size * sizeof(float));
-    if (type == NPY_FLOAT32) map_floats(given, size, shifts, factors, width, PyArray_DATA(out));
-    else map_doubles(given, size, shifts, factors, width, PyArray_DATA(out));
+    if (type == NPY_FLOAT32)
+        map_floats(given, size, shifts, factors, width, PyArray_DATA(out));
+    else
+        map_doubles(given, size, shifts, factors, width, PyArray_DATA(out));
     take_gil(state, 1);
     return (PyObject *)out;
 }
 
 /* ---- Discounted sums ---- */
 
-typedef struct { float reward, discount; } Pair;
+typedef struct {
+    float reward, discount;
+} Pair;
 
 enum { FOLDED_AHEAD = 16 };
 
@@ -455,17 +479,18 @@ static int fold_rows(const Pair *pairs, Size num_pairs, const int64_t *successor
 static PyObject *fold(PyObject *self, PyObject *arguments) {
     Array *slab, *rows, *steps, *successors = NULL;
     double gamma;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&dO&", reward_slab, &slab, indices, &rows, indices, &steps,
-                          &gamma, indices_or_none, &successors))
+    if (!PyArg_ParseTuple(arguments, "O&O&O&dO&", reward_slab, &slab, indices, &rows, indices,
+                          &steps, &gamma, indices_or_none, &successors))
         return NULL;
     Array *rewards = shaped_like(rows, NPY_FLOAT32), *discounts = shaped_like(rows, NPY_FLOAT32);
     Size num_pairs = size_of(slab) / 2, count = size_of(rows);
     if (rewards && discounts && require(size_of(steps) == count, "steps for each row") &&
         require(!successors || size_of(successors) == num_pairs, "a successor for each row")) {
         PyThreadState *state = release_gil((double)count * LINE_BYTES);
-        take_gil(state, fold_rows(PyArray_DATA(slab), num_pairs, successors ? PyArray_DATA(successors) : NULL,
-                                  PyArray_DATA(rows), PyArray_DATA(steps), count, gamma,
-                                  PyArray_DATA(rewards), PyArray_DATA(discounts)));
+        take_gil(state, fold_rows(PyArray_DATA(slab), num_pairs,
+                                  successors ? PyArray_DATA(successors) : NULL, PyArray_DATA(rows),
+                                  PyArray_DATA(steps), count, gamma, PyArray_DATA(rewards),
+                                  PyArray_DATA(discounts)));
     }
     return both(rewards, discounts);
 }
@@ -476,7 +501,8 @@ static double sum_run(const Pair *run, int64_t length, double gamma, float *sums
     /* Four rewards at a time, since each step of the plain recurrence waits for the one before. */
     for (; !sums && fourth != 0 && length >= 4; length -= 4) {
         const Pair *p = run + length - 4;
-        double first = p[0].reward + gamma * p[1].reward, second = p[2].reward + gamma * p[3].reward;
+        double first = p[0].reward + gamma * p[1].reward,
+               second = p[2].reward + gamma * p[3].reward;
         sum = fourth * sum + (first + squared * second);
     }
     while (length--) {
@@ -496,7 +522,8 @@ static PyObject *discounted_sums(PyObject *self, PyObject *arguments) {
     Size num_pairs = size_of(slab) / 2, count = size_of(firsts), room = num_sums, done = 0, run = 0;
     Array *totals = shaped_like(firsts, NPY_FLOAT64);
     Array *sums = totals ? (Array *)PyArray_SimpleNew(1, &room, NPY_FLOAT32) : NULL;
-    if (!sums || !require(size_of(lengths) == count, "a length for each run")) return both(totals, sums);
+    if (!sums || !require(size_of(lengths) == count, "a length for each run"))
+        return both(totals, sums);
     const int64_t *first_rows = PyArray_DATA(firsts), *run_lengths = PyArray_DATA(lengths);
     const Pair *pairs = PyArray_DATA(slab);
     PyThreadState *state = release_gil((double)num_pairs * sizeof(Pair));
@@ -518,20 +545,22 @@ enum { SIDE_BY_SIDE = 256 };
 
 /* For each of `count` values, how many of the ascending bounds it reaches. The searches advance
  * side by side, and no branch depends on a value, so that their waits for memory overlap. */
-#define DEFINE_SEARCH(name, type)                                                                  \
-    static void name(const type *bounds, Size size, const type *values, int count, int64_t *found) { \
-        for (int i = 0; i < count; i++) found[i] = 0;                                              \
-        for (; size > 1; size -= size / 2)                                                         \
-            for (int i = 0; i < count; i++)                                                        \
-                found[i] += size / 2 & -(int64_t)(values[i] >= bounds[found[i] + size / 2 - 1]);   \
-        for (int i = 0; size && i < count; i++) found[i] += values[i] >= bounds[found[i]];         \
+#define DEFINE_SEARCH(name, type)                                                                \
+    static void name(const type *bounds, Size size, const type *values, int count,               \
+                     int64_t *found) {                                                           \
+        for (int i = 0; i < count; i++) found[i] = 0;                                            \
+        for (; size > 1; size -= size / 2)                                                       \
+            for (int i = 0; i < count; i++)                                                      \
+                found[i] += size / 2 & -(int64_t)(values[i] >= bounds[found[i] + size / 2 - 1]); \
+        for (int i = 0; size && i < count; i++) found[i] += values[i] >= bounds[found[i]];       \
     }
 DEFINE_SEARCH(search_integers, int64_t)
 DEFINE_SEARCH(search_floats, float)
 DEFINE_SEARCH(search_doubles, double)
 
-static int locate_numbers(const int64_t *ends, const uint64_t *shifts, Size num_runs, int64_t common,
-                          const int64_t *numbers, Size size, int64_t *runs, uint64_t *shifted) {
+static int locate_numbers(const int64_t *ends, const uint64_t *shifts, Size num_runs,
+                          int64_t common, const int64_t *numbers, Size size, int64_t *runs,
+                          uint64_t *shifted) {
     for (Size done = 0; done < size; done += SIDE_BY_SIDE) {
         int count = (int)MIN(SIDE_BY_SIDE, size - done);
         if (common <= 0) search_integers(ends, num_runs, numbers + done, count, runs + done);
@@ -547,23 +576,29 @@ static int locate_numbers(const int64_t *ends, const uint64_t *shifts, Size num_
 static PyObject *locate(PyObject *self, PyObject *arguments) {
     Array *ends, *shifts, *given;
     long long common;
-    if (!PyArg_ParseTuple(arguments, "O&O&LO&", indices, &ends, indices, &shifts, &common, indices, &given))
+    if (!PyArg_ParseTuple(arguments, "O&O&LO&", indices, &ends, indices, &shifts, &common, indices,
+                          &given))
         return NULL;
     Array *runs = shaped_like(given, NPY_INT64), *shifted = shaped_like(given, NPY_INT64);
     if (runs && shifted && require(size_of(shifts) == size_of(ends), "a shift for each run")) {
         Size num_runs = size_of(ends), size = size_of(given);
         PyThreadState *state = release_gil((double)size * sizeof(int64_t));
         take_gil(state, locate_numbers(PyArray_DATA(ends), PyArray_DATA(shifts), num_runs, common,
-                                       PyArray_DATA(given), size, PyArray_DATA(runs), PyArray_DATA(shifted)));
+                                       PyArray_DATA(given), size, PyArray_DATA(runs),
+                                       PyArray_DATA(shifted)));
     }
     return both(runs, shifted);
 }
 
 static INLINE void store(char *to, Size itemsize, int64_t value) {
-    if (itemsize == 1) *(uint8_t *)to = (uint8_t)value;
-    else if (itemsize == 2) *(uint16_t *)to = (uint16_t)value;
-    else if (itemsize == 4) *(uint32_t *)to = (uint32_t)value;
-    else *(int64_t *)to = value;
+    if (itemsize == 1)
+        *(uint8_t *)to = (uint8_t)value;
+    else if (itemsize == 2)
+        *(uint16_t *)to = (uint16_t)value;
+    else if (itemsize == 4)
+        *(uint32_t *)to = (uint32_t)value;
+    else
+        *(int64_t *)to = value;
 }
 
 enum { CELLS = 1024, DIGITIZED_ROWS = 4096 };
@@ -598,15 +633,19 @@ DEFINE_DIGITIZE(digitize_doubles, double, search_doubles)
 
 static PyObject *digitize(PyObject *self, PyObject *arguments) {
     Array *bounds, *values, *out;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &bounds, numbers, &values, numbers, &out)) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&", numbers, &bounds, numbers, &values, numbers, &out))
+        return NULL;
     int type = PyArray_TYPE(values);
     if (!require((type == NPY_FLOAT32 || type == NPY_FLOAT64) && PyArray_TYPE(bounds) == type &&
                      PyArray_NDIM(bounds) == 2 && PyArray_NDIM(values) == 2 &&
-                     PyArray_DIM(bounds, 0) == PyArray_DIM(values, 1), "bounds for each column") ||
-        !require(PyArray_ISINTEGER(out) && PyArray_ISWRITEABLE(out) && size_of(out) == size_of(values),
-                 "a writable integer for each value"))
+                     PyArray_DIM(bounds, 0) == PyArray_DIM(values, 1),
+                 "bounds for each column") ||
+        !require(
+            PyArray_ISINTEGER(out) && PyArray_ISWRITEABLE(out) && size_of(out) == size_of(values),
+            "a writable integer for each value"))
         return NULL;
-    Size rows = PyArray_DIM(values, 0), width = PyArray_DIM(values, 1), size = PyArray_DIM(bounds, 1);
+    Size rows = PyArray_DIM(values, 0), width = PyArray_DIM(values, 1),
+         size = PyArray_DIM(bounds, 1);
     Size itemsize = PyArray_ITEMSIZE(out);
     void *limits = PyArray_DATA(bounds), *given = PyArray_DATA(values);
     void *fenced = PyMem_New(double, size + 3);
@@ -617,9 +656,11 @@ static PyObject *digitize(PyObject *self, PyObject *arguments) {
         for (Size column = 0, at = row * width; column < width; column++, at++) {
             char *to = PyArray_BYTES(out) + at * itemsize;
             if (type == NPY_FLOAT32)
-                digitize_floats((float *)limits + column * size, size, fenced, (float *)given + at, width, count, to, itemsize);
+                digitize_floats((float *)limits + column * size, size, fenced, (float *)given + at,
+                                width, count, to, itemsize);
             else
-                digitize_doubles((double *)limits + column * size, size, fenced, (double *)given + at, width, count, to, itemsize);
+                digitize_doubles((double *)limits + column * size, size, fenced,
+                                 (double *)given + at, width, count, to, itemsize);
         }
     }
     take_gil(state, 1);
@@ -635,10 +676,12 @@ static PyObject *capsule_name;
 static bitgen_t *bits_of(PyObject *owner) {
     /* A capsule alone would not keep its generator alive. */
     int is_generator = PyObject_TypeCheck(owner, bit_generator_class);
-    PyObject *capsule = require(is_generator, "a BitGenerator") ? PyObject_GetAttr(owner, capsule_name) : NULL;
+    PyObject *capsule =
+        require(is_generator, "a BitGenerator") ? PyObject_GetAttr(owner, capsule_name) : NULL;
     bitgen_t *bits = capsule ? PyCapsule_GetPointer(capsule, "BitGenerator") : NULL;
     Py_XDECREF(capsule);
-    return bits && require(bits->state && bits->next_double, "a BitGenerator that draws") ? bits : NULL;
+    return bits && require(bits->state && bits->next_double, "a BitGenerator that draws") ? bits
+                                                                                          : NULL;
 }
 
 /* The caller holds the bit generator's lock. */
@@ -652,7 +695,8 @@ static PyObject *draw(PyObject *self, PyObject *arguments) {
     Size count = wanted;
     Array *drawn = (Array *)PyArray_SimpleNew(1, &count, NPY_INT64);
     for (Size i = 0; drawn && i < count; i++)
-        ((int64_t *)PyArray_DATA(drawn))[i] = (int64_t)(bits->next_double(bits->state) * (double)size);
+        ((int64_t *)PyArray_DATA(drawn))[i] =
+            (int64_t)(bits->next_double(bits->state) * (double)size);
     return (PyObject *)drawn;
 }
 
@@ -678,9 +722,11 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 
 PyMODINIT_FUNC PyInit__kernel(void) {
     import_array();
     PyObject *random = PyImport_ImportModule("numpy.random");
-    if (random) bit_generator_class = (PyTypeObject *)PyObject_GetAttrString(random, "BitGenerator");
+    if (random)
+        bit_generator_class = (PyTypeObject *)PyObject_GetAttrString(random, "BitGenerator");
     Py_XDECREF(random);
-    if (!bit_generator_class || !(capsule_name = PyUnicode_InternFromString("capsule"))) return NULL;
+    if (!bit_generator_class || !(capsule_name = PyUnicode_InternFromString("capsule")))
+        return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "INTERFACE", INTERFACE)) Py_CLEAR(module);
     return module;

@@ -132,13 +132,23 @@ class Scaling:
             if root not in terms or not _ends_with(array.shape, terms[root][0].shape):
                 shift, factor = self._flat(field, array)
                 return _scaled(array, root, shift, factor, mask)
-        leaves = nests.flatten(values, root)
-        measured = [path for path in leaves if path not in self._untouched]
+        measured: list[Path] = []
+
+        def scaled(node: Nest, path: Path) -> Nest:
+            if path in terms and (type(node) is np.ndarray or not isinstance(node, Mapping)):
+                measured.append(path)
+                shift, factor = terms[path]
+                return _scaled(_as_tensor(node, path), path, shift, factor, mask)
+            if isinstance(node, Mapping):
+                return {key: scaled(node[key], (*path, key)) for key in sorted(node)}
+            if path not in self._untouched:
+                measured.append(path)
+            return node
+
+        result = scaled(values, root)
         if measured != list(terms):
             check_paths(measured, terms)
-        for path in measured:
-            leaves[path] = _scaled(_as_tensor(leaves[path], path), path, *terms[path], mask)
-        return nests.unflatten((path[1:], leaf) for path, leaf in leaves.items())
+        return result
 
     def _flat(self, field: str, array: Tensor) -> Sequence[Array]:
         """The terms for a flat vector, which with `history` holds several steps."""

@@ -272,7 +272,8 @@ class GoalRule:
 
     def plan(self, store: Store, keys: Tensor, rng: Any) -> tuple[Plan, Tensor]:
         """The plan whose present observation is each goal, and the distances to those."""
-        backend, size, ahead = store.backend, len(keys), store.places(keys).observations_ahead
+        backend, size, places = store.backend, len(keys), store.places(keys)
+        ahead = places.observations_ahead
         kind, spread = rng.random((2, size))
         if self.gamma is None:
             skipped = spread * ahead
@@ -282,7 +283,7 @@ class GoalRule:
             skipped = spread * 0 + self.gamma * _FAR
         steps = backend.minimum(backend.cast(skipped, np.int64) + 1, ahead) * (kind < self.future)
         if not self.random:
-            return Plan(store, store.places(keys), steps), steps
+            return Plan(store, places, steps), steps
         is_random = kind >= self.future + self.current
         others = store.keys(backend.draw(rng, store.num_transitions, size))
         plan = Plan(store, store.places(backend.where(is_random, others, keys)), steps)
