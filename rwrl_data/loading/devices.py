@@ -1,5 +1,6 @@
 """A view whose data and plan are on a JAX or PyTorch device."""
 
+import abc
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -60,7 +61,7 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
 
 def _check_runs(on_device: "DeviceView", layer: Transformed, framework: str) -> None:
     try:
-        on_device._try()
+        on_device._dry_run()
     except Exception as error:
         raise TypeError(
             f"{layer._transform.name} doesn't run on the arrays of {framework}. Write it with "
@@ -97,7 +98,7 @@ class _Program:
         for layer in layers:
             transform = layer._transform if isinstance(layer, Transformed) else None
             if not (transform.runs_on_devices if transform else isinstance(layer, Goals | Subset)):
-                name = transform.name if transform else "paired"
+                name = transform.name if transform else type(layer).__name__.lower()
                 raise TypeError(f"{name} can't run on a device. Apply it to the batches there.")
         for leaf in base._reader.fields.leaves:
             if leaf.dtype == TEXT:
@@ -139,7 +140,7 @@ class _Program:
         return self.view._fetch(keys, rng, self._store.moved(backend, arrays.__getitem__, slabs))
 
 
-class DeviceView:
+class DeviceView(abc.ABC):
     """What `rd.to_device` gives. `len` and indexing are those of the view, in a framework's arrays.
 
     Indices that JAX traces can't be checked: as in JAX itself, they are clamped to the view.
@@ -214,13 +215,13 @@ class DeviceView:
     def _indices(self, indices: Any) -> Tensor:
         return checked_indices(indices, len(self), "samples")
 
-    def _draw(self, indices: Tensor, rng: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _draw(self, indices: Tensor, rng: Any) -> Any: ...
 
-    def _sample(self, batch_size: int, rng: Any) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _sample(self, batch_size: int, rng: Any) -> Any: ...
 
-    def _try(self) -> None:
+    def _dry_run(self) -> None:
         self._sample(2, 0)
 
 
@@ -245,7 +246,7 @@ class _OnJax(DeviceView):
     def _sample(self, batch_size: int, rng: Any) -> Any:
         return _compiled()(self, None, self._key(rng), batch_size)
 
-    def _try(self) -> None:
+    def _dry_run(self) -> None:
         _jax().eval_shape(lambda on_device: on_device._sample(2, 0), self)
 
     def _run(self, indices: Tensor, key: Any, batch_size: int | None) -> Any:

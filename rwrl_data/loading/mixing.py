@@ -31,7 +31,8 @@ def mix(
     """Batches with rows from each source, in the sources' order.
 
     Each view is read as `batches` reads it, so one of a replay buffer shows what was added later.
-    The batches go on without end, unless a stream has `epochs`.
+    The batches go on without end, unless a stream has `epochs`: they then end with the last one
+    that it can fill.
 
     Args:
         views: views, or what `stream` gives, with any batch size. Their samples must have one
@@ -194,6 +195,8 @@ class Mixture(Loader[Any]):
         self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
         self._counts = _nearest_counts(shares, order.batch_size) if exact else None
         self._delivered = 0
+        if label is not None:
+            _check_label(label, next(iter(loaders.values()))._example_batch())
         self._marks: list[tuple[dict[str, int], int]] = []  # From before those rows were taken.
         self._taken: list[list[Any]] = []  # For the next batch, from the first sources.
 
@@ -251,12 +254,12 @@ class Mixture(Loader[Any]):
         }
 
     def _labelled(self, batch: Any, sources: Array) -> Any:
-        fields = (
-            batch if isinstance(batch, dict) else dict(getattr(batch, "extras", {self._label: 0}))
-        )
-        if self._label in fields:
-            raise ValueError(
-                f"label={self._label!r} needs dicts, or samples with extras, without that name."
-            )
-        fields = {**fields, self._label: sources}
-        return fields if isinstance(batch, dict) else batch._replace(extras=fields)
+        if isinstance(batch, dict):
+            return {**batch, self._label: sources}
+        return batch._replace(extras={**dict(batch.extras), self._label: sources})
+
+
+def _check_label(label: str, batch: Any) -> None:
+    taken = batch if isinstance(batch, dict) else getattr(batch, "extras", None)
+    if taken is None or label in taken:
+        raise ValueError(f"label={label!r} needs dicts, or samples with extras, without that name.")

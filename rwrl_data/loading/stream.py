@@ -66,7 +66,8 @@ def stream(
         batch_size: samples in each of this reader's batches.
         memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
         view: a function from `Episodes` to any view of them, in place of the options from `n_step`
-            to `before`. It is called for each block, and once on a single episode.
+            to `before`. It is called for each block, and once on a single episode, so compute
+            figures of the whole dataset outside it: `Normalizer.fit` takes the path.
         n_step: each transition sums the rewards of so many steps, as `transitions` defines it.
         gamma: γ of that sum, and of the extra `return_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
@@ -151,7 +152,7 @@ class Stream(Loader[Any]):
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
         self._index = RecordIndex(dataset)
-        # A function of the user's may need data, as `subset` and `Normalizer.fit` do.
+        # A function of the user's may need data, as `subset` does.
         lengths = self._index.lengths
         records = np.array([lengths.argmax()] if len(lengths) else [], np.int64)
         self._example = _load(

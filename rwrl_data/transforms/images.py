@@ -26,16 +26,21 @@ class ImageTransform(Transform):
         self, function: Callable[[Leaf, Tensor, Any], Tensor], batch: Any, form: Form | None
     ) -> Any:
         """With `function(leaf, images, mask)` for each image of each observation."""
+        assert form is not None
 
         def change(observation: Any, mask: Any) -> Any:
             leaves = nests.flatten(observation)
             for leaf in self.images:
                 if leaf.path[1:] not in leaves:
                     raise ValueError(f"{leaf.name!r} is gone. Apply rd.{self.name} before the map.")
+                shape = tuple(leaves[leaf.path[1:]].shape[-len(leaf.shape) :])
+                if form.is_mapped and self.draws and shape != leaf.shape:  # Axes would be mistaken.
+                    raise ValueError(
+                        f"A map has reshaped {leaf.name!r}. Apply rd.{self.name} first."
+                    )
                 leaves[leaf.path[1:]] = function(leaf, leaves[leaf.path[1:]], mask)
             return nests.unflatten(leaves.items())
 
-        assert form is not None
         return form.map_observations(change, batch)
 
 

@@ -13,6 +13,7 @@ from rwrl_data.store.backend import Backend
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Names, as_names, select
 from rwrl_data.support import nests
+from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, read_only
 from rwrl_data.support.documents import save_document, saved_document
 from rwrl_data.support.errors import unknown_name
@@ -142,16 +143,17 @@ class Normalizer:
     def __repr__(self) -> str:
         return f"Normalizer({', '.join(map(nests.path_name, self._figures))})"
 
-    def __call__(self, data: Any, *, field: str | None = None) -> Any:
+    def __call__(self, data: Any, *, field: str | None = None, history: int = 1) -> Any:
         """A normalized copy of `data`. The arguments are those of `inverse`."""
-        return self._forwards.of(data, field)
+        return self._forwards.of(data, field, history=whole_number("history", history))
 
-    def inverse(self, data: Any, *, field: str | None = None) -> Any:
+    def inverse(self, data: Any, *, field: str | None = None, history: int = 1) -> Any:
         """Normalized data in its own units again, such as a policy's action for the environment.
 
         Args:
             data: `Episodes`, a batch, a time step, or one field's values.
             field: "observation" or "action", for such values if their shape doesn't tell.
+            history: for a bare flat observation, its number of steps.
 
         Returns:
             A copy of the same kind, with float32 for what was measured.
@@ -166,7 +168,7 @@ class Normalizer:
             >>> normalizer.inverse([-1, 0, 1]).tolist()
             [0.0, 0.5, 1.0]
         """
-        return self._backwards.of(data, field)
+        return self._backwards.of(data, field, history=whole_number("history", history))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file, whole or not at all.

@@ -49,11 +49,11 @@ class Scaling:
             for field, own in self._terms.items()
         }
 
-    def of(self, data: Any, field: str | None, form: Form | None = None) -> Any:
+    def of(self, data: Any, field: str | None, form: Form | None = None, history: int = 1) -> Any:
         if field is not None:
             if field not in self._terms:
                 raise unknown_name("fitted field", field, self._terms)
-            return self._field(field, data)
+            return self._field(field, data, history=history)
         if isinstance(data, Episodes):
             return data.replace(**{x: functools.partial(self._field, x) for x in self._terms})
         if isinstance(data, tuple) and hasattr(data, "observation"):
@@ -71,7 +71,9 @@ class Scaling:
             )
         if isinstance(data, Mapping) and self._is_batch(data):
             return {**data, **self._batch(data, form)}
-        return self._field(self._field_of(data), data)
+        return self._field(
+            self._field_of(data) if history == 1 else "observation", data, history=history
+        )
 
     def _is_batch(self, data: Mapping[str, Any]) -> bool:
         # An observation may itself have a key "observation", as goal-conditioned ones do.
@@ -82,19 +84,32 @@ class Scaling:
     def _batch(self, batch: Mapping[str, Any], form: Form | None) -> dict[str, Nest]:
         """The fields that change."""
         fields = {name: field for field in self._terms for name in _NAMES[field] if name in batch}
-        mask = self._mask(batch, fields, form)
-        changed = {name: self._field(field, batch[name], mask) for name, field in fields.items()}
+        mask, history = self._mask(batch, form), self._history(form)
+        changed = {
+            name: self._field(field, batch[name], mask, history) for name, field in fields.items()
+        }
         if isinstance(extras := batch.get("extras"), Mapping):
             changed["extras"] = extras = dict(extras)
             if "action" in self._terms and "next_action" in extras:
                 extras["next_action"] = self._field("action", extras["next_action"], mask)
-            goals = form.goals if form else [name for name in extras if f"{name}_steps" in extras]
+            goals = form.goals if form else [name for name in extras if _is_goal(name, batch)]
             for name in goals if "observation" in self._terms else ():
                 if name in extras:
-                    extras[name] = self._field("observation", extras[name])
+                    extras[name] = self._field("observation", extras[name], history=history)
         return changed
 
-    def _mask(self, batch: Mapping[str, Any], fields: Mapping[str, str], form: Form | None) -> Any:
+    def _history(self, form: Form | None) -> int | None:
+        """How many steps a batch's flat observation has. None: its width must tell."""
+        if not form or form.is_mapped or not form.flat or "observation" not in self._terms:
+            return None
+        if [leaf.path for leaf in form.leaves] != list(self._terms["observation"]):
+            names = ", ".join(map(nests.path_name, self._terms["observation"]))
+            raise ValueError(
+                f"A flat observation must hold exactly {names}. Give both the same keys=."
+            )
+        return form.history or 1
+
+    def _mask(self, batch: Mapping[str, Any], form: Form | None) -> Any:
         """For windows, false at padding of zeros, which stays zero."""
         if "mask" not in batch or "reward" not in batch or (form and form.pad is not True):
             return None
@@ -113,7 +128,7 @@ class Scaling:
         if len(self._terms) == 1:
             return next(iter(self._terms))
         fits = {field: self._fit(field, values) for field in FIELDS}
-        if self._is_inverse and fits["observation"] == fits["action"] > 0:
+        if self._is_inverse and all(fits.values()):
             raise ValueError("These values fit both fields. Pass field='action' or 'observation'.")
         return max(FIELDS, key=fits.__getitem__)
 
@@ -125,12 +140,12 @@ class Scaling:
         own = terms[(field,)][0] if (field,) in terms else self._flat_terms[field][0]
         return 1 + own.ndim if _ends_with(shape, own.shape) else 0
 
-    def _field(self, field: str, values: Nest, mask: Any = None) -> Nest:
+    def _field(self, field: str, values: Nest, mask: Any = None, history: int | None = 1) -> Nest:
         root, terms = (field,), self._terms[field]
         if not isinstance(values, Mapping):
             array = _as_tensor(values, root)
             if root not in terms or not _ends_with(array.shape, terms[root][0].shape):
-                shift, factor = self._flat(field, array)
+                shift, factor = self._flat(field, array, history)
                 return _scaled(array, root, shift, factor, mask)
         measured: list[Path] = []
 
@@ -150,13 +165,24 @@ class Scaling:
             check_paths(measured, terms)
         return result
 
-    def _flat(self, field: str, array: Tensor) -> Sequence[Array]:
+    def _flat(self, field: str, array: Tensor, history: int | None) -> Sequence[Array]:
         """The terms for a flat vector, which with `history` holds several steps."""
         terms, width = self._flat_terms[field], array.shape[-1] if len(array.shape) else 0
-        steps = width // max(len(terms[0]), 1)
-        # With leaves that were left out, a wider vector might hold those instead.
-        is_history = field == "observation" and steps > 1 and not self._untouched
-        return [np.tile(term, steps) for term in terms] if is_history else terms
+        if history is None:  # With leaves that were left out, a wider vector might hold those.
+            history = 1 if self._untouched else width // max(len(terms[0]), 1)
+        is_repeated = field == "observation" and history > 1
+        return [np.tile(term, history) for term in terms] if is_repeated else terms
+
+
+def _is_goal(name: str, batch: Mapping[str, Any]) -> bool:
+    """Without a view to ask: it is shaped as an observation, and has its distance beside it."""
+    extras = batch["extras"]
+    if "int" not in str(getattr(extras.get(f"{name}_steps"), "dtype", "")):
+        return False
+    first = len(extras[f"{name}_steps"].shape)  # 0 in a single sample.
+    own = {path: tuple(x.shape[first:]) for path, x in nests.flatten(extras[name]).items()}
+    observation, first = nests.flatten(batch.get("observation", {})), first + ("mask" in batch)
+    return own == {path: tuple(x.shape[first:]) for path, x in observation.items()}
 
 
 def _is_numeric(array: Tensor) -> bool:

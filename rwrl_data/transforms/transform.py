@@ -17,11 +17,14 @@ from rwrl_data.support.nests import Nest
 class Form(NamedTuple):
     """What a view of a store's steps knows of its samples, and a batch doesn't show."""
 
-    leaves: Sequence[Leaf]  # Those of the observation, as stored; none if it is flat.
+    leaves: Sequence[Leaf]  # Those of the observation, as stored.
+    flat: bool
+    history: int | None
     n_step: int
     gamma: float
     pad: bool | str = False
     goals: tuple[str, ...] = ()  # The extras that are observations.
+    is_mapped: bool = False  # Whether a user's function may have changed the observation since.
 
     def map_observations(self, function: Callable[[Nest, Any], Nest], batch: Any) -> Any:
         """With `function(observation, mask)` for each. The mask is false for padding of zeros."""

@@ -180,6 +180,6 @@ class _Shifted(Transformed):
 
 
 def _leaves_of(view: View[Any]) -> Sequence[Leaf]:
-    if (form := checked_view(view)._form) and form.leaves:
+    if (form := checked_view(view)._form) and not form.flat:
         return form.leaves
     raise TypeError(f"Expected transitions or windows with flat=False, not {view!r}.")

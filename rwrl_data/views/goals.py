@@ -4,17 +4,26 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.samples import Pair
+from rwrl_data.store import kernel
+from rwrl_data.store.backend import Backend
 from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
-from rwrl_data.transforms.transform import UsersFunction
+from rwrl_data.transforms.transform import Form, UsersFunction
 from rwrl_data.views.keys import generator
 from rwrl_data.views.plans import GoalRule
 from rwrl_data.views.reader import ObservationReader
 from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import Derived, Transformed, View, checked_view, layers_of, rebuilt_on
-
-_PROBED_SAMPLES = 32
+from rwrl_data.views.view import (
+    Derived,
+    Transformed,
+    View,
+    checked_view,
+    example_batch,
+    layers_of,
+    rebuilt_on,
+)
 
 
 def goals(
@@ -58,10 +67,14 @@ def goals(
         raise TypeError(f"Expected a view of transitions or windows, not {view!r}.")
     # Goals go beneath all transforms, which then treat them as they do any observation.
     depth = 1 + sum(isinstance(layer, Goals) for layer in layers)
-    with_goals = rebuilt_on(Goals(layers[depth - 1], rule), layers[depth:])
-    for layer in layers_of(with_goals):
+    with_goals: View[Any] = Goals(layers[depth - 1], rule)
+    for layer in layers[depth:]:
+        with_goals = rebuilt_on(with_goals, [layer])
         if isinstance(layer, Transformed) and isinstance(layer._transform, UsersFunction):
-            _check_passes_goals(layer, name)
+            with_goals = Transformed(
+                layers_of(with_goals)[-2], _BeforeGoals(layer._transform, name)
+            )
+    example_batch(with_goals)  # Most maps that change observations show it at once.
     return with_goals
 
 
@@ -91,20 +104,35 @@ class Goals(Derived):
         return nests.rebuilt(batch, (*batch[:-1], extras))
 
 
-def _check_passes_goals(layer: Transformed, name: str) -> None:
-    """A user's function knows nothing of a goal that is added after it."""
-    with layer._space.lock:
-        indices = np.linspace(0, len(layer) - 1, min(len(layer), _PROBED_SAMPLES)).astype(np.int64)
-        given, returned = (view.draw(indices, 0) for view in (layer._inner, layer))
-    if not hasattr(given, "observation"):
-        given, returned = given[0], returned[0] if isinstance(returned, tuple) else None  # A pair.
-    before, after = (nests.flatten(getattr(x, "observation", {})) for x in (given, returned))
-    is_same = before.keys() == after.keys() and all(
-        np.array_equal(x, after[path], equal_nan=x.dtype.kind == "f") for path, x in before.items()
-    )
-    if not is_same or name not in getattr(returned, "extras", ()):
-        raise ValueError(
-            f"{layer._transform.name} changes the observation or drops the extras, so the goals "
-            f"would be in another form. Write rd.goals(view).map(...), and change extras[{name!r}] "
-            "there too."
+class _BeforeGoals(UsersFunction):
+    """A user's function that knows nothing of a goal, and so must leave observations alone."""
+
+    def __init__(self, function: UsersFunction, goal: str) -> None:
+        vars(self).update(vars(function))
+        self._goal = goal
+
+    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+        before = _observation_of(batch)
+        if is_on_host := backend is kernel.host:
+            before = {path: leaf.copy() for path, leaf in before.items()}  # It may write to them.
+        result = super().apply(batch, rng, form, backend)
+        after = _observation_of(result)
+        is_same = before.keys() == after.keys() and all(
+            np.array_equal(x, after[path], x.dtype.kind == "f") if is_on_host else x is after[path]
+            for path, x in before.items()
         )
+        if not is_same or self._goal not in getattr(_first_of(result), "extras", ()):
+            raise ValueError(
+                f"{self.name} changes the observation or drops the extras, so the goals would be "
+                f"in another form. Write rd.goals(view).map(...), and change "
+                f"extras[{self._goal!r}] there too."
+            )
+        return result
+
+
+def _first_of(batch: Any) -> Any:
+    return batch.first if isinstance(batch, Pair) else batch
+
+
+def _observation_of(batch: Any) -> dict[nests.Path, Any]:
+    return nests.flatten(getattr(_first_of(batch), "observation", {}))

@@ -160,8 +160,8 @@ class StepView(KeyedView[Sample]):
     ) -> None:
         self.source, self._store, self._rule = source, store_of(source), rule
         self._reader = SampleReader(self._store.layout, options, span)
-        leaves = () if options.flat else self._reader.fields.observation
-        self._form = Form(leaves, options.n_step, options.gamma, getattr(span, "pad", False))
+        shape = self._reader.fields.observation, options.flat, options.history
+        self._form = Form(*shape, options.n_step, options.gamma, getattr(span, "pad", False))
         super().__init__(starts_in(self._store, rule or span.starts))
 
     def __repr__(self) -> str:

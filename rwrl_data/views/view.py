@@ -318,6 +318,8 @@ class Transformed(Derived):
     def __init__(self, inner: View[Any], transform: Transform) -> None:
         super().__init__(inner)
         self._transform = transform
+        if self._form and isinstance(transform, UsersFunction):
+            self._form = self._form._replace(is_mapped=True)
 
     def _on(self, inner: View[Any]) -> View[Any]:
         return type(self)(inner, self._transform)

@@ -90,3 +90,16 @@ def test_a_heavy_value_takes_one_bin_and_the_others_share_the_rest():
     values = np.r_[np.zeros(900), np.arange(1.0, 91)][:, None]
     tokens = rd.Discretizer.fit(values, num_bins=10, strategy="quantile").encode(values)
     assert np.bincount(tokens[:, 0]).tolist() == [900] + [10] * 9
+
+
+def test_nothing_is_taken_for_history_or_a_goal_by_mistake():
+    x, extras = np.arange(5.0), {"cost": np.ones((4, 2)), "cost_steps": np.arange(4)}
+    episode = rd.Episode({"a": x, "b": 1000 + x}, x[1:], x[1:], np.ones(4), extras=extras)
+    episodes = rd.Episodes.from_episodes([episode])
+    normalizer = rd.Normalizer.fit(episodes)
+    with pytest.raises(ValueError, match="same keys="):
+        rd.transitions(episodes, flat=True, keys="a", history=2).map(normalizer)[0]
+    with pytest.raises(ValueError, match=r"ends in \[2\]"):
+        normalizer(np.ones(4))
+    assert normalizer([2, 1002, 2, 1002], history=2).tolist() == [0] * 4
+    assert (normalizer(rd.transitions(episodes, extras=[*extras])[:]).extras["cost"] == 1).all()

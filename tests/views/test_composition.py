@@ -246,3 +246,21 @@ def test_whole_numbers_of_other_types_count():
         next(rd.mix([VIEW] * 3, [1] * 3, size)),
     ):
         assert len(batch.reward) == 100
+
+
+def test_a_map_that_would_leave_goals_or_shifts_wrong_is_an_error():
+    def clipped(batch):
+        np.clip(batch.observation["x"], 0, 2, out=batch.observation["x"])
+        return batch
+
+    buffer = rd.ReplayBuffer(counters(1)[:0], 9)
+    view = rd.goals(rd.transitions(buffer).map(clipped))
+    buffer.extend(counters(5))
+    with pytest.raises(ValueError, match="changes the observation"):
+        view[:]
+    frames = rd.transitions(rd.Episodes.from_episodes(oracle.pixel_episodes(5)), keys="pixels")
+    turned = frames.map(
+        lambda b: b._replace(observation={"pixels": b.observation["pixels"].swapaxes(1, 3)})
+    )
+    with pytest.raises(ValueError, match="random_shift first"):
+        rd.random_shift(turned)[:]
