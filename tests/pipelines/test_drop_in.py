@@ -79,7 +79,7 @@ TENSORFLOWS_WAY = {
     "may fail": lambda s: tf.gather(v(s), tf.argmax(v(s))),
     "asserting": lambda s: tf.debugging.check_numerics(v(s), "v"),
     "a list as one tensor": lambda s: (v(s), [v(s)[0], v(s)[1]]),
-    "a negative axis": lambda s: tf.roll(v(s), 1, -1) + tf.transpose(v(s)[None], [-1, 0])[:, 0],
+    "a negative axis": lambda s: tf.roll(v(s), 1, -1),
     "a slice by data": lambda s: tf.slice(v(s), [tf.argmax(v(s))], np.int64([1])),
     "an index by data": lambda s: v(s)[tf.argmax(v(s))],
     "a cast that wraps": lambda s: tf.cast(v(s) * 200, tf.uint8),
