@@ -10,7 +10,7 @@ import numpy as np
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.nests import Nest
-from rwrl_data.views.view import Sample, View, example_batch
+from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 
 
 def sample_bytes(view: View[Any]) -> int:
@@ -24,9 +24,9 @@ def read_batches(
 ) -> Iterator[Sample]:
     """The samples at `indices` as batches, the last one short. They are read now, and cut later."""
     full, short = divmod(len(indices), batch_size)
-    found = _split(view.draw(indices[: full * batch_size], entropy), full) if full else []
+    found = _split(checked_draw(view, indices[: full * batch_size], entropy), full) if full else []
     if short:
-        return itertools.chain(found, [view.draw(indices[-short:], entropy.spawn(1)[0])])
+        return itertools.chain(found, [checked_draw(view, indices[-short:], entropy.spawn(1)[0])])
     return iter(found)
 
 

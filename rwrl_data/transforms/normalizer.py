@@ -11,16 +11,16 @@ from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.store.backend import Backend
 from rwrl_data.store.fixed import EpisodeStore
-from rwrl_data.store.layout import Names, as_names, select
+from rwrl_data.store.layout import Leaf, Names, as_names, select
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, read_only
 from rwrl_data.support.documents import save_document, saved_document
-from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.nests import Nest, Path
 from rwrl_data.transforms.fitting import METHODS
-from rwrl_data.transforms.scaling import FIELDS, Scaling
+from rwrl_data.transforms.scaling import FIELDS, LEAST_SPREAD, Scaling
 from rwrl_data.transforms.transform import Form, Transform
 
 # The first format holds observations by the standard method. The second has any field and method,
@@ -126,7 +126,10 @@ class Normalizer:
             if leaf.dtype != TEXT
         ]
         with np.errstate(invalid="ignore", over="ignore"):
-            figures = {leaf.path: x for leaf, x in METHODS[method](pieces, chosen).items()}
+            measured = METHODS[method](pieces, chosen)
+        for leaf, (centre, spread) in measured.items():
+            _warn_if_float32_is_too_coarse(leaf, centre, spread)
+        figures = {leaf.path: x for leaf, x in measured.items()}
         leaves = [leaf for field in names for leaf in layout.under(field)]
         return cls(figures, [leaf.path for leaf in leaves if leaf.path not in figures], method)
 
@@ -250,6 +253,15 @@ class Normalization(Transform):
 
     def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
         return self._normalizer._forwards.of(batch, None, form)
+
+
+def _warn_if_float32_is_too_coarse(leaf: Leaf, centre: Array, spread: Array) -> None:
+    rounding = np.abs(centre) * np.finfo(np.float32).eps
+    if leaf.dtype.itemsize == 8 and np.any((spread >= LEAST_SPREAD) & (rounding > spread / 100)):
+        warn(
+            f"{leaf.name!r} varies too little for its size to survive float32, to which flat=True "
+            "and JAX round it. With those, normalize the data first: normalizer(episodes)."
+        )
 
 
 def _path(root: Path, listed: Any) -> Path:

@@ -12,7 +12,7 @@ from rwrl_data.store import kernel
 from rwrl_data.store.backend import Tensor
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array, as_array
-from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.nests import Nest, Path, check_paths
 from rwrl_data.transforms.tensors import framework_of
 from rwrl_data.transforms.transform import Form
@@ -23,8 +23,9 @@ _NAMES = {
     "observation": ("observation", "next_observation", "observations", "next_observations"),
     "action": ("action", "actions", "next_action"),
 }
+_KNOWN_NAMES = {*_NAMES["observation"], *_NAMES["action"], "reward", "discount", "mask", "extras"}
 # Dividing by less would blow up the first live value that differs from the data's.
-_LEAST_SPREAD = 1e-8
+LEAST_SPREAD = 1e-8
 
 
 class Scaling:
@@ -40,7 +41,7 @@ class Scaling:
         # For each field that is measured, and each of its leaves: (x - shift)·factor.
         self._terms: dict[str, dict[Path, tuple[Array, Array]]] = {}
         for path, (centre, spread) in figures.items():
-            spread = np.where(spread < _LEAST_SPREAD, 1.0, spread)
+            spread = np.where(spread < LEAST_SPREAD, 1.0, spread)
             shift, factor = (-centre / spread, spread) if is_inverse else (centre, 1 / spread)
             terms = np.array(shift, np.float64, order="C"), np.array(factor, np.float64, order="C")
             self._terms.setdefault(path[0], {})[path] = terms
@@ -70,6 +71,11 @@ class Scaling:
                 "view.map(normalizer)."
             )
         if isinstance(data, Mapping) and self._is_batch(data):
+            if form and (unknown := [key for key in data if key not in _KNOWN_NAMES]):
+                warn(
+                    f"The normalizer leaves {unknown} as they are: it knows observations and "
+                    "actions only by those names. Apply it before the map that makes the dict."
+                )
             return {**data, **self._batch(data, form)}
         return self._field(
             self._field_of(data) if history == 1 else "observation", data, history=history

@@ -20,6 +20,9 @@ class FrameworkBackend(Backend):
         return 0
 
     def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:
+        if "64" in str(values.dtype) and "64" in str((wide := self.cast(values, np.float64)).dtype):
+            shifted = wide - self.constant(shift, values)
+            return self.cast(shifted * self.constant(factor, values), np.float32)
         # Accelerators may lack float64. In two parts, a large shift keeps a small spread's digits.
         coarse = shift.astype(np.float32)
         terms = (np.asarray(x, np.float32) for x in (coarse, factor, (shift - coarse) * factor))

@@ -12,6 +12,7 @@ from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, checked_indices
+from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.normalizer import Normalization, Normalizer
 from rwrl_data.transforms.transform import Form, Transform, UsersFunction
@@ -102,7 +103,7 @@ class View(abc.ABC, Generic[Sample]):
 
         Args:
             indices: as for `read`.
-            rng: a NumPy generator or a seed. None draws one.
+            rng: a NumPy generator or a seed. None draws one. Loaders and `sample` pass a generator.
 
         Returns:
             The batch.
@@ -263,7 +264,7 @@ class View(abc.ABC, Generic[Sample]):
 
     def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample:
         """The samples of these keys. `store` stands in for the view's own, on a device."""
-        return self.draw(keys, rng)
+        return checked_draw(self, keys, rng)
 
 
 class KeyedView(View[Sample]):
@@ -362,10 +363,21 @@ def rebuilt_on(base: View[Any], layers: Sequence[View[Any]]) -> View[Any]:
     return base
 
 
+def checked_draw(view: View[Sample], indices: Array, rng: Rng) -> Sample:
+    """`draw` for a view that may be a user's: it gets a generator, and must give every row."""
+    batch = view.draw(indices, generator(rng))
+    if (rows := nests.num_rows(batch)) != len(indices):
+        raise ValueError(
+            f"{type(view).__name__} gave {counted(rows, 'row')} where {len(indices):,} were asked "
+            "for. Return a row for each index."
+        )
+    return batch
+
+
 def example_batch(view: View[Sample]) -> Sample:
     """One row, if there is any: a user's function may not expect a batch of none."""
     with view._space.lock:
-        return view.draw(np.arange(min(len(view), 1), dtype=np.int64), 0)
+        return checked_draw(view, np.arange(min(len(view), 1), dtype=np.int64), 0)
 
 
 def checked_view(view: object) -> View[Any]:

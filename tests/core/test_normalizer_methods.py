@@ -103,3 +103,10 @@ def test_nothing_is_taken_for_history_or_a_goal_by_mistake():
         normalizer(np.ones(4))
     assert normalizer([2, 1002, 2, 1002], history=2).tolist() == [0] * 4
     assert (normalizer(rd.transitions(episodes, extras=[*extras])[:]).extras["cost"] == 1).all()
+
+
+def test_a_warning_names_what_a_map_has_renamed(episodes):
+    view = rd.goals(rd.transitions(episodes))
+    view = view.map(lambda batch: {"observation": batch.observation, "goal": batch.extras["goal"]})
+    with pytest.warns(UserWarning, match=r"leaves \['goal'\] as they are"):
+        view.map(rd.Normalizer.fit(episodes))[0]

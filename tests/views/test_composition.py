@@ -171,6 +171,34 @@ def test_a_view_of_ones_own_does_all_that_ours_do():
     assert expected["source"].tolist() == [0, 0, 1, 1]
 
 
+class Noise(Squares):
+    def draw(self, indices, rng):
+        return rng.random(len(indices))
+
+
+@pytest.mark.parametrize("view", [Noise(), Noise().subset([1, 2, 3])])
+def test_a_random_view_of_ones_own_gets_a_seeded_generator(view):
+    first, again, other = (join(rd.batches(view, 4, epochs=1, seed=seed)) for seed in (0, 0, 1))
+    assert first.tolist() == again.tolist() != other.tolist()
+    assert view.spec.shape == ()
+
+
+def test_a_view_of_ones_own_must_give_every_row():
+    class Short(Squares):
+        def read(self, indices):
+            return indices[:1]
+
+    with pytest.raises(ValueError, match="Short gave 1 row where"):
+        next(rd.batches(Short(), 4))
+
+
+def test_mixing_flat_views_of_other_leaves_gets_a_warning():
+    episode = rd.Episode({"a": [0, 1], "b": [2, 3]}, [0], [0], [1])
+    views = [rd.transitions(rd.Episodes.from_episodes([episode]), flat=True, keys=x) for x in "ab"]
+    with pytest.warns(UserWarning, match="made of different leaves"):
+        rd.mix(views, [1, 1], 2)
+
+
 def test_the_spec_describes_a_sample_and_a_composed_view_pickles():
     episodes = rd.Episodes.from_episodes(oracle.pixel_episodes(20))
     view = rd.goals(rd.random_shift(rd.windows(episodes, 2, history=2))).random_map(noisy)

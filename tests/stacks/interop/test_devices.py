@@ -122,3 +122,12 @@ def test_a_normalizer_keeps_the_framework_and_the_digits():
     assert isinstance(found[0].observation, jax.Array) and torch.is_tensor(found[1].observation)
     assert_same(on_host(found), (normalizer(batch),) * 2, 1e-5)
     assert_same(on_host(normalizer.inverse(found[1])), batch, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int64])
+def test_a_large_offset_keeps_its_digits(put, dtype):
+    clock = 10**9 + np.arange(5, dtype=dtype)
+    episodes = rd.Episodes.from_episodes([rd.Episode(clock, *np.ones((3, 4)))])
+    with pytest.warns(UserWarning, match="to survive float32"):
+        view = rd.transitions(episodes).map(rd.Normalizer.fit(episodes))
+    np.testing.assert_allclose(on_host(put(view)[:]).observation, np.arange(-2, 2) / 2**0.5, 1e-6)
