@@ -31,7 +31,7 @@ def chart(table: str) -> None:
     names = sorted(rates, key=rates.__getitem__)
     figure = Figure(figsize=(9, 4.8), layout="constrained")
     axes = figure.subplots()
-    colours = ["tab:blue" if "`" in name else "silver" for name in names]
+    colours = ["tab:blue" if name.startswith("`") else "silver" for name in names]
     bars = axes.barh(
         [name.replace("`", "") for name in names], [rates[n] for n in names], color=colours
     )
