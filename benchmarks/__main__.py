@@ -17,6 +17,7 @@ SECTIONS = (
     "devices",
     "loading",
     "buffers",
+    "replay",
     "tokens",
     "environments",
     "learners",

@@ -15,11 +15,11 @@ def columns(flat: rd.Transition) -> dict[str, np.ndarray]:
     return dict(zip(("obs", "act", "rew", "done", "next_obs"), flat[:5], strict=True))
 
 
-def cpprb_buffer(flat: rd.Transition, capacity: int) -> Any:
+def cpprb_buffer(flat: rd.Transition, capacity: int, kind: Any = None) -> Any:
     import cpprb
 
     shapes = {key: {"shape": x.shape[1:] or 1} for key, x in columns(flat).items()}
-    return cpprb.ReplayBuffer(capacity, shapes, default_dtype=np.float32)
+    return (kind or cpprb.ReplayBuffer)(capacity, shapes, default_dtype=np.float32)
 
 
 def torchrl_buffer(arrays: dict[str, np.ndarray], **options: Any) -> Any:

@@ -18,6 +18,7 @@ from rwrl_data.loading.batches import batches
 from rwrl_data.loading.devices import DeviceView, to_device
 from rwrl_data.loading.loader import Loader
 from rwrl_data.loading.mixing import mix
+from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.loading.stream import stream
 from rwrl_data.replay.buffer import ReplayBuffer
 from rwrl_data.replay.collector import Collector
@@ -61,6 +62,7 @@ __all__ = [
     "Moments",
     "Normalizer",
     "Pair",
+    "Prioritized",
     "ReplayBuffer",
     "RingTable",
     "Server",

@@ -13,7 +13,8 @@ from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Job, ReadAhead
-from rwrl_data.views.view import Sample, View, checked_view, example_batch
+from rwrl_data.views.steps import StepView
+from rwrl_data.views.view import Sample, View, checked_view, example_batch, layers_of
 
 # Several batches are read at once, to spread Python's cost; this much still fits the cache.
 _CHUNK_BYTES = 640_000
@@ -60,21 +61,74 @@ def batches(
         [3, 3, 2]
     """
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
-    return Batches(checked_view(view), order)
+    is_endless_shuffle = order.shuffle and order.epochs is None and order.shard[1] == 1
+    if not checked_view(view).is_fixed and is_endless_shuffle:
+        return Draws(view, order)
+    return Batches(view, order)
 
 
-class Batches(Loader[Sample]):
-    """See `batches`."""
+class ViewLoader(Loader[Sample]):
+    """Its position is the number of batches that it has given."""
+
+    def __init__(self, view: View[Sample], order: Order) -> None:
+        self._view, self._order, self._form, self._delivered = view, order, view._form, 0
+
+    def get_state(self) -> dict[str, Any]:
+        return {**self._order.identity(), **self._view.identity(), **self._counters()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        order = self._order.resuming(state)
+        expected, base = {**order.identity(), **self._view.identity()}, layers_of(self._view)[0]
+        if isinstance(base, StepView) and isinstance(state, Mapping):
+            saved = state.get("data")
+            # The states of earlier releases know a buffer by the digest of all its steps.
+            if saved != expected["data"] and saved == base.source.fingerprint:
+                expected["data"] = saved
+        [delivered] = check_state(state, expected, ("batches",))
+        self._order = order
+        self._seek(delivered)
+
+    def close(self) -> None:
+        self._seek(self._delivered)
+
+    def _counters(self) -> dict[str, int]:
+        return {"batches": self._delivered}
+
+    def _example_batch(self) -> Sample:
+        return example_batch(self._view)
+
+    def _seek(self, delivered: int) -> None:
+        self._delivered = delivered
+
+
+class Draws(ViewLoader[Any]):
+    """Each batch is drawn afresh, from what the view has then."""
+
+    def __next__(self) -> Any:
+        return self.draw(self._order.batch_size)
+
+    def draw(self, count: int) -> Any:
+        """The next batch, with so many rows."""
+        with self._view._space.lock:
+            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
+            drawn = self._sample(count, rng)
+            self._delivered += 1
+        return drawn
+
+    def _sample(self, count: int, rng: np.random.Generator) -> Any:
+        return self._view.sample(count, rng=rng)
+
+
+class Batches(ViewLoader[Sample]):
+    """Passes over a view. See `batches`."""
 
     _ready: Iterator[Sample]
 
     def __init__(self, view: View[Sample], order: Order) -> None:
-        self._view, self._order = view, order
-        self._form, (reader, readers) = view._form, order.shard
-        self._draws = not view.is_fixed and order.shuffle and order.epochs is None and readers == 1
-        self._share, self._version = len(range(reader, len(view), readers)), view.version
-        if not self._draws:
-            order.refuse_empty_share(self._share, "samples")
+        super().__init__(view, order)
+        reader, readers = order.shard
+        self._version, self._share = view.version, len(range(reader, len(view), readers))
+        order.refuse_empty_share(self._share, "samples")
         self._end = None if order.epochs is None else self._share * order.epochs
         if order.epochs is not None and order.drop_remainder:
             least = len(view) // readers * order.epochs
@@ -90,13 +144,14 @@ class Batches(Loader[Sample]):
         self._seek(0)
 
     def __next__(self) -> Sample:
-        if self._draws:
-            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
-            drawn = self._view.sample(self._order.batch_size, rng=rng)
-            self._delivered += 1
-            return drawn
-        if not self._view.is_fixed and self._view.version != self._version:
-            raise RuntimeError("The store changed during a pass over it. Start a new pass.")
+        if self._view.is_fixed:
+            return self._next_of_pass()
+        with self._view._space.lock:
+            if self._view.version != self._version:
+                raise RuntimeError("The store changed during a pass over it. Start a new pass.")
+            return self._next_of_pass()
+
+    def _next_of_pass(self) -> Sample:
         batch = next(self._ready, None)
         if batch is None:
             number, skipped = divmod(self._delivered, self._batches_per_chunk)
@@ -107,26 +162,6 @@ class Batches(Loader[Sample]):
                 raise StopIteration
         self._delivered += 1
         return batch
-
-    def get_state(self) -> dict[str, Any]:
-        return {**self._order.identity(), **self._view.identity(), **self._counters()}
-
-    def _counters(self) -> dict[str, int]:
-        return {"batches": self._delivered}
-
-    def _example_batch(self) -> Sample:
-        return example_batch(self._view)
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        order = self._order.resuming(state)
-        [delivered] = check_state(
-            state, {**order.identity(), **self._view.identity()}, ("batches",)
-        )
-        self._order = order
-        self._seek(delivered)
-
-    def close(self) -> None:
-        self._seek(self._delivered)
 
     def _seek(self, delivered: int) -> None:
         self._chunks.close()

@@ -28,8 +28,9 @@ class Loader(Iterator[Sample]):
         """The position, to save with a checkpoint.
 
         Returns:
-            A small dict of JSON's types: counters, the options and a digest of the data. For data
-            in memory, the first call reads it all for that digest.
+            A small dict of JSON's types: counters, the options and a digest of the data. For
+            `Episodes` in memory, the first call reads them all for that digest. Of a buffer, it
+            reads some evenly spaced steps.
 
         Example:
             >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))

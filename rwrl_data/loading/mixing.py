@@ -1,15 +1,17 @@
 """Batches from several views or streams, by their weights."""
 
+import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.loading.batches import Batches
+from rwrl_data.loading.batches import Batches, Draws, ViewLoader
 from rwrl_data.loading.chunks import concatenated
 from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import DRAWS, Order
+from rwrl_data.loading.prioritized import NO_KEY, Prioritized
 from rwrl_data.loading.stream import Stream
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, real_number
@@ -17,9 +19,11 @@ from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.views.view import View, checked_view
 
+_PRIORITIES = "key", "weight"
+
 
 def mix(
-    views: Sequence[View[Any] | Loader[Any]],
+    views: Sequence[View[Any] | Loader[Any] | Prioritized[Any]],
     weights: Sequence[float],
     batch_size: int,
     *,
@@ -27,6 +31,7 @@ def mix(
     exact: bool = True,
     shard: tuple[int, int] = (0, 1),
     label: str | None = None,
+    beta: float | Callable[[int], float] = 0.4,
 ) -> Loader[Any]:
     """Batches with rows from each source, in the sources' order.
 
@@ -34,9 +39,12 @@ def mix(
     The batches go on without end, unless a stream has `epochs`: they then end with the last one
     that it can fill.
 
+    With a `Prioritized` source, a batch has the extras `key` and `weight`, as its `sample` gives
+    them. Other sources' rows have the key −1, which `update` ignores, and the weight 1.
+
     Args:
-        views: views, or what `stream` gives, with any batch size. Their samples must have one
-            structure; a leaf that differs in precision gets the wider type.
+        views: views, `Prioritized` samplers, or what `stream` gives, with any batch size. Their
+            samples must have one structure; a leaf that differs in precision gets the wider type.
         weights: one for each source.
         batch_size: the rows of all sources together.
         seed: fixes the order. None draws one. A stream has its own.
@@ -45,6 +53,8 @@ def mix(
         shard: (i, n) gives reader i of n every n-th sample of each view that doesn't change. A
             stream must have been opened with the same.
         label: adds an extra of this name, which has the number of each row's source.
+        beta: β of a prioritized source's weights; or a function that gives it from the number of
+            batches drawn from that source so far.
 
     Returns:
         A `Loader`, which can save and resume its position.
@@ -73,7 +83,7 @@ def mix(
         )
     seeds = np.random.SeedSequence(order.seed).generate_state(len(views)).tolist()
     loaders = {
-        number: _loader(views[number], max(counts[number], 1), seeds[number], order)
+        number: _loader(views[number], max(counts[number], 1), seeds[number], order, beta)
         for number in np.flatnonzero(shares).tolist()
     }
     no_rows = _widest_types({number: x._example_batch() for number, x in loaders.items()})
@@ -95,15 +105,40 @@ def _nearest_counts(shares: Array, total: int) -> Array:
     return counts
 
 
-def _loader(source: Any, batch_size: int, seed: int, order: Order) -> Batches[Any] | Stream:
+def _loader(
+    source: Any, batch_size: int, seed: int, order: Order, beta: Any
+) -> ViewLoader[Any] | Stream:
     if isinstance(source, Stream):
         if order.shard not in ((0, 1), source._order.shard):
             raise ValueError(f"Open each stream of this mixture with shard={order.shard} too.")
         return source
-    view, shard = checked_view(source), order.shard
-    if not view.is_fixed:  # Every reader draws from all of it, each with a seed of its own.
-        seed, shard = seed + (shard[0] << 32), (0, 1)
-    return Batches(view, Order(batch_size, seed, shard=shard, is_seed_drawn=order.is_seed_drawn))
+    own = Order(batch_size, seed, is_seed_drawn=order.is_seed_drawn)
+    if not isinstance(source, Prioritized) and checked_view(source).is_fixed:
+        return Batches(source, dataclasses.replace(own, shard=order.shard))
+    # Every reader draws from all of it, each with a seed of its own.
+    own = dataclasses.replace(own, seed=seed + (order.shard[0] << 32))
+    return _ByPriority(source, own, beta) if isinstance(source, Prioritized) else Draws(source, own)
+
+
+class _ByPriority(Draws):
+    """It gives what the sampler does. Its state has the priorities."""
+
+    def __init__(self, sampler: Prioritized[Any], order: Order, beta: Any) -> None:
+        super().__init__(sampler.view, order)
+        self._sampler = sampler
+        self._beta = beta if callable(beta) else real_number("beta", beta)
+
+    def get_state(self) -> dict[str, Any]:
+        with self._view._space.lock:
+            return {**super().get_state(), "sampler": self._sampler.get_state()}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        super().set_state({name: x for name, x in state.items() if name != "sampler"})
+        self._sampler.set_state(state.get("sampler", {}))
+
+    def _sample(self, count: int, rng: np.random.Generator) -> Any:
+        beta = self._beta(self._delivered) if callable(self._beta) else self._beta
+        return self._sampler.sample(count, beta, rng)
 
 
 def _widest_types(examples: Mapping[int, Any]) -> Any:
@@ -137,7 +172,7 @@ def _widest_types(examples: Mapping[int, Any]) -> Any:
 class _Rows:
     """A loader's rows, any number at a time."""
 
-    def __init__(self, loader: Batches[Any] | Stream) -> None:
+    def __init__(self, loader: ViewLoader[Any] | Stream) -> None:
         self.loader = loader
         self._batch: Any = None
         self._size = self._used = 0
@@ -152,6 +187,8 @@ class _Rows:
         )
 
     def take(self, count: int) -> list[Any]:
+        if isinstance(self.loader, Draws):  # Rows that were drawn ahead would be out of date.
+            return [self.loader.draw(count)] if count else []
         parts = []
         while count:
             if self._used == self._size:
@@ -187,7 +224,7 @@ class Mixture(Loader[Any]):
 
     def __init__(
         self,
-        loaders: Mapping[int, Batches[Any] | Stream],
+        loaders: Mapping[int, ViewLoader[Any] | Stream],
         shares: Array,
         order: Order,
         exact: bool,
@@ -198,8 +235,12 @@ class Mixture(Loader[Any]):
         self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
         self._counts = _nearest_counts(shares, order.batch_size) if exact else None
         self._delivered = 0
-        if label is not None:
-            _check_label(label, next(iter(loaders.values()))._example_batch())
+        self._has_priorities = any(isinstance(x, _ByPriority) for x in loaders.values())
+        added = [
+            *([] if label is None else [label]),
+            *(_PRIORITIES if self._has_priorities else ()),
+        ]
+        _check_names(added, next(iter(loaders.values()))._example_batch())
         self._marks: list[tuple[dict[str, int], int]] = []  # From before those rows were taken.
         self._taken: list[list[Any]] = []  # For the next batch, from the first sources.
 
@@ -213,10 +254,18 @@ class Mixture(Loader[Any]):
         # If a source fails, as an empty buffer does, the others' rows wait for the next call.
         for part, count in list(zip(self._parts, counts.tolist(), strict=True))[len(self._taken) :]:
             self._taken.append(part.take(count))
-        pieces, self._taken = [piece for taken in self._taken for piece in taken], []
+        taken, self._taken = self._taken, []
         self._delivered += 1
+        added = self._keys_and_weights(taken, counts) if self._has_priorities else {}
+        if self._label is not None:
+            added[self._label] = self._numbers.repeat(counts)
+        pieces = [piece for own in taken for piece in own]
         batch = concatenated(pieces if self._no_rows is None else [self._no_rows, *pieces])
-        return batch if self._label is None else self._labelled(batch, self._numbers.repeat(counts))
+        if not added:
+            return batch
+        if isinstance(batch, dict):
+            return {**batch, **added}
+        return batch._replace(extras={**dict(batch.extras), **added})
 
     def close(self) -> None:
         for part in self._parts:
@@ -247,7 +296,9 @@ class Mixture(Loader[Any]):
 
     def _is_settled_by_parts(self) -> bool:
         """The batch sizes of views' loaders are the counts."""
-        return self._counts is not None and all(isinstance(x.loader, Batches) for x in self._parts)
+        return self._counts is not None and all(
+            isinstance(x.loader, ViewLoader) for x in self._parts
+        )
 
     def _identity(self, order: Order) -> dict[str, Any]:
         return {
@@ -256,13 +307,19 @@ class Mixture(Loader[Any]):
             "exact": self._counts is not None,
         }
 
-    def _labelled(self, batch: Any, sources: Array) -> Any:
-        if isinstance(batch, dict):
-            return {**batch, self._label: sources}
-        return batch._replace(extras={**dict(batch.extras), self._label: sources})
+    def _keys_and_weights(self, taken: list[list[Any]], counts: Array) -> dict[str, Array]:
+        """Takes them out of what the prioritized sources gave, and leaves the batches."""
+        size = self._order.batch_size
+        keys, weights = np.full(size, NO_KEY, np.int64), np.ones(size, np.float32)
+        for part, own, stop, count in zip(self._parts, taken, counts.cumsum(), counts, strict=True):
+            if isinstance(part.loader, _ByPriority) and count:
+                own[0], keys[stop - count : stop], weights[stop - count : stop] = own[0]
+        return dict(zip(_PRIORITIES, (keys, weights), strict=True))
 
 
-def _check_label(label: str, batch: Any) -> None:
+def _check_names(added: Sequence[str], batch: Any) -> None:
     taken = batch if isinstance(batch, dict) else getattr(batch, "extras", None)
-    if taken is None or label in taken:
-        raise ValueError(f"label={label!r} needs dicts, or samples with extras, without that name.")
+    for name in added:
+        if taken is None or name in taken or added.count(name) > 1:
+            what = f"label={name!r}" if name not in _PRIORITIES else f"The extra {name!r}"
+            raise ValueError(f"{what} needs dicts, or samples with extras, without that name.")

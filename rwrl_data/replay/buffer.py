@@ -1,7 +1,7 @@
 """`ReplayBuffer`."""
 
 import copy
-from collections.abc import Iterator, Sequence
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,30 +10,41 @@ from rwrl_data.core.episodes import Episodes, episode_store, no_episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.formats.dataset import PIECE_BYTES
 from rwrl_data.formats.files import PathLike
-from rwrl_data.replay.buffer_input import Fitter, fitted_slabs, layout_of
-from rwrl_data.replay.collector import ENVIRONMENT
+from rwrl_data.replay import dealing, saved_buffer
 from rwrl_data.replay.ring import Ring
-from rwrl_data.replay.saved_buffer import APART, open_buffer, write_buffer
-from rwrl_data.store.catalog import TERMINATED, TRUNCATED, Catalog, Ending, RawEpisode
-from rwrl_data.store.layout import Closing
-from rwrl_data.store.packing import RowWriter
+from rwrl_data.replay.ring_writer import RingWriter
+from rwrl_data.replay.saved_buffer import APART, OWN_INFO, Settings
+from rwrl_data.replay.step_fields import as_transition, by_given_path, leaves_of
+from rwrl_data.replay.step_infos import POLICY_STATE, stored_columns
+from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser
+from rwrl_data.replay.vector_steps import DISABLED
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout
 from rwrl_data.store.store import Source
-from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.arrays import TEXT, blank
+from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.errors import warn
+from rwrl_data.support.locks import Lock
+from rwrl_data.support.nests import Nest
 from rwrl_data.views.keys import Rng
+from rwrl_data.views.options import extra_name
 from rwrl_data.views.steps import transitions
 
 
 class ReplayBuffer(Source):
-    """The newest `capacity` transitions of one stream, each observation stored once.
+    """The newest `capacity` transitions of one environment or many, each observation stored once.
 
-    It is a source for `transitions` and `windows`, whose views see what is added later.
+    It is a source for `transitions` and `windows`, whose views see a step as soon as it is added.
+    Any threads may add, sample and save at once.
 
     Args:
         example_transition: an unbatched `Transition` that gives the shapes and dtypes; it is not
             added. Extras named `x` and `next_x` are stored once too. `Episodes` in its place
             give the spec and the first content.
         capacity: in transitions.
+        num_envs: the number of parallel environments, which every value of a step then has as its
+            first axis. Each has a *lane* with an equal share of the capacity.
+        autoreset: how the environments reset themselves: 'next_step', 'same_step' or 'disabled'.
+            For a Gymnasium vector environment, always pass `envs.metadata["autoreset_mode"]`.
 
     Attributes:
         metadata: a dict that is saved with the buffer.
@@ -48,12 +59,23 @@ class ReplayBuffer(Source):
 
     _store: Ring
 
-    def __init__(self, example_transition: Transition | Episodes, capacity: int) -> None:
-        first = example_transition
-        layout = first.layout if isinstance(first, Episodes) else layout_of(first)
-        self._store = Ring(layout, whole_number("capacity", capacity))
+    def __init__(
+        self,
+        example_transition: Transition | Episodes,
+        capacity: int,
+        *,
+        num_envs: int | None = None,
+        autoreset: Any = DISABLED,
+    ) -> None:
+        first, self._parser = example_transition, StepParser(num_envs, autoreset)
+        layout = first.layout if isinstance(first, Episodes) else _layout_of(first)
+        capacity = whole_number("capacity", capacity, minimum=self._parser.width)
+        self._store = Ring(layout, capacity, self._parser.width)
+        self._parser.expect(layout.leaves)
         self.metadata = dict(first.metadata) if isinstance(first, Episodes) else {}
-        self._environment: Any = None
+        # Of the last episode that `extend` added.
+        self._environment: int | None = None
+        self._lane = 0
         self._prepare()
         if isinstance(first, Episodes):
             self.extend(first)
@@ -63,18 +85,31 @@ class ReplayBuffer(Source):
         """The most transitions that it holds."""
         return self._store.capacity
 
+    @property
+    def num_envs(self) -> int | None:
+        """As it was given."""
+        return self._parser.num_envs
+
+    @property
+    def lock(self) -> Lock:
+        """Every method takes it. Within `with buffer.lock:`, no other thread changes the buffer."""
+        return self._store.lock
+
     def __len__(self) -> int:
         return self.num_transitions
 
     def __repr__(self) -> str:
-        return f"ReplayBuffer({len(self):,} of {self.capacity:,} transitions)"
+        lanes = f", num_envs={self.num_envs}" if self.num_envs else ""
+        return f"ReplayBuffer({len(self):,} of {self.capacity:,} transitions{lanes})"
 
-    def add(self, transition: Transition, *, last: bool = False) -> None:
+    def add(self, transition: Transition, *, last: Any = False, active: Any = True) -> None:
         """Adds one step. One that doesn't start where the one before led begins a new episode.
 
         Args:
-            transition: like the example. A discount of 0 ends the episode as terminated.
-            last: ends the episode as truncated, unless it is terminated.
+            transition: like the example; with `num_envs`, a batch with a row for each environment.
+                A discount of 0 ends the episode as terminated.
+            last: ends the episode as truncated, unless it is terminated. With `num_envs`, a mask.
+            active: a mask of the environments whose step counts.
 
         Raises:
             ValueError: a leaf is missing, unexpected or doesn't fit. Nothing has then changed.
@@ -86,31 +121,97 @@ class ReplayBuffer(Source):
             >>> buffer.episodes().endings.tolist()
             ['truncated']
         """
-        last = flag("last", last)
-        now, following, per_step, reward, discount = self._fitter.fit(transition)
-        ring = self._store
-        with ring.lock:
-            if not self._continues(now):
-                ring.begin_episode(0, first_step=0)
-                for rows, value in zip(self._observed, now, strict=True):
-                    rows[ring.heads[0], ...] = value
-            row, closing = ring.step(0)
-            for rows, value in zip(self._observed, following, strict=True):
-                rows[closing, ...] = value
-            for (rows, filler), value in zip(self._stepped, per_step, strict=True):
-                rows[row, ...] = value
-                rows[closing, ...] = value if filler is None else filler
-            pairs = self._rewards_and_discounts
-            pairs[row, 0], pairs[row, 1] = reward, discount
-            pairs[closing, 0] = pairs[closing, 1] = 0
-            if discount == 0 or last:
-                ring.end_episodes(0, TERMINATED if discount == 0 else TRUNCATED)
+        with self._store.lock:
+            steps = self._parser.of_transition(transition, last, active)
+            self._writer.add(steps)
+            self._parser.commit(steps)
+
+    def add_step(
+        self,
+        observation: Nest,
+        action: Nest,
+        reward: Any,
+        next_observation: Nest,
+        *,
+        terminated: Any = False,
+        truncated: Any = False,
+        discount: Any = None,
+        active: Any = True,
+        info: Any = None,
+        policy_state: Nest = None,
+        next_policy_state: Nest = None,
+        episode_info: Any = None,
+    ) -> None:
+        """`add` for a step as Gymnasium gives it. It takes what `Collector.add` takes.
+
+        Args:
+            observation, action, reward, next_observation: the step.
+            terminated: the episode ended for good, so the discount is 0. It outranks `truncated`.
+            truncated: the episode met a time limit.
+            discount: by default 1. A discount of 0 terminates the episode.
+            active: a mask of the environments whose step counts.
+            info: a dict; for many environments, a list of dicts, or a dict of batched values with
+                Gymnasium's masks. Of its keys, those that are extras of the example are stored.
+            policy_state: the policy's state at `observation`, if the example has that extra.
+            next_policy_state: its state at `next_observation`.
+            episode_info: items for the info of this step's episode, given like `info`.
+
+        Raises:
+            ValueError: a value is missing or doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> buffer = rd.ReplayBuffer(rd.Transition(0.0, 0, 0, 1, 0.0), 100, num_envs=2)
+            >>> buffer.add_step([0.0, 5.0], [1, 1], [0, 1], [1.0, 6.0], terminated=[False, True])
+            >>> rd.transitions(buffer)[:].discount.tolist()
+            [1.0, 0.0]
+        """
+        with self._store.lock:
+            steps = self._parser.of_arguments(
+                observation,
+                action,
+                reward,
+                next_observation,
+                terminated,
+                truncated,
+                discount,
+                active,
+                info,
+                policy_state,
+                next_policy_state,
+                episode_info,
+                wants_infos=bool(self._info_leaves),
+            )
+            if self._info_leaves:
+                steps.values.update(stored_columns(steps.infos, self._info_leaves))
+            self._writer.add(steps)
+            self._parser.commit(steps)
+
+    def reset(self, *, mask: Any = True) -> None:
+        """Call this when you reset environments yourself, as after loading a checkpoint.
+
+        Their episodes stay unfinished, and their next step starts a new one. No step is dropped.
+
+        Args:
+            mask: of those environments. By default all.
+
+        Example:
+            >>> buffer = rd.ReplayBuffer(rd.Transition(0.0, 0, 0, 1, 0.0), 100)
+            >>> buffer.add_step(0.0, 1, 0.5, 0.0)
+            >>> buffer.reset()
+            >>> buffer.add_step(0.0, 1, 0.5, 0.0)
+            >>> len(buffer.episodes())
+            2
+        """
+        with self._store.lock:
+            self._store.is_open[self._parser.reset(mask)] = False
 
     def extend(self, episodes: Episodes) -> None:
         """Adds every transition of some episodes, with the extras that the buffer stores.
 
         Args:
-            episodes: one that goes on from the unfinished one before it becomes part of that.
+            episodes: one that goes on from the unfinished one before it becomes part of that. With
+                `num_envs`, a collector's pieces go on in their environments' lanes, and other
+                episodes go to the lanes that have had the fewest steps.
 
         Raises:
             ValueError: a leaf is missing or doesn't fit. Nothing has then changed.
@@ -125,38 +226,14 @@ class ReplayBuffer(Source):
         """
         if not isinstance(episodes, Episodes):
             raise TypeError(f"extend takes Episodes, not a {type(episodes).__name__}.")
-        overflows = episodes.num_transitions > self.capacity
-        if overflows:  # Episodes that would be evicted at once aren't worth casting.
-            ends = episode_store(episodes).transitions.ends
-            episodes = episodes[int((ends <= episodes.num_transitions - self.capacity).sum()) :]
-        store, ring = episode_store(episodes), self._store
-        slabs, catalog = fitted_slabs(store, self.layout), store.catalog
-        observed = [self.layout.view(slabs, x) for x in self.layout.leaves if x.per_observation]
-        evicted = max(episodes.num_transitions - self.capacity, 0)
-        with ring.lock:
-            if overflows:
-                ring.clear()
-            for index in np.flatnonzero(catalog.transition_offsets[1:] > evicted):
-                skipped = max(evicted - int(catalog.transition_offsets[index]), 0)
-                row = int(catalog.row_offsets[index]) + skipped
-                count = int(catalog.transition_counts[index]) - skipped
-                if count == 0:
-                    continue
-                step = int(catalog.first_steps[index]) + skipped
-                info = catalog.info[index]
-                environment = info.get(ENVIRONMENT) if type(info.get(ENVIRONMENT)) is int else None
-                is_same_stream = environment == self._environment and info.get(APART) is not True
-                goes_on = is_same_stream and step == ring.next_step(0)
-                self._environment = environment
-                if not (goes_on and self._continues([rows[row, ...] for rows in observed])):
-                    ring.begin_episode(0, step)
-                rows = ring.extend(0, count)
-                for slab, given in zip(ring.slabs, slabs, strict=True):
-                    slab[rows] = given[row : row + count + 1]
-                if not catalog.has_final_observation[index]:  # The last row may hold a step.
-                    self._writer.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
-                terminated = ring.reward_slab[rows[-2], 1] == 0
-                ring.end_episodes(0, TERMINATED if terminated else int(catalog.endings[index]))
+        with self._store.lock:
+            self._extend(episode_store(episodes))
+            if len(self) < min(episodes.num_transitions, self.capacity):
+                warn(
+                    f"The buffer holds only {len(self):,} of these {episodes.num_transitions:,} "
+                    "transitions, since an episode stays in one lane, and some lanes are full. "
+                    "Give it a larger capacity."
+                )
 
     def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
         """One-step transitions with the stored extras, drawn uniformly with replacement.
@@ -184,7 +261,8 @@ class ReplayBuffer(Source):
         """A copy of all that is held.
 
         Returns:
-            `Episodes`, the oldest first, with the buffer's `metadata`.
+            `Episodes`, by environment and then by time, with the buffer's `metadata`. With
+            `num_envs`, an episode's info has its `environment`.
 
         Example:
             >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
@@ -194,7 +272,11 @@ class ReplayBuffer(Source):
             ['unfinished']
         """
         with self._store.lock:
-            catalog, _, first_keys = self._store.catalog()
+            catalog, lanes, first_keys = self._store.catalog()
+            if self.num_envs:
+                pairs = zip(catalog.info, lanes.tolist(), strict=True)
+                infos = tuple({ENVIRONMENT: lane, **info} for info, lane in pairs)
+                catalog = dataclasses.replace(catalog, info=infos)
             return Episodes(self._store.copy(catalog, first_keys), self.metadata)
 
     def clear(self) -> None:
@@ -209,7 +291,7 @@ class ReplayBuffer(Source):
             0
         """
         with self._store.lock:
-            self._store.clear()
+            self._store.clear(slice(None))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a folder of shards, whole or not at all. A long episode is cut into pieces.
@@ -227,8 +309,20 @@ class ReplayBuffer(Source):
             >>> buffer.add(step)
             >>> buffer.save("buffer")
         """
-        with self._store.lock:
-            write_buffer(self._pieces(), self.layout, self.metadata, self.capacity, path, overwrite)
+        ring, parser = self._store, self._parser
+        with ring.lock:
+            resetting = () if parser.resetting is None else np.flatnonzero(parser.resetting)
+            settings = Settings(
+                self.capacity,
+                parser.num_envs,
+                parser.autoreset,
+                oldest=tuple(ring.oldest().tolist()),
+                closed=tuple(np.flatnonzero(~ring.is_open).tolist()),
+                resetting=tuple(map(int, resetting)),
+            )
+            environments = [*range(ring.lanes)] if self.num_envs else [self._environment]
+            pieces = saved_buffer.pieces_of(ring, environments, PIECE_BYTES)
+            saved_buffer.write_buffer(pieces, self.layout, self.metadata, settings, path, overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> "ReplayBuffer":
@@ -238,7 +332,7 @@ class ReplayBuffer(Source):
             path: its folder.
 
         Returns:
-            The buffer as it was. An episode that was under way can go on.
+            The buffer as it was. The episodes that were under way can go on.
 
         Raises:
             DataError: the folder is damaged, or holds a dataset that is no buffer.
@@ -250,66 +344,70 @@ class ReplayBuffer(Source):
             >>> rd.ReplayBuffer.load("buffer").capacity
             100
         """
-        dataset, metadata, capacity = open_buffer(path)
-        buffer = cls(no_episodes(dataset.layout), capacity)
-        buffer.metadata = metadata
+        dataset, metadata, saved = saved_buffer.open_buffer(path)
+        empty = no_episodes(dataset.layout)
+        buffer = cls(empty, saved.capacity, num_envs=saved.num_envs, autoreset=saved.autoreset)
+        buffer.metadata, ring = metadata, buffer._store
+        ring.start_at(np.array(saved.oldest, np.int64))
         for piece in dataset.pieces():
-            buffer.extend(piece)
+            buffer._extend(episode_store(piece))
+        ring.is_open[list(saved.closed)] = False
+        if saved.resetting:
+            buffer._parser.resetting = np.isin(np.arange(ring.lanes), saved.resetting)
         return buffer
 
     def __copy__(self) -> "ReplayBuffer":
         return copy.deepcopy(self)  # Two buffers on the same rows would ruin each other.
 
     def __getstate__(self) -> dict[str, Any]:
-        # For a DataLoader's workers. A copied view of a slab would no longer be one.
-        return {name: vars(self)[name] for name in ("_store", "metadata", "_environment")}
+        # For a DataLoader's workers. What `_prepare` makes is left out.
+        own = {name: vars(self)[name] for name in ("_store", "metadata", "_environment", "_lane")}
+        return {**own, "_parser": copy.copy(self._parser)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._parser.expect(self.layout.leaves)
         self._prepare()
 
     def _prepare(self) -> None:
-        layout, ring = self.layout, self._store
-        self._fitter, self._writer = Fitter(layout), RowWriter(layout)
+        extras = by_given_path(self.layout.under("extras"))
+        self._writer = RingWriter(self._store)
+        self._info_leaves = {p: x for p, x in extras.items() if x.path[1] != POLICY_STATE}
         # On a bare source: a reference back to the buffer would keep its memory until a collection.
-        self._view = transitions(Source(ring), extras=self._fitter.extra_names)
-        self._observed = [ring.leaf(leaf) for leaf in self._fitter.observed]
-        self._stepped = [
-            (ring.leaf(leaf), None if leaf.closing is Closing.REPEATED else blank(leaf.dtype))
-            for leaf in self._fitter.stepped
-        ]
-        self._rewards_and_discounts = ring.reward_slab
+        self._view = transitions(Source(self._store), extras=[extra_name(p[1]) for p in extras])
 
-    def _continues(self, values: Sequence[Any]) -> bool:
-        """Whether the newest episode is open, and has led to these observations."""
-        if not self._store.is_open.item(0):
-            return False
-        head = self._store.heads.item(0)
-        for rows, value in zip(self._observed, values, strict=True):
-            held = rows[head, ...]
-            # Equal bytes settle it quickly, and count NaN as equal to itself.
-            if (held.dtype == TEXT or held.tobytes() != value.tobytes()) and not np.all(
-                held == value
-            ):
-                return False
-        return True
+    def _extend(self, store: EpisodeStore) -> None:
+        ring, counts = self._store, store.catalog.transition_counts
+        lanes = np.zeros(len(counts), np.int64)
+        if self.num_envs:
+            lanes = dealing.lanes_of(store.catalog, ring.added, self._lane)
+        evicted = dealing.evicted_at_once(counts, lanes, ring.capacities)
+        overflowing, kept = lanes[evicted > 0], np.flatnonzero(evicted < counts)
+        if len(kept) < len(counts):  # Episodes that would be evicted at once aren't worth casting.
+            store = store.select(kept)
+        slabs, catalog, are_cut = dealing.fitted_slabs(store, self.layout), store.catalog, False
+        if len(overflowing):
+            ring.clear(overflowing)
+        for number, (lane, skipped) in enumerate(zip(lanes[kept], evicted[kept], strict=True)):
+            info = catalog.info[number]
+            environment = dealing.environment_of(info)
+            is_same_stream = bool(self.num_envs) or environment == self._environment
+            may_go_on = is_same_stream and info.get(APART) is not True
+            self._writer.extend(int(lane), slabs, catalog, number, int(skipped), may_go_on)
+            ring.update_info(lane, info.get(OWN_INFO, {}))
+            is_later_piece = environment is not None and catalog.first_steps[number] > 0
+            are_cut |= is_later_piece and not is_same_stream and APART not in info
+            self._environment, self._lane = environment, int(lane)
+        if are_cut:
+            warn(
+                "These are pieces of several environments' episodes. Without num_envs, each piece "
+                "becomes an episode of its own, so n-step returns stop at its end. Make the buffer "
+                "with the collector's num_envs."
+            )
 
-    def _pieces(self) -> Iterator[RawEpisode]:
-        """A long episode comes in pieces, which fit a record, and which `extend` joins again."""
-        ring, most = self._store, max(PIECE_BYTES // self.layout.row_bytes, 1)
-        transition = 0
-        for entry in ring.catalog()[0].entries():
-            info = {ENVIRONMENT: self._environment, APART: True}
-            while entry.length:
-                count = min(entry.length, most)
-                # A discount of 0 at a piece's end would read as a termination.
-                while count < entry.length and not self._view[transition + count - 1].discount:
-                    count += 1
-                ending = entry.ending if count == entry.length else Ending.UNFINISHED
-                piece = entry._replace(length=count, ending=ending, info=info)
-                yield ring.copy(Catalog.of([piece]), ring.keys(np.array([transition]))).episode(0)
-                info = {**info, APART: False}
-                entry = entry._replace(
-                    length=entry.length - count, first_step=entry.first_step + count
-                )
-                transition += count
+
+def _layout_of(example: Any) -> Layout:
+    layout, parser = Layout(leaves_of(as_transition(example))), StepParser(None, DISABLED)
+    parser.expect(layout.leaves)
+    parser.of_transition(example, last=False, active=True)  # Its next values must fit too.
+    return layout

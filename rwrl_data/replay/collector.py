@@ -1,7 +1,9 @@
 """Steps from one environment or many, gathered into episodes."""
 
+import collections
 import copy
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,30 +11,18 @@ import numpy as np
 
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.replay.collector_input import fitted, flags, leaves_of, scalars
+from rwrl_data.replay.step_fields import Values, leaves_of, next_path
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
-from rwrl_data.replay.step_queue import StepQueue
-from rwrl_data.replay.vector_steps import (
-    DISABLED,
-    NEXT_STEP,
-    SAME_STEP,
-    autoreset_mode,
-    split_infos,
-)
-from rwrl_data.store.catalog import Ending, Entry
-from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser
+from rwrl_data.replay.step_pool import StepPool
+from rwrl_data.replay.vector_steps import DISABLED
+from rwrl_data.store.catalog import ENDINGS, Ending, Entry
+from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.packing import Packer
-from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.arrays import Array, as_array, cast, rows_differ
+from rwrl_data.support.arrays import Array, rows_differ
 from rwrl_data.support.errors import counted
-from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.nests import Nest, Path
-
-ENVIRONMENT = "environment"  # In an episode's info: which of several it is from.
-_OBSERVATION, _ACTION, _STATE = ("observation",), ("action",), ("extras", POLICY_STATE)
-_FLOAT = np.dtype(np.float32)
-_Fields = dict[Path, dict[Path, Leaf]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,10 +30,10 @@ class _Run:
     """One environment's consecutive steps that are yet to be handed over."""
 
     env: int
-    opening: dict[Path, Array]  # The first observation and policy state; the queue has the rest.
+    opening: dict[Path, Array]  # The first observation and policy state; the pool has the rest.
     first_step: int
     info: dict[str, Any]
-    length: int = 0
+    rows: list[int] = dataclasses.field(default_factory=list)  # In the pool.
     ending: Ending = Ending.UNFINISHED
 
 
@@ -75,12 +65,10 @@ class Collector:
         example: Transition | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self._num_envs = None if num_envs is None else whole_number("num_envs", num_envs)
-        self._width = self._num_envs or 1
-        self._autoreset = autoreset_mode(autoreset)
-        self._queue = StepQueue(whole_number("expected_steps", expected_steps, minimum=0))
+        self._parser = StepParser(num_envs, autoreset)
+        self._pool = StepPool(whole_number("expected_steps", expected_steps, minimum=0))
         self._metadata = dict(metadata or {})
-        self._fields: _Fields = {}
+        self._leaves: list[Leaf] = []  # All but those of the info.
         extras = {}
         if example is not None:
             if not isinstance(example, Transition):
@@ -88,20 +76,22 @@ class Collector:
             extras = dict(example.extras)
             state = extras.pop(POLICY_STATE, None)
             extras.pop(f"next_{POLICY_STATE}", None)
-            self._fields = _fields_of(example.observation, example.action, state, batched=False)
+            self._leaves = self._expect(example.observation, example.action, state, batched=False)
         self._info_keys = InfoKeys.of(extras)
-        self._steps: list[tuple[_Run, Info]] = []
-        # For each environment: its run, where its last step led, and whether it resets next.
-        self._open: list[_Run | None] = [None] * self._width
+        # The steps that wait, by their rows, and their runs; both from the oldest on.
+        self._steps = collections.OrderedDict[int, tuple[_Run, Info]]()
+        self._runs = collections.OrderedDict[_Run, None]()
+        # For each environment: its run, and where its last step led.
+        self._open: list[_Run | None] = [None] * self._parser.width
         self._latest: dict[Path, Array] = {}
-        self._resetting = np.zeros(self._width, bool)
 
     def __len__(self) -> int:
         """The number of steps that wait to be taken."""
-        return len(self._queue)
+        return len(self._steps)
 
     def __repr__(self) -> str:
-        return f"Collector({counted(len(self), 'step')}, {counted(self._width, 'environment')})"
+        environments = counted(self._parser.width, "environment")
+        return f"Collector({counted(len(self), 'step')}, {environments})"
 
     def add(
         self,
@@ -144,44 +134,40 @@ class Collector:
             >>> collector.take()[0].extras["lives"].tolist()
             [3]
         """
-        terminated = flags(terminated, "terminated", self._width)
-        ended = terminated | flags(truncated, "truncated", self._width)
-        envs = np.flatnonzero(flags(active, "active", self._width) & ~self._resetting)
-        fields = self._fields or _fields_of(
-            observation, action, policy_state, batched=self._num_envs is not None
+        is_batched = self._parser.num_envs is not None
+        leaves = self._leaves or self._expect(observation, action, policy_state, is_batched)
+        steps = self._parser.of_arguments(
+            observation,
+            action,
+            reward,
+            next_observation,
+            terminated,
+            truncated,
+            discount,
+            active,
+            info,
+            policy_state,
+            next_policy_state,
+            episode_info,
         )
-
-        def fit(nest: Nest, name: str, field: Path) -> dict[Path, Array]:
-            return fitted(nest, name, fields[field], self._num_envs, envs)
-
-        def floats(value: Any, name: str) -> Array:
-            return cast(scalars(value, name, self._width)[envs], envs.shape, _FLOAT, name)
-
-        before = fit(observation, "observation", _OBSERVATION)
-        before |= fit(policy_state, POLICY_STATE, _STATE)
-        rows = fit(next_observation, "next_observation", _OBSERVATION)
-        rows |= fit(next_policy_state, f"next_{POLICY_STATE}", _STATE)
-        rows |= fit(action, "action", _ACTION)
-        rows[REWARD] = floats(reward, "reward")
-        discounts = _FLOAT.type(1) if discount is None else floats(discount, "discount")
-        rows[DISCOUNT] = np.where(terminated[envs], _FLOAT.type(0), discounts)
-        infos = self._without_resets(self._split(info, "info", envs), rows, ended[envs], fields)
-        info_keys, values = self._info_keys.admit(infos)
-        facts = [self._copied(x) for x in self._split(episode_info, "episode_info", envs)]
-
-        if len(envs):
-            self._queue.push(rows, len(envs))
-            self._fields, self._info_keys = fields, info_keys
-            runs = self._runs_for(envs, before, rows)
-            for row, run in enumerate(runs):
-                run.length += 1
-                run.info.update(facts[row])
-                if rows[DISCOUNT][row] == 0 or ended[run.env]:
-                    run.ending = Ending.TRUNCATED if rows[DISCOUNT][row] else Ending.TERMINATED
-                    self._open[run.env] = None
-            self._steps.extend(zip(runs, values, strict=True))
-        if self._autoreset == NEXT_STEP:
-            self._resetting = ended
+        info_keys, infos = self._info_keys.admit(steps.infos)
+        if len(steps.envs):
+            given = steps.values
+            before = {x.path: given[x.path] for x in leaves if x.per_observation}
+            after = {
+                x.path: given[next_path(x.path) if x.path in before else x.path] for x in leaves
+            }
+            rows = self._pool.put(after, len(steps.envs))
+            self._leaves, self._info_keys = leaves, info_keys
+            for number, run in enumerate(self._runs_for(steps.envs, before, after)):
+                run.rows.append(rows[number])
+                self._steps[rows[number]], self._runs[run] = (run, infos[number]), None
+                if steps.episode_infos:
+                    run.info.update(steps.episode_infos[number])
+                if steps.endings is not None:
+                    run.ending = ENDINGS[steps.endings[number]]
+                    self._open[run.env] = run if run.ending == Ending.UNFINISHED else None
+        self._parser.commit(steps)
 
     def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
         """Hands over the oldest steps, and keeps the rest.
@@ -204,44 +190,26 @@ class Collector:
             >>> len(collector.take(ended=True)), len(collector.take())
             (0, 1)
         """
-        ended = flag("ended", ended)
-        if ended:
-            if steps is not None:
-                raise ValueError("Take either a number of steps or the ended episodes, not both.")
-            steps = self._put_ended_first()
-        count = len(self) if steps is None else whole_number("steps", steps, minimum=0)
-        if count > len(self):
-            raise ValueError(f"Can't take {counted(count, 'step')}: {self!r} has too few.")
-        if not self._fields:
+        counts = self._counts_to_take(steps, flag("ended", ended))
+        if not self._leaves:
             raise ValueError("The collector has had no step, and no example to give the spec.")
-        rows_by_run: dict[_Run, list[int]] = {}
-        for row, (run, _) in enumerate(self._steps[:count]):
-            rows_by_run.setdefault(run, []).append(row)
-        stacked = self._info_keys.stack([info for _, info in self._steps[:count]])
-        extras = {("extras", *path): column for path, column in stacked.items()}
-        layout = Layout(
-            [leaf for field in self._fields.values() for leaf in field.values()]
-            + [Leaf(path, (), _FLOAT, False) for path in (REWARD, DISCOUNT)]
-            + [Leaf(path, x.shape[1:], x.dtype, False) for path, x in extras.items()]
-        )
-        columns = self._queue.front(count) | extras
-        packer = Packer(layout, count + len(rows_by_run))
-        for run in sorted(rows_by_run, key=lambda run: run.env):
-            rows = np.array(rows_by_run[run])
-            leaves = {path: column[rows] for path, column in columns.items()}
+        taken = {run: run.rows[: counts[run]] for run in sorted(counts, key=lambda run: run.env)}
+        infos = [self._steps[row][1] for rows in taken.values() for row in rows]
+        extras = {("extras", *path): x for path, x in self._info_keys.stack(infos).items()}
+        info_leaves = [Leaf(path, x.shape[1:], x.dtype, False) for path, x in extras.items()]
+        packer = Packer(Layout(self._leaves + info_leaves), len(infos) + len(taken))
+        columns, done = self._pool.columns, 0
+        for run, rows in taken.items():
+            leaves = {path: column.take(rows, 0) for path, column in columns.items()}
+            leaves |= {path: column[done : done + len(rows)] for path, column in extras.items()}
             for path, opening in run.opening.items():
                 leaves[path] = np.concatenate([opening, leaves[path]])
-            ending = run.ending if len(rows) == run.length else Ending.UNFINISHED
-            info = copy.deepcopy(run.info)
+            ending = run.ending if len(rows) == len(run.rows) else Ending.UNFINISHED
+            info, done = copy.deepcopy(run.info), done + len(rows)
             packer.append(leaves, Entry(len(rows), ending, run.first_step, True, info))
         episodes = Episodes(packer.finish(), self._metadata)
-
-        for run, taken in rows_by_run.items():
-            run.opening = {path: columns[path][taken[-1:]] for path in run.opening}
-            run.first_step += len(taken)
-            run.length -= len(taken)
-        self._queue.drop(count)
-        del self._steps[:count]
+        for run, rows in taken.items():
+            self._forget(run, rows)
         return episodes
 
     def reset(self, *, mask: Any = True) -> None:
@@ -260,60 +228,42 @@ class Collector:
             >>> len(collector.take())
             2
         """
-        for env in np.flatnonzero(flags(mask, "mask", self._width)):
-            self._open[env], self._resetting[env] = None, False
+        for env in self._parser.reset(mask):
+            self._open[env] = None
 
-    def _put_ended_first(self) -> int:
-        """Reorders the steps that wait, and returns the number of those in ended episodes."""
-        is_open = np.array([run is self._open[run.env] for run, _ in self._steps], bool)
-        if is_open.any() and not is_open.all():
-            order = np.argsort(is_open, kind="stable")
-            for column in self._queue.front(len(self)).values():
-                column[...] = column[order]
-            self._steps = [self._steps[row] for row in order]
-        return int((~is_open).sum())
+    def _expect(self, observation: Nest, action: Nest, state: Nest, batched: bool) -> list[Leaf]:
+        extras = () if state is None else {POLICY_STATE: state, f"next_{POLICY_STATE}": state}
+        leaves = leaves_of(Transition(observation, action, 0, 1, observation, extras), batched)
+        self._parser.expect(leaves)
+        return leaves
 
-    def _split(self, infos: Any, name: str, envs: Array) -> list[Mapping[str, Any]]:
-        if self._num_envs is None and not isinstance(infos, Mapping | None):
-            raise TypeError(f"{name} must be a dict, not {type(infos).__name__}.")
-        shares = split_infos([infos] if self._num_envs is None else infos, self._width, name)
-        return [shares[env] for env in envs]
+    def _counts_to_take(self, steps: int | None, ended: bool) -> dict[_Run, int]:
+        """How many of its first steps each run hands over. The steps that stay are not visited."""
+        if ended:
+            if steps is not None:
+                raise ValueError("Take either a number of steps or the ended episodes, not both.")
+            return {run: len(run.rows) for run in self._runs if run is not self._open[run.env]}
+        count = len(self) if steps is None else whole_number("steps", steps, minimum=0)
+        if count > len(self):
+            raise ValueError(f"Can't take {counted(count, 'step')}: {self!r} has too few.")
+        return collections.Counter(run for run, _ in itertools.islice(self._steps.values(), count))
 
-    def _without_resets(
-        self, infos: list[Mapping[str, Any]], rows: dict[Path, Array], ended: Array, fields: _Fields
-    ) -> list[Mapping[str, Any]]:
-        """Where a step shows a reset's observation and info, puts the final ones in their place."""
-        if self._autoreset != SAME_STEP:
-            if any("final_obs" in info for info in infos):
-                raise ValueError("info has 'final_obs'. Make the collector autoreset='same_step'.")
-            return infos
-        if ended.any():  # The rows may be the caller's own arrays.
-            rows.update({x.path: rows[x.path].copy() for x in fields[_OBSERVATION].values()})
-        for row in np.flatnonzero(ended):
-            final = infos[row].get("final_obs")
-            fit = fitted(final, "info:final_obs", fields[_OBSERVATION], None, ended)
-            for path, value in fit.items():
-                rows[path][row : row + 1] = value
-            infos[row] = infos[row].get("final_info", {})
-        return infos
+    def _forget(self, run: _Run, rows: list[int]) -> None:
+        """The run's first steps."""
+        run.opening = {path: self._pool.columns[path][rows[-1:]] for path in run.opening}
+        run.first_step += len(rows)
+        del run.rows[: len(rows)]
+        if not run.rows:
+            del self._runs[run]
+        for row in rows:
+            del self._steps[row]
+        self._pool.free(rows)
 
-    def _copied(self, episode_info: Mapping[str, Any]) -> dict[str, Any]:
-        """A copy that can be saved, with arrays for tensors."""
-        if not episode_info:
-            return {}
-        if self._num_envs is not None and ENVIRONMENT in episode_info:
-            raise ValueError("'episode_info:environment' is a reserved name.")
-        plain = nests.map_leaves(
-            lambda x: as_array(x, "episode_info") if hasattr(x, "__array__") else x, episode_info
-        )
-        return dict(from_json(to_json(plain, "episode_info")))
-
-    def _runs_for(
-        self, envs: Array, before: dict[Path, Array], after: dict[Path, Array]
-    ) -> list[_Run]:
+    def _runs_for(self, envs: Array, before: Values, after: Values) -> list[_Run]:
         """The run that each step continues or opens."""
         self._latest = self._latest or {
-            path: np.zeros((self._width, *x.shape[1:]), x.dtype) for path, x in before.items()
+            path: np.zeros((self._parser.width, *x.shape[1:]), x.dtype)
+            for path, x in before.items()
         }
         same = {"observation": np.ones(len(envs), bool), "extras": np.ones(len(envs), bool)}
         for path, latest in self._latest.items():
@@ -325,19 +275,9 @@ class Collector:
             if run is None or not same["extras"][row]:
                 opening = {path: x[row : row + 1].copy() for path, x in before.items()}
                 if run is None:
-                    run = _Run(env, opening, 0, {ENVIRONMENT: env} if self._num_envs else {})
+                    run = _Run(env, opening, 0, {ENVIRONMENT: env} if self._parser.num_envs else {})
                 else:  # An observation has room for one policy state, so the episode is cut here.
-                    run = _Run(env, opening, run.first_step + run.length, dict(run.info))
+                    run = _Run(env, opening, run.first_step + len(run.rows), dict(run.info))
                 self._open[env] = run
             runs.append(run)
         return runs
-
-
-def _fields_of(observation: Nest, action: Nest, state: Nest, batched: bool) -> _Fields:
-    given = {_OBSERVATION: observation, _ACTION: action} | (
-        {} if state is None else {_STATE: state}
-    )
-    fields: _Fields = {_STATE: {}}
-    for field, nest in given.items():
-        fields[field] = {x.path[len(field) :]: x for x in leaves_of(nest, field, batched)}
-    return fields

@@ -3,30 +3,35 @@
 import collections
 import copy
 import itertools
-import os
-import threading
-import weakref
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from rwrl_data.replay.ring_returns import RewardSums
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import reserve
 from rwrl_data.store.backend import Runs, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
-from rwrl_data.store.store import Places, Store
+from rwrl_data.store.store import GrowingStore, Places
 from rwrl_data.support.arrays import Array, offsets, ranges
+from rwrl_data.support.errors import warn
 from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.locks import fork_safe_lock
 
 _INDEX = np.dtype(np.int64)
 _NOT_YET = np.iinfo(np.int64).max
 # The columns of `Ring.episodes`. START and STOP count the lane's transitions, ORDINAL its episodes.
 _START, _STOP, _FIRST_STEP, _ENDING, _ORDINAL = _COLUMNS = range(5)
+_DIGESTED_STEPS, _DIGESTED_BYTES = 1024, 2**19
+_KEPT_GAMMAS = 4
+_MANY_LONE_STEPS = 16
 
 
-class Ring(Store):
+class Ring(GrowingStore):
     """Keeps the books: which row and episode each transition has. It writes no step's values.
 
     A lane's transition n is in row n modulo `lane_rows` of the lane, and the row after its newest
@@ -37,7 +42,7 @@ class Ring(Store):
     A key's low bits are the transition's row, and its high bits count the laps of its lane.
     """
 
-    is_fixed = False
+    _sums: dict[float, RewardSums]  # By γ.
 
     def __init__(self, layout: Layout, capacity: int, lanes: int = 1) -> None:
         self.backend, self.layout, self.capacity, self.lanes = kernel.host, layout, capacity, lanes
@@ -54,7 +59,9 @@ class Ring(Store):
         self._newest_slots = np.zeros(lanes, np.int64)
         self._slots = [collections.deque[int]() for _ in range(lanes)]
         self._free_slots: list[int] = []
+        self._infos: dict[int, dict[str, Any]] = {}  # By slot.
         self._used_slots = self.version = 0
+        self._lone_steps: float = 0  # Unfinished episodes of one step that came in a row.
         self._reserve()
 
     @property
@@ -94,10 +101,12 @@ class Ring(Store):
         table = self.episodes[slots]
         starts = np.maximum(table[:, _START], self.oldest()[lanes])
         lengths = np.minimum(table[:, _STOP], self.added[lanes]) - starts
-        table, starts, lengths, lanes = (x[lengths > 0] for x in (table, starts, lengths, lanes))
+        held = lengths > 0
+        table, starts, lengths, lanes = (x[held] for x in (table, starts, lengths, lanes))
+        infos = tuple(copy.deepcopy(self._infos.get(slot, {})) for slot in slots[held].tolist())
         first_steps = table[:, _FIRST_STEP] + starts - table[:, _START]
         endings, has_final = table[:, _ENDING].astype(np.int8), np.ones(len(table), bool)
-        catalog = Catalog(lengths, endings, first_steps, has_final, tuple({} for _ in lanes))
+        catalog = Catalog(lengths, endings, first_steps, has_final, infos)
         return catalog, lanes, self.keys_in(lanes, starts)
 
     def copy(self, catalog: Catalog, first_keys: Array) -> EpisodeStore:
@@ -116,10 +125,41 @@ class Ring(Store):
         columns = catalog.lengths, catalog.endings, catalog.first_steps
         return fingerprint([x.name for x in self.layout.leaves], itertools.chain(columns, values))
 
-    def clear(self) -> None:
+    def state_digest(self) -> str:
+        """Of the size and of evenly spaced transitions, since the content changes all the time."""
+        size = self.num_transitions
+        count = min(size, _DIGESTED_STEPS, _DIGESTED_BYTES // self.layout.row_bytes + 2)
+        places = self.places(self.keys(np.linspace(size - 1, 0, count).astype(np.int64)))
+        rows = np.concatenate([places.rows, self.following(places.rows)])
+        values = (slab.take(rows, axis=0) for slab in self.slabs)
+        names = [leaf.name for leaf in self.layout.leaves]
+        return fingerprint((names, size), [places.timestep, places.episode_ended, *values])
+
+    def mark(self) -> "_Census":
+        return self._census()
+
+    def added_since(self, mark: "_Census | None", earlier: int) -> Array:
+        oldest = self.oldest()
+        firsts = oldest if mark is None else np.maximum(mark.added - earlier, oldest)
+        return self._keys_between(firsts, self.added)
+
+    def evicted_since(self, mark: "_Census") -> Array:
+        return self._keys_between(mark.oldest, np.minimum(mark.added, self.oldest()))
+
+    def oldest_episodes(self, most: int) -> Array:
+        oldest = self.oldest()
+        stops = np.minimum(self.episodes[self._oldest_slots(), _STOP], self.added)
+        return self._keys_between(oldest, np.clip(stops, oldest, oldest + most))
+
+    def clear(self, lanes: Array | slice) -> None:
         """The counts go on, so that no key comes twice."""
-        self._cleared, self.is_open[:] = self.added.copy(), False
+        self._cleared[lanes], self.is_open[lanes] = self.added[lanes], False
         self.version += 1
+
+    def start_at(self, numbers: Array) -> None:
+        """Has each lane of a new ring count its transitions from this number on."""
+        self.added[:], self.heads[:] = numbers, self.lane_starts + numbers % self.lane_rows
+        self.clear(slice(None))
 
     def next_step(self, lane: int) -> int:
         """The number that the next step of the lane's newest episode would have."""
@@ -135,9 +175,12 @@ class Ring(Store):
                 slab[self.ring_rows + ended] = slab[self.heads[lane]]
             last_row = self.lane_starts[lane] + (added - 1) % self.lane_rows
             self.successors[last_row] = self.ring_rows + ended
+            is_lone = self.is_open[lane] and added - self.episodes[ended, _START] == 1
+            self._lone_steps = self._lone_steps + 1 if is_lone else min(self._lone_steps, 0)
             self.episodes[ended, _STOP], ordinal = added, self.episodes[ended, _ORDINAL] + 1
         oldest = max(added - self.capacities[lane], self._cleared[lane])
         while slots and self.episodes[slots[0], _STOP] <= oldest:
+            self._infos.pop(slots[0], None)
             self._free_slots.append(slots.popleft())
         if not self._free_slots:
             self._free_slots.append(self._used_slots)
@@ -151,14 +194,17 @@ class Ring(Store):
         self.episodes[self._newest_slots[lanes], _ENDING] = endings
         self.is_open[lanes] = endings == UNFINISHED
 
-    def step(self, lane: int) -> tuple[int, int]:
-        """Books one transition, and gives its row and the row that closes it."""
-        row, added = self.heads.item(lane), self.added.item(lane) + 1
-        head = lane * self.lane_rows + added % self.lane_rows
-        self.slot_of[row], self.successors[row] = self._newest_slots.item(lane), head
-        self.heads[lane], self.added[lane] = head, added
+    def update_info(self, lane: int, items: Mapping[str, Any]) -> None:
+        """That of the lane's newest episode."""
+        if items:
+            self._infos.setdefault(self._newest_slots.item(lane), {}).update(items)
+
+    def advance(self, lanes: Array, rows: Array) -> Array:
+        """Books one transition in each lane, at its head, and gives the rows that close them."""
+        heads = self.backend.advance(self.added, self.heads, lanes, self.lane_rows)
+        self.slot_of[rows], self.successors[rows] = self._newest_slots.take(lanes), heads
         self.version += 1
-        return row, head
+        return heads
 
     def extend(self, lane: int, count: int) -> Array:
         """Books transitions, at most the lane's capacity. It gives their rows and a closing one."""
@@ -172,17 +218,34 @@ class Ring(Store):
 
     def episode_indices(self, lanes: Array | int, slots: Array) -> Array:
         """Where these episodes are in the catalog."""
-        oldest_rows = self.lane_starts + self.oldest() % self.lane_rows
-        firsts = self.episodes[self.slot_of[oldest_rows], _ORDINAL]
+        firsts = self.episodes[self._oldest_slots(), _ORDINAL]
         counts = (self.episodes[self._newest_slots, _ORDINAL] + 1 - firsts) * (
             self.added > self.oldest()
         )
         indices: Array = self.episodes[slots, _ORDINAL] + (offsets(counts)[:-1] - firsts)[lanes]
         return indices
 
+    def reward_sums(self, gamma: float) -> RewardSums:
+        """Up to date. Those of the latest few γ are kept."""
+        sums = self._sums.pop(gamma, None) or RewardSums(self.lanes, self.lane_rows, gamma)
+        self._sums = dict([*self._sums.items(), (gamma, sums)][-_KEPT_GAMMAS:])
+        sums.catch_up(self.reward_slab[:, 0], self.oldest(), self.added)
+        return sums
+
+    def warn_of_lone_steps(self) -> None:
+        """For a plan that looks beyond one step. It warns once."""
+        if self._lone_steps >= _MANY_LONE_STEPS:
+            count, self._lone_steps = self._lone_steps, -math.inf
+            warn(
+                f"Each of the buffer's last {count:,} steps began a new episode, since it didn't "
+                "start where the one before led. So n-step returns and windows stop after one "
+                "step. For parallel environments, make the buffer with num_envs=."
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
-            state = {name: x for name, x in vars(self).items() if name not in ("lock", "_counted")}
+            derived = "lock", "_counted", "_sums"
+            state = {name: x for name, x in vars(self).items() if name not in derived}
             state["slabs"] = [slab[: self.ring_rows + self._used_slots] for slab in self.slabs]
             state["successors"] = self.successors[: self.ring_rows]
             state["episodes"] = self.episodes[: self._used_slots]
@@ -208,8 +271,8 @@ class Ring(Store):
         self.slot_of = np.zeros(self.ring_rows, np.int64)
         self.successors: Array = reserve((self.ring_rows + slots,), _INDEX, self.ring_rows)
         self._counted: _Census | None = None
-        self.lock: Any = threading.RLock()
-        _RINGS.add(self)
+        self._sums = {}
+        self.lock = fork_safe_lock()
 
     def _census(self) -> "_Census":
         census = self._counted
@@ -218,6 +281,15 @@ class Ring(Store):
                 oldest = np.maximum(self.added - self.capacities, self._cleared)
                 census = self._counted = _Census(self, oldest)
         return census
+
+    def _oldest_slots(self) -> Array:
+        slots: Array = self.slot_of[self.lane_starts + self.oldest() % self.lane_rows]
+        return slots
+
+    def _keys_between(self, firsts: Array, stops: Array) -> Array:
+        """In each lane, those of the transitions from one number up to another."""
+        counts = stops - firsts
+        return self.keys_in(np.arange(self.lanes).repeat(counts), ranges(firsts, counts))
 
     def _rows_of(self, catalog: Catalog, first_keys: Array) -> Array:
         counts = catalog.lengths + 1
@@ -230,6 +302,7 @@ class _Census:
 
     def __init__(self, ring: Ring, oldest: Array) -> None:
         self.version, self.oldest, self._held = ring.version, oldest, ring.added - oldest
+        self.added = ring.added.copy()
         self.size = int(np.add.reduce(self._held))
         self._lane_rows, self._lane_starts = ring.lane_rows, ring.lane_starts
         self._row_bits = ring.row_bits
@@ -284,6 +357,7 @@ class RingPlaces(Places):
 
     @property
     def left(self) -> Array:
+        self._ring.warn_of_lone_steps()
         lanes, numbers, _, episodes = self.located()
         counts: Array = np.minimum(episodes[:, _STOP], self._ring.added[lanes]) - numbers
         return counts
@@ -305,36 +379,5 @@ class RingPlaces(Places):
         return ended
 
     def returns_to_go(self, offsets: Array, gamma: float) -> Array:
-        # Each episode that is drawn from is summed once, from its earliest transition that is held.
-        ring, before, left = self._ring, self.before, self.left
-        _, drawn, episodes = np.unique(self.located()[2], return_index=True, return_inverse=True)
-        lengths, own = (before + left)[drawn], ring.places(self._keys[drawn])
-        lanes, numbers, _, _ = own.located()
-        rows = ranges(numbers - own.before, lengths) % ring.lane_rows
-        rows += np.repeat(np.broadcast_to(ring.lane_starts[lanes], lengths.shape), lengths)
-        firsts = lengths.cumsum() - lengths
-        sums = ring.backend.discounted_sums(ring.reward_slab.take(rows, 0), firsts, lengths, gamma)
-        found: Array = sums.take(aligned(firsts[episodes] + before, offsets) + offsets)
-        return found
-
-
-# A forked child has only the forking thread, so no other may be in the middle of a write.
-_RINGS: weakref.WeakSet[Ring] = weakref.WeakSet()
-_held_for_fork: list[Any] = []
-
-
-def _before_fork() -> None:
-    for ring in list(_RINGS):
-        ring.lock.acquire()
-        _held_for_fork.append(ring.lock)
-
-
-def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+        counts = aligned(self.left, offsets) - offsets
+        return self._ring.reward_sums(gamma).returns(self.rows_at(offsets), counts)

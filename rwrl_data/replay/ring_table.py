@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, blank, cast
+from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
+from rwrl_data.views.keys import KeySpace
+from rwrl_data.views.seats import Seating
 from rwrl_data.views.table import TableView
 
 
@@ -28,6 +32,7 @@ class RingTable(TableView):
     """
 
     is_fixed = False
+    _space: "_Records"
 
     def __init__(self, example: Mapping[str, Nest], capacity: int) -> None:
         self._capacity = whole_number("capacity", capacity)
@@ -35,7 +40,7 @@ class RingTable(TableView):
             path: np.empty((self._capacity, *leaf.shape), leaf.dtype)
             for path, leaf in leaves_of_dict(example, "The example").items()
         }
-        self._added = self._cleared = 0
+        self._space = _Records(self._capacity)
 
     @classmethod
     def from_table(cls, table: TableView | Mapping[str, Nest], capacity: int) -> "RingTable":
@@ -67,10 +72,10 @@ class RingTable(TableView):
 
     @property
     def version(self) -> int:
-        return self._cleared + self._added
+        return self._space.version
 
     def __len__(self) -> int:
-        return min(self._added, self._capacity)
+        return len(self._space)
 
     def add(self, record: Mapping[str, Nest]) -> None:
         """Adds one record, in place of the oldest if the ring is full.
@@ -89,10 +94,11 @@ class RingTable(TableView):
         """
         if not isinstance(record, Mapping):
             raise TypeError(f"A record must be a dict of arrays, not a {type(record).__name__}.")
-        slot = self._added % self._capacity
-        for column, value in self._fitted(nests.flatten(record), ()):
-            column[slot, ...] = value
-        self._added += 1
+        fitted, records = self._fitted(nests.flatten(record), ()), self._space
+        with records.lock:
+            for column, value in fitted:
+                column[records.added % self._capacity, ...] = value
+            records.added += 1
 
     def extend(self, table: TableView | Mapping[str, Nest]) -> None:
         """Adds many records, in order.
@@ -121,25 +127,30 @@ class RingTable(TableView):
             >>> len(ring)
             0
         """
-        self._added, self._cleared = 0, self.version + 1
+        self._space.clear()
 
     def read(self, indices: Array) -> dict[str, Any]:
-        return super().read(self._slots(indices))
+        with self._space.lock:
+            return self._fetch(self._space.at(indices), None)
+
+    def __getitem__(self, key: Any) -> Any:
+        with self._space.lock:
+            return super().__getitem__(key)
+
+    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> dict[str, Any]:
+        return super().read(keys & self._space.mask)
 
     def _in_order(self, column: Array) -> Array:
-        return column.take(self._slots(np.arange(len(self))), axis=0)
-
-    def _slots(self, indices: Array) -> Array:
-        slots: Array = (indices + (self._added - len(self))) % self._capacity
-        return slots
+        return column.take(self._space.at(np.arange(len(self))) & self._space.mask, axis=0)
 
     def _write(self, columns: Mapping[Path, Array]) -> None:
-        count = common_length(columns)
-        skipped = max(0, count - self._capacity)
-        slots = (self._added + np.arange(skipped, count)) % self._capacity
-        for column, values in self._fitted(columns, (count,)):
-            column[slots] = values[skipped:]
-        self._added += count
+        count, records = common_length(columns), self._space
+        fitted, skipped = self._fitted(columns, (count,)), max(0, count - self._capacity)
+        with records.lock:
+            rows = (records.added + np.arange(skipped, count)) % self._capacity
+            for column, values in fitted:
+                column[rows] = values[skipped:]
+            records.added += count
 
     def _fitted(
         self, leaves: Mapping[Path, Any], leading: tuple[int, ...]
@@ -150,6 +161,67 @@ class RingTable(TableView):
             (x, cast(leaves[path], leading + x.shape[1:], x.dtype, nests.path_name(path)))
             for path, x in self._columns.items()
         ]
+
+
+class _Records(KeySpace):
+    """Record n is in row n modulo the capacity. Its key is that row, below the number of laps."""
+
+    is_fixed = False
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.mask = capacity, (1 << capacity.bit_length()) - 1
+        self.added = self._cleared = self._clearings = 0
+        self.lock = fork_safe_lock()
+
+    def __len__(self) -> int:
+        with self.lock:
+            return self.added - self.oldest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=fork_safe_lock())
+
+    @property
+    def oldest(self) -> int:
+        return max(self.added - self.capacity, self._cleared)
+
+    @property
+    def version(self) -> int:
+        return self.added + self._clearings
+
+    def clear(self) -> None:
+        with self.lock:
+            self._cleared, self._clearings = self.added, self._clearings + 1
+
+    def at(self, indices: Array) -> Array:
+        laps, rows = np.divmod(indices.astype(np.int64) + self.oldest, self.capacity)
+        keys: Array = laps * (self.mask + 1) + rows
+        return keys
+
+    def holds(self, keys: Array) -> Array:
+        held: Array = keys // (self.mask + 1) * self.capacity + (keys & self.mask) >= self.oldest
+        return held
+
+    def seating(self) -> Seating:
+        return _RecordSeating(self)
+
+
+class _RecordSeating(Seating):
+    def __init__(self, records: _Records) -> None:
+        super().__init__(records.capacity)
+        self._records = records
+
+    def changes(self) -> tuple[Array, Array]:
+        (first, stop), oldest = self._seen or (0, 0), self._records.oldest
+        self._seen = oldest, self._records.added
+        left = np.arange(first, min(stop, oldest))
+        came = np.arange(max(stop, oldest), self._records.added)
+        return self._records.at(left - oldest), self._records.at(came - oldest)
+
+    def tickets(self) -> Array:
+        return self._records.at(np.arange(len(self._records)))
 
 
 def _columns_of(table: TableView | Mapping[str, Nest]) -> dict[Path, Array]:

@@ -1,48 +1,119 @@
-"""A replay buffer on disk: a dataset of shards, whose metadata also holds the capacity."""
+"""A replay buffer on disk: a dataset of shards, whose metadata also says how the lanes stood."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.opening import open_dataset
 from rwrl_data.formats.rwrl.manifest import Manifest
 from rwrl_data.formats.rwrl.writing import write_dataset
-from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.replay.ring import Ring
+from rwrl_data.replay.step_parser import ENVIRONMENT
+from rwrl_data.replay.vector_steps import DISABLED, autoreset_mode
+from rwrl_data.store.catalog import Catalog, Ending, RawEpisode
 from rwrl_data.store.layout import Layout
-from rwrl_data.support.arguments import flag
+from rwrl_data.support.arguments import flag, optional_whole_number, whole_number
 from rwrl_data.support.errors import DataError
 
-APART = "replay_buffer_apart"  # In an episode's info: it is not to be joined to the one before.
-_KEY = "replay_buffer"
+# In a saved episode's info: it is not to be joined to the one before; the user's own info.
+APART, OWN_INFO = "replay_buffer_apart", "replay_buffer_info"
+_KEY, _VERSION = "replay_buffer", 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Version 1 has only the capacity.
+
+    Attributes:
+        oldest: the number of each lane's first saved transition, so that keys stay as they were.
+        closed: the lanes whose newest episode can't go on.
+        resetting: the environments whose next row is a reset.
+    """
+
+    capacity: int
+    num_envs: int | None = None
+    autoreset: str = DISABLED
+    oldest: tuple[int, ...] = (0,)
+    closed: tuple[int, ...] = ()
+    resetting: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        lanes = optional_whole_number("num_envs", self.num_envs) or 1
+        whole_number("capacity", self.capacity, minimum=lanes)
+        autoreset_mode(self.autoreset)
+        for number in (*self.oldest, *self.closed, *self.resetting):
+            whole_number("a lane or a position", number, minimum=0)
+        if len(self.oldest) != lanes or max((0, *self.closed, *self.resetting)) >= lanes:
+            raise ValueError(f"its lists are not those of {lanes} lanes")
 
 
 def write_buffer(
     pieces: Iterator[RawEpisode],
     layout: Layout,
     metadata: Mapping[str, Any],
-    capacity: int,
+    settings: Settings,
     path: PathLike,
     overwrite: bool,
 ) -> None:
-    overwrite = flag("overwrite", overwrite)
-    target = Location.of(path)
-    stored = {**metadata, _KEY: {"capacity": capacity}}
+    overwrite, target = flag("overwrite", overwrite), Location.of(path)
+    items = {key: list(x) if type(x) is tuple else x for key, x in vars(settings).items()}
+    stored = {**metadata, _KEY: {"version": _VERSION, **items}}
     write_dataset(pieces, layout, stored, target, overwrite=overwrite or _holds_buffer(target))
 
 
-def open_buffer(path: PathLike) -> tuple[Dataset, dict[str, Any], int]:
-    """The episodes, the user's metadata and the capacity."""
+def open_buffer(path: PathLike) -> tuple[Dataset, dict[str, Any], Settings]:
+    """The episodes, the user's metadata and the settings."""
     dataset = open_dataset(path)
     metadata = dict(dataset.metadata)
     stored = metadata.pop(_KEY, None)
-    capacity = stored.get("capacity") if isinstance(stored, Mapping) else None
-    if type(capacity) is not int or capacity < 1:
+    if not isinstance(stored, Mapping):
         raise DataError(
             f"{path} is a dataset, but no saved buffer. "
             "Use rd.ReplayBuffer(rd.load(path), capacity)."
         )
-    return dataset, metadata, capacity
+    items: Any = {key: tuple(x) if type(x) is list else x for key, x in stored.items()}
+    try:
+        if (version := whole_number("version", items.pop("version", 1))) <= _VERSION:
+            return dataset, metadata, Settings(**items)
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{path}: the buffer's settings are damaged: {error}") from None
+    raise DataError(
+        f"{path} is a buffer of version {version}, and this release reads up to version "
+        f"{_VERSION}. Upgrade rwrl_data."
+    )
+
+
+def pieces_of(
+    ring: Ring, environments: Sequence[int | None], piece_bytes: int
+) -> Iterator[RawEpisode]:
+    """A long episode comes in pieces, which fit a record, and which loading joins again.
+
+    `environments` says whose steps each lane has.
+    """
+    most, (catalog, lanes, _) = max(piece_bytes // ring.layout.row_bytes, 1), ring.catalog()
+
+    def discount_of(transition: int) -> Any:
+        return ring.reward_slab[ring.places(ring.keys(np.array([transition]))).rows[0], 1]
+
+    transition = 0
+    for entry, lane in zip(catalog.entries(), lanes, strict=True):
+        info: dict[str, Any] = {ENVIRONMENT: environments[lane], APART: True}
+        info |= {OWN_INFO: entry.info} if entry.info else {}
+        while entry.length:
+            count = min(entry.length, most)
+            # A discount of 0 at a piece's end would read as a termination.
+            while count < entry.length and not discount_of(transition + count - 1):
+                count += 1
+            ending = entry.ending if count == entry.length else Ending.UNFINISHED
+            piece = entry._replace(length=count, ending=ending, info=info)
+            yield ring.copy(Catalog.of([piece]), ring.keys(np.array([transition]))).episode(0)
+            info = {ENVIRONMENT: environments[lane], APART: False}
+            entry = entry._replace(length=entry.length - count, first_step=entry.first_step + count)
+            transition += count
 
 
 def _holds_buffer(folder: Location) -> bool:

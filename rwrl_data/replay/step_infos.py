@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.presence import mask_path, stack_infos
+from rwrl_data.store.layout import Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array, as_array, blank, cast
+from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.nests import Path
 
 Info = dict[Path, Array]
@@ -62,6 +64,46 @@ class InfoKeys:
         # Two steps put in front bring in the keys and the masks that these steps alone wouldn't.
         steps = [nests.unflatten(info.items()) for info in (self.blanks, required, *infos)]
         return {path: x[2:] for path, x in nests.flatten(stack_infos(steps)).items()}
+
+
+def stored_columns(infos: Sequence[Mapping[str, Any]], leaves: Mapping[Path, Leaf]) -> Info:
+    """The steps' values of these extras, for a store whose leaves are settled.
+
+    Other keys are left out. A key may be absent only where the leaves have its mask.
+    """
+    columns = {}
+    masks = {mask_path(path) for path in leaves}
+    for path in leaves.keys() - masks:
+        leaf, name = leaves[path], _name(path[1:])
+        values = [_value_or_none(info, path[1:]) for info in infos]
+        is_present = np.array([value is not None for value in values], bool)
+        if mask_path(path) in leaves:
+            columns[mask_path(path)] = is_present.astype(leaves[mask_path(path)].dtype)
+        elif not is_present.all():
+            raise ValueError(
+                f"{name!r} is missing. If some steps lack it, give the buffer's example the extra "
+                f"{mask_path(path)[-1]!r}: False beside it."
+            )
+        column = columns[path] = _blank((len(infos), *leaf.shape), leaf.dtype)
+        for row in np.flatnonzero(is_present).tolist():
+            column[row, ...] = cast(values[row], leaf.shape, leaf.dtype, name)
+    return columns
+
+
+def savable_copy(episode_info: Mapping[str, Any]) -> dict[str, Any]:
+    """With arrays for tensors. What can't be saved is refused now."""
+    if not episode_info:
+        return {}
+    plain = nests.map_leaves(
+        lambda x: as_array(x, "episode_info") if hasattr(x, "__array__") else x, episode_info
+    )
+    return dict(from_json(to_json(plain, "episode_info")))
+
+
+def _value_or_none(info: Any, keys: Path) -> Any:
+    for key in keys:
+        info = info.get(key) if isinstance(info, Mapping) else None
+    return info
 
 
 def _leaves(info: Mapping[str, Any]) -> Info:

@@ -7,6 +7,9 @@ from rwrl_data.support.errors import unknown_name
 
 NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
 
+# Gymnasium 1, Gymnasium 0.29, Stable-Baselines3.
+_FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
+
 
 def autoreset_mode(mode: Any) -> str:
     """One of the three names, also for a member of Gymnasium's `AutoresetMode`."""
@@ -16,32 +19,83 @@ def autoreset_mode(mode: Any) -> str:
     return name
 
 
-def split_infos(infos: Any, num_envs: int, name: str) -> list[Mapping[str, Any]]:
-    """A dict for each environment, from a list of them or from one dict of batched values."""
-    if infos is None:
-        return [{}] * num_envs
-    if isinstance(infos, Mapping):
-        return [_share(infos, env, num_envs, name) for env in range(num_envs)]
-    if not isinstance(infos, Sequence) or not all(isinstance(x, Mapping | None) for x in infos):
-        raise TypeError(f"{name} must be a dict, or a list with a dict for each environment.")
-    if len(infos) != num_envs:
-        raise ValueError(f"{name} has {len(infos)} dicts for {num_envs} environments.")
-    return [info or {} for info in infos]
+class Infos:
+    """A dict for each environment, given as a list of them or as one dict of batched values."""
+
+    def __init__(self, given: Any, name: str, num_envs: int | None) -> None:
+        self._name, self._count = name, num_envs or 1
+        self._batched: Mapping[str, Any] = {}
+        self._listed: Sequence[Mapping[str, Any] | None] = ()
+        if given is None:
+            return
+        if type(given) is dict or isinstance(given, Mapping):
+            self._batched, self._listed = (given, ()) if num_envs else ({}, [given])
+        elif num_envs is None:
+            raise TypeError(f"{name} must be a dict, not {type(given).__name__}.")
+        elif not isinstance(given, Sequence) or not all(
+            type(x) is dict or isinstance(x, Mapping | None) for x in given
+        ):
+            raise TypeError(f"{name} must be a dict, or a list with a dict for each environment.")
+        elif len(given) != num_envs:
+            raise ValueError(f"{name} has {len(given)} dicts for {num_envs} environments.")
+        else:
+            self._listed = given
+
+    def of(self, env: int) -> Mapping[str, Any]:
+        if self._listed:
+            return self._listed[env] or {}
+        return self._share(self._batched, env, self._name)
+
+    def name_of_final_observation(self) -> str | None:
+        """Under which any environment has one."""
+        for info in self._listed or (self._batched,):
+            for name in _FINAL_OBSERVATIONS if info else ():
+                if info and info.get(name) is not None:
+                    return name
+        return None
+
+    def has_final_observation(self, env: int) -> bool:
+        if self._listed:
+            return any(self.of(env).get(name) is not None for name in _FINAL_OBSERVATIONS)
+        # Without its mask, a batched array may be stale in the rows that didn't end.
+        masks = (self._batched.get(f"_{name}") for name in _FINAL_OBSERVATIONS)
+        return any(mask is not None and mask[env] for mask in masks)
+
+    def _share(self, infos: Mapping[str, Any], env: int, name: str) -> dict[str, Any]:
+        def item(key: str) -> Any:
+            values = infos[key]
+            listed = isinstance(values, list) or getattr(values, "ndim", 0) > 0
+            if not listed or len(values) != self._count:
+                raise ValueError(
+                    f"'{name}:{key}' needs a value for each of {self._count} environments."
+                )
+            return values[env]
+
+        share = {}
+        for key, values in infos.items():
+            # Gymnasium marks the environments that have KEY in a mask named _KEY.
+            is_mask = str(key).startswith("_") and key[1:] in infos
+            if not is_mask and (f"_{key}" not in infos or item(f"_{key}")):
+                nested = isinstance(values, Mapping)
+                share[key] = self._share(values, env, f"{name}:{key}") if nested else item(key)
+        return share
 
 
-def _share(infos: Mapping[str, Any], env: int, num_envs: int, name: str) -> dict[str, Any]:
-    def item(key: str) -> Any:
-        values = infos[key]
-        listed = isinstance(values, list) or getattr(values, "ndim", 0) > 0
-        if not listed or len(values) != num_envs:
-            raise ValueError(f"'{name}:{key}' needs a value for each of {num_envs} environments.")
-        return values[env]
+def final_step(info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """The observation and the info of an episode's last step, from a step that also reset."""
+    name = next((x for x in _FINAL_OBSERVATIONS if info.get(x) is not None), None)
+    if name is None:
+        raise ValueError(
+            "An episode ended, but 'info:final_obs' is missing. With autoreset='same_step', pass "
+            f"info=, with the last observation as one of {', '.join(_FINAL_OBSERVATIONS)}."
+        )
+    if name == "terminal_observation":  # Stable-Baselines3 keeps the reset's info apart.
+        return info[name], {key: value for key, value in info.items() if key != name}
+    # The rest is the reset's, but for what the vector RecordEpisodeStatistics adds afterwards.
+    statistics = {"episode": info["episode"]} if "episode" in info else {}
+    return info[name], {**statistics, **(info.get("final_info") or {})}
 
-    share = {}
-    for key, values in infos.items():
-        # Gymnasium marks the environments that have KEY in a mask named _KEY.
-        is_mask = str(key).startswith("_") and key[1:] in infos
-        if not is_mask and (f"_{key}" not in infos or item(f"_{key}")):
-            nested = isinstance(values, Mapping)
-            share[key] = _share(values, env, num_envs, f"{name}:{key}") if nested else item(key)
-    return share
+
+def is_time_limit(info: Mapping[str, Any]) -> bool:
+    """Where one `done` stands for both endings, as in Stable-Baselines3, this tells them apart."""
+    return bool(info.get("TimeLimit.truncated", False))

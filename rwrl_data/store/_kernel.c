@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 2
+#define INTERFACE 3
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -95,7 +95,9 @@ static PyObject *both(Array *first, Array *second) {
 static INLINE int64_t load(const int64_t *index) { return *(const volatile int64_t *)index; }
 static INLINE int is_below(int64_t index, Size limit) { return (uint64_t)index < (uint64_t)limit; }
 
-/* ---- gather and pack ---- */
+/* ---- gather, pack and compare ---- */
+
+typedef enum { GATHER, PACK, COMPARE } Work;
 
 enum {
     ROWS_A_ROUND = 16,
@@ -208,6 +210,18 @@ static INLINE int run_copies(Copy *copies, Size count, const int packs) {
     return 1;
 }
 
+/* Clears `*is_equal` if an array has other bytes than its rows. */
+static int compare_rows(const Copy *copies, Size count, int *is_equal) {
+    for (const Copy *copy = copies; copy < copies + count; copy++)
+        for (Size number = 0; number < copy->count; number++) {
+            int64_t row = load(copy->rows + number);
+            if (!is_below(row, copy->slab_rows)) return 0;
+            *is_equal &= !memcmp(copy->slab + row * copy->slab_stride,
+                                 copy->array + number * copy->array_stride, copy->bytes);
+        }
+    return 1;
+}
+
 static Array *item(PyObject *arrays, int64_t index, int type) {
     if (!require(is_below(index, PyTuple_GET_SIZE(arrays)), "copies of given arrays")) return NULL;
     return checked(PyTuple_GET_ITEM(arrays, index), type);
@@ -249,10 +263,11 @@ static int describe_copy(Copy *copy, Line line, Array *slab, Array *rows, Array 
     return 1;
 }
 
-/* Sets an error if it fails. */
-static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *lines, int packs) {
+/* Sets an error if it fails. Otherwise only a comparison that finds a difference gives 0. */
+static int copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *lines, Work work) {
     if (!require(PyArray_NDIM(lines) == 2 && PyArray_DIM(lines, 1) == 6, "six numbers a copy"))
-        return;
+        return 0;
+    int is_equal = 1;
     Copy *copies = PyMem_New(Copy, PyArray_DIM(lines, 0) + 1), *leader = NULL;
     if (!copies) PyErr_NoMemory();
     Size count = 0, number = 0;
@@ -263,7 +278,7 @@ static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *
         Copy *copy = &copies[count];
         if (!describe_copy(copy, line, item(slabs, line.slab, NPY_NOTYPE),
                            item(rows, line.rows, NPY_INT64), item(arrays, line.array, NPY_NOTYPE),
-                           packs))
+                           work != GATHER))
             break;
         if (!copy->bytes) continue;
         count++, bytes += (double)copy->bytes * copy->count;
@@ -278,9 +293,12 @@ static void copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *
     }
     if (copies && number == PyArray_DIM(lines, 0)) {
         PyThreadState *state = release_gil(bytes);
-        take_gil(state, packs ? run_copies(copies, count, 1) : run_copies(copies, count, 0));
+        take_gil(state, work == GATHER ? run_copies(copies, count, 0)
+                        : work == PACK ? run_copies(copies, count, 1)
+                                       : compare_rows(copies, count, &is_equal));
     }
     PyMem_Free(copies);
+    return is_equal;
 }
 
 /* For an output (which rows, columns, shape of a row, dtype). */
@@ -311,20 +329,53 @@ static PyObject *gather(PyObject *self, PyObject *arguments) {
     PyObject *arrays = PyTuple_New(PyTuple_GET_SIZE(outputs)), *made = arrays;
     for (Size i = 0; made && i < PyTuple_GET_SIZE(outputs); i++)
         PyTuple_SET_ITEM(arrays, i, made = new_output(PyTuple_GET_ITEM(outputs, i), rows));
-    if (made) copy_rows(slabs, rows, arrays, lines, 0);
+    if (made) copy_rows(slabs, rows, arrays, lines, GATHER);
     PyObject *result = PyErr_Occurred() ? NULL : PySequence_List(arrays);
     Py_XDECREF(arrays);
     return result;
 }
 
-static PyObject *pack(PyObject *self, PyObject *arguments) {
+static PyObject *with_given_arrays(PyObject *arguments, Work work) {
     PyObject *slabs, *rows, *arrays;
     Array *lines;
     if (!PyArg_ParseTuple(arguments, "O!O!O!O&", &PyTuple_Type, &slabs, &PyTuple_Type, &rows,
                           &PyTuple_Type, &arrays, indices, &lines))
         return NULL;
-    copy_rows(slabs, rows, arrays, lines, 1);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    int is_equal = copy_rows(slabs, rows, arrays, lines, work);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_equal);
+}
+
+static PyObject *pack(PyObject *self, PyObject *given) { return with_given_arrays(given, PACK); }
+static PyObject *equal(PyObject *self, PyObject *given) {
+    return with_given_arrays(given, COMPARE);
+}
+
+/* ---- Rings ---- */
+
+static PyObject *advance(PyObject *self, PyObject *arguments) {
+    Array *counts, *heads, *given;
+    long long size;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&L", indices, &counts, indices, &heads, indices, &given,
+                          &size) ||
+        !require(PyArray_ISWRITEABLE(counts) && PyArray_ISWRITEABLE(heads) &&
+                     size_of(counts) == size_of(heads),
+                 "a writable count and head for each ring"))
+        return NULL;
+    Array *moved = shaped_like(given, NPY_INT64);
+    if (!moved) return NULL;
+    uint64_t *count = PyArray_DATA(counts), *head = PyArray_DATA(heads), *to = PyArray_DATA(moved);
+    const int64_t *rings = PyArray_DATA(given);
+    Size number = 0, wanted = size_of(given), num_rings = size_of(heads);
+    for (; number < wanted; number++) {
+        int64_t ring = load(rings + number);
+        if (!is_below(ring, num_rings)) break;
+        uint64_t first = (uint64_t)ring * (uint64_t)size, next = head[ring] + 1;
+        to[number] = head[ring] = next == first + (uint64_t)size ? first : next;
+        count[ring]++;
+    }
+    take_gil(NULL, number == wanted);
+    if (PyErr_Occurred()) Py_CLEAR(moved);
+    return (PyObject *)moved;
 }
 
 /* ---- A shifted copy of images ---- */
@@ -668,6 +719,160 @@ static PyObject *digitize(PyObject *self, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+/* ---- Sum trees ---- */
+
+/* Eight siblings are one cache line. Those below node n start at 8(n + 1); the root's at 0. */
+enum { CHILDREN = 8, CHILD_BITS = 3, DEEPEST = 16 };
+
+typedef struct {
+    double *nodes;
+    int depth;
+    Size firsts[DEEPEST], num_tips; /* Where each level starts, from the tips' on. */
+} Tree;
+
+static int tree_of(PyObject *x, void *to) {
+    Array *nodes = checked(x, NPY_FLOAT64);
+    if (!nodes) return 0;
+    Tree *tree = to;
+    Size size = CHILDREN, width = CHILDREN;
+    for (tree->depth = 1; size < size_of(nodes) && tree->depth < DEEPEST; tree->depth++)
+        size += width *= CHILDREN;
+    if (!require(size == size_of(nodes) && PyArray_ISWRITEABLE(nodes), "a whole, writable tree"))
+        return 0;
+    tree->nodes = PyArray_DATA(nodes), tree->num_tips = width;
+    for (int level = 0; level < tree->depth; level++, width /= CHILDREN)
+        tree->firsts[level] = size -= width;
+    return 1;
+}
+
+static INLINE double next_factor(double factor) {
+    factor *= factor, factor *= factor;
+    return factor * factor;
+}
+
+static int set_tips(const Tree *tree, const int64_t *tips, const double *values, int count,
+                    double gamma) {
+    int64_t at[SIDE_BY_SIDE];
+    double *nodes = tree->nodes, factor = gamma;
+    for (int i = 0; i < count; i++) {
+        if (!is_below(at[i] = load(tips + i), tree->num_tips)) return 0;
+        PREFETCH(nodes + (at[i] += tree->firsts[0]));
+    }
+    for (int i = 0; i < count; i++) nodes[at[i]] = values[i];
+    for (int level = 1; level < tree->depth; level++, factor = next_factor(factor)) {
+        int parents = 0;
+        for (int i = 0; i < count; i++) {
+            int64_t parent = at[i] / CHILDREN - 1;
+            if (parents && parent == at[parents - 1]) continue;
+            const double *children = nodes + (parent + 1) * CHILDREN;
+            double sum = children[CHILDREN - 1];
+            for (int child = CHILDREN - 2; child >= 0; child--)
+                sum = children[child] + factor * sum;
+            nodes[at[parents++] = parent] = sum;
+        }
+        count = parents;
+    }
+    return 1;
+}
+
+static PyObject *tree_set(PyObject *self, PyObject *arguments) {
+    Tree tree;
+    Array *tips, *values;
+    double gamma;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&d", tree_of, &tree, indices, &tips, doubles, &values,
+                          &gamma) ||
+        !require(size_of(tips) == size_of(values), "a value for each tip"))
+        return NULL;
+    Size size = size_of(tips);
+    int in_bounds = 1;
+    PyThreadState *state = release_gil((double)size * LINE_BYTES);
+    for (Size done = 0; in_bounds && done < size; done += SIDE_BY_SIDE)
+        in_bounds = set_tips(&tree, (int64_t *)PyArray_DATA(tips) + done,
+                             (double *)PyArray_DATA(values) + done,
+                             (int)MIN(SIDE_BY_SIDE, size - done), gamma);
+    take_gil(state, in_bounds);
+    return in_bounds ? Py_NewRef(Py_None) : NULL;
+}
+
+/* All searches go down one level at a time, so that their waits for memory overlap. */
+static void find_tips(const Tree *tree, const double *fractions, int count, int64_t *tips,
+                      double *values) {
+    int64_t at[SIDE_BY_SIDE];
+    double left[SIDE_BY_SIDE], total = 0;
+    for (int child = 0; child < CHILDREN; child++) total += tree->nodes[child];
+    for (int i = 0; i < count; i++) at[i] = -1, left[i] = fractions[i] * total;
+    for (int level = tree->depth - 1; level >= 0; level--)
+        for (int i = 0; i < count; i++) {
+            const double *children = tree->nodes + (at[i] + 1) * CHILDREN;
+            double sums[CHILDREN + 1] = {0};
+            int passed = 0;
+            for (int child = 0; child < CHILDREN; child++) {
+                sums[child + 1] = sums[child] + children[child];
+                passed += sums[child + 1] <= left[i];
+            }
+            if (passed == CHILDREN) /* By rounding. */
+                while (--passed && !(children[passed] > 0)) continue;
+            left[i] -= sums[passed];
+            at[i] = (at[i] + 1) * CHILDREN + passed;
+            if (level) PREFETCH(tree->nodes + (at[i] + 1) * CHILDREN);
+        }
+    for (int i = 0; i < count; i++)
+        tips[i] = at[i] - tree->firsts[0], values[i] = tree->nodes[at[i]];
+}
+
+static PyObject *tree_find(PyObject *self, PyObject *arguments) {
+    Tree tree;
+    Array *fractions;
+    if (!PyArg_ParseTuple(arguments, "O&O&", tree_of, &tree, doubles, &fractions)) return NULL;
+    Array *tips = shaped_like(fractions, NPY_INT64), *values = shaped_like(fractions, NPY_FLOAT64);
+    Size size = tips && values ? size_of(fractions) : 0;
+    PyThreadState *state = release_gil((double)size * LINE_BYTES);
+    for (Size done = 0; done < size; done += SIDE_BY_SIDE)
+        find_tips(&tree, (double *)PyArray_DATA(fractions) + done,
+                  (int)MIN(SIDE_BY_SIDE, size - done), (int64_t *)PyArray_DATA(tips) + done,
+                  (double *)PyArray_DATA(values) + done);
+    take_gil(state, 1);
+    return both(tips, values);
+}
+
+/* Each term is the highest node that starts at `at` and ends within the range. */
+static double sum_range(const Tree *tree, int64_t at, int64_t stop, const double *factors) {
+    double sum = 0, weight = 1;
+    for (int level = 0; at < stop; at += (int64_t)1 << CHILD_BITS * level) {
+        int64_t wider = (int64_t)CHILDREN << CHILD_BITS * level;
+        for (; level + 1 < tree->depth && !(at & (wider - 1)) && at + wider <= stop; level++)
+            wider *= CHILDREN;
+        while (at + ((int64_t)1 << CHILD_BITS * level) > stop) level--;
+        sum += weight * tree->nodes[tree->firsts[level] + (at >> CHILD_BITS * level)];
+        weight *= factors[level];
+    }
+    return sum;
+}
+
+static PyObject *tree_sums(PyObject *self, PyObject *arguments) {
+    Tree tree;
+    Array *starts, *stops;
+    double factors[DEEPEST];
+    if (!PyArg_ParseTuple(arguments, "O&O&O&d", tree_of, &tree, indices, &starts, indices, &stops,
+                          factors) ||
+        !require(size_of(starts) == size_of(stops), "a stop for each start"))
+        return NULL;
+    for (int level = 1; level < DEEPEST; level++) factors[level] = next_factor(factors[level - 1]);
+    Array *sums = shaped_like(starts, NPY_FLOAT64);
+    if (!sums) return NULL;
+    const int64_t *from = PyArray_DATA(starts), *to = PyArray_DATA(stops);
+    Size number = 0, count = size_of(starts);
+    PyThreadState *state = release_gil((double)count * LINE_BYTES);
+    for (; number < count; number++) {
+        int64_t start = load(from + number), stop = load(to + number);
+        if (!is_below(start, tree.num_tips + 1) || !is_below(stop, tree.num_tips + 1)) break;
+        ((double *)PyArray_DATA(sums))[number] = sum_range(&tree, start, stop, factors);
+    }
+    take_gil(state, number == count);
+    if (PyErr_Occurred()) Py_CLEAR(sums);
+    return (PyObject *)sums;
+}
+
 /* ---- Random draws ---- */
 
 static PyTypeObject *bit_generator_class;
@@ -707,12 +912,17 @@ static PyObject *draw(PyObject *self, PyObject *arguments) {
 static PyMethodDef methods[] = {
     LOOP(gather, "(slabs, rows, outputs, copies) -> arrays. Row -1 gives zeros."),
     LOOP(pack, "(slabs, rows, arrays, copies)"),
+    LOOP(equal, "(slabs, rows, arrays, copies) -> whether a pack would change no byte"),
+    LOOP(advance, "(counts, heads, rings, size) -> their new heads"),
     LOOP(shift, "(images, offsets, rows) -> images"),
     LOOP(affine, "(values, shift, factor) -> values"),
     LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),
     LOOP(discounted_sums, "(slab, firsts, lengths, gamma, number of sums or 0) -> totals, sums"),
     LOOP(locate, "(ends, shifts, common length, numbers) -> runs, shifted numbers"),
     LOOP(digitize, "(bounds, values, out)"),
+    LOOP(tree_set, "(nodes, tips, values, gamma)"),
+    LOOP(tree_find, "(nodes, fractions) -> tips, values"),
+    LOOP(tree_sums, "(nodes, starts, stops, gamma) -> sums"),
     LOOP(draw, "(bit generator, size, count) -> numbers"),
     {NULL},
 };

@@ -178,11 +178,36 @@ class Backend:
         return totals
 
     def pack(
-        self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]
+        self,
+        copies: Gather,
+        slabs: tuple[Array, ...],
+        rows: tuple[Array, ...],
+        arrays: Sequence[Array],
     ) -> None:
         """The inverse of `gather`, for single leaves. A short array fills the first rows only."""
         for output, array in zip(copies.outputs, arrays, strict=True):
             pack_leaf(output, slabs, rows, array)
+
+    def equal(
+        self,
+        copies: Gather,
+        slabs: tuple[Array, ...],
+        rows: tuple[Array, ...],
+        arrays: Sequence[Array],
+    ) -> bool:
+        """Whether the rows have the arrays' very bytes. Text counts only if it is one object."""
+        held = self._gather_outputs(copies.outputs, slabs, rows, None)
+        return all(x.tobytes() == y.tobytes() for x, y in zip(held, arrays, strict=True))
+
+    def advance(self, counts: Array, heads: Array, rings: Array, size: int) -> Array:
+        """Moves these rings' heads one row on, counts that, and gives the new heads.
+
+        Ring r is the `size` rows from r·`size` on.
+        """
+        counts[rings] += 1
+        moved: Array = rings * size + (heads[rings] + 1) % size
+        heads[rings] = moved
+        return moved
 
     def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:
         """(values - shift)·factor as float32. Those two are float64, shaped as the last axes."""
@@ -269,6 +294,8 @@ def aligned(leading: Tensor, like: Tensor) -> Tensor:
     return leading[(..., *[None] * missing)] if missing > 0 else leading
 
 
-def pack_leaf(output: Output, slabs: tuple[Array, ...], rows: Array, array: Array) -> None:
-    [(slab, start, stop)] = output.columns
-    slabs[slab][rows[: len(array)], start:stop] = array.reshape(len(array), stop - start)
+def pack_leaf(
+    output: Output, slabs: tuple[Array, ...], rows: tuple[Array, ...], array: Array
+) -> None:
+    [(slab, start, stop)], filled = output.columns, rows[output.rows][: len(array)]
+    slabs[slab][filled, start:stop] = array.reshape(len(array), stop - start)

@@ -11,7 +11,7 @@ from rwrl_data.store.backend import Backend, Runs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
 
-_INTERFACE = 2  # As in _kernel.c.
+_INTERFACE = 3  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -76,15 +76,37 @@ class KernelBackend(Backend):
         return totals
 
     def pack(
-        self, copies: Gather, slabs: tuple[Array, ...], rows: Array, arrays: Sequence[Array]
+        self,
+        copies: Gather,
+        slabs: tuple[Array, ...],
+        rows: tuple[Array, ...],
+        arrays: Sequence[Array],
     ) -> None:
         try:  # Nearly all arrays are plain already, and asking each takes longer than the copy.
-            compiled.pack(slabs, (rows,), tuple(arrays), copies.copies)
+            compiled.pack(slabs, rows, tuple(arrays), copies.copies)
         except ValueError:
-            plain = (_plain(x, own.dtype) for x, own in zip(arrays, copies.outputs, strict=True))
-            compiled.pack(slabs, (rows,), tuple(plain), copies.copies)
+            compiled.pack(slabs, rows, _all_plain(arrays, copies), copies.copies)
         for number in copies.uncopied:
             pack_leaf(copies.outputs[number], slabs, rows, arrays[number])
+
+    def equal(
+        self,
+        copies: Gather,
+        slabs: tuple[Array, ...],
+        rows: tuple[Array, ...],
+        arrays: Sequence[Array],
+    ) -> bool:
+        if copies.uncopied:
+            return super().equal(copies, slabs, rows, arrays)
+        try:
+            is_equal: bool = compiled.equal(slabs, rows, tuple(arrays), copies.copies)
+        except ValueError:
+            is_equal = compiled.equal(slabs, rows, _all_plain(arrays, copies), copies.copies)
+        return is_equal
+
+    def advance(self, counts: Array, heads: Array, rings: Array, size: int) -> Array:
+        moved: Array = compiled.advance(counts, heads, rings, size)
+        return moved
 
     def affine(self, values: Array, shift: Array, factor: Array) -> Array:
         if values.dtype != np.float32 or not values.flags.c_contiguous or not values.flags.aligned:
@@ -105,6 +127,10 @@ def _with_padding_marked(rows: Sequence[Array], masks: Sequence[Array | None]) -
     """The kernel writes zeros for row -1."""
     pairs = zip(rows, masks, strict=True)
     return tuple(x if mask is None else np.where(aligned(mask, x), x, -1) for x, mask in pairs)
+
+
+def _all_plain(arrays: Sequence[Array], copies: Gather) -> tuple[Array, ...]:
+    return tuple(_plain(x, own.dtype) for x, own in zip(arrays, copies.outputs, strict=True))
 
 
 def _plain(array: Array, dtype: np.dtype[Any]) -> Array:

@@ -27,7 +27,7 @@ class RowWriter:
 
     def write(self, slabs: tuple[Array, ...], rows: Array, leaves: Mapping[Path, Array]) -> None:
         """A leaf with fewer values than there are `rows` goes into the first ones."""
-        kernel.host.pack(self._copies, slabs, rows, [leaves[path] for path in self._paths])
+        kernel.host.pack(self._copies, slabs, (rows,), [leaves[path] for path in self._paths])
 
     def close(
         self, slabs: Sequence[Array], last_rows: Array, closing_rows: Array, is_observed: Array

@@ -9,6 +9,7 @@ import numpy as np
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.locks import Lock
 
 
 class Places(abc.ABC):
@@ -68,7 +69,7 @@ class Store(abc.ABC):
     is_fixed = True
     version = 0  # It rises whenever the content changes.
     # Readers hold it from choosing keys until they have gathered, and writers while they write.
-    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    lock: Lock = contextlib.nullcontext()
 
     @property
     @abc.abstractmethod
@@ -105,9 +106,36 @@ class Store(abc.ABC):
         """A digest of the content."""
         raise NotImplementedError
 
+    def state_digest(self) -> str:
+        """By which a saved state knows its data."""
+        return self.fingerprint()
+
     def leaf(self, leaf: Leaf) -> Array:
         """Every row of one leaf, without a copy."""
         return self.layout.view(self.slabs, leaf)
+
+
+class GrowingStore(Store):
+    """It evicts its oldest transitions. A key's low bits are a row below `ring_rows`."""
+
+    is_fixed = False
+    ring_rows: int
+
+    @abc.abstractmethod
+    def mark(self) -> Any:
+        """What it holds now, to ask later what has changed."""
+
+    @abc.abstractmethod
+    def added_since(self, mark: Any, earlier: int) -> Array:
+        """The keys of the new transitions, and of so many before them. None marks the start."""
+
+    @abc.abstractmethod
+    def evicted_since(self, mark: Any) -> Array:
+        """The keys of the transitions that were held then, and are gone."""
+
+    @abc.abstractmethod
+    def oldest_episodes(self, most: int) -> Array:
+        """The keys of the episodes that eviction may have cut; `most` from the start of each."""
 
 
 class Source:
@@ -135,7 +163,7 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the steps, by which a saved state knows its data. It reads them all."""
+        """A digest of the steps. It reads them all."""
         with self._store.lock:
             return self._store.fingerprint()
 

@@ -148,7 +148,9 @@ def cast(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) ->
         fitted: Array = array.astype(dtype)
     if dtype.kind == "f":
         lost = np.isinf(fitted)
-        lost = lost & np.isfinite(array) if lost.any() else lost
+        if not np.count_nonzero(lost):
+            return fitted
+        lost = lost & np.isfinite(array)
     else:  # The signs are compared too, since a wrap-around may survive a round trip.
         lost = (fitted.astype(array.dtype) != array) | ((fitted < 0) != (array < 0))
     if lost.any():

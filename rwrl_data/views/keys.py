@@ -3,15 +3,16 @@
 import abc
 import contextlib
 import os
-from typing import Any
 
 import numpy as np
 
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Runs
-from rwrl_data.store.store import Store
+from rwrl_data.store.store import GrowingStore, Store
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.locks import Lock
 from rwrl_data.views.plans import StartRule
+from rwrl_data.views.seats import NO_TICKETS, Seating
 
 Rng = np.random.Generator | np.random.SeedSequence | int | None
 
@@ -34,7 +35,7 @@ class KeySpace(abc.ABC):
     """A view's samples, numbered in time order. Indices shift as a store evicts; keys don't."""
 
     is_fixed = True
-    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+    lock: Lock = contextlib.nullcontext()
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -57,8 +58,15 @@ class KeySpace(abc.ABC):
         """Which of these keys, which are its store's, name a sample now."""
         return np.ones(keys.shape, bool)
 
+    def seating(self) -> Seating:
+        if not self.is_fixed:
+            raise TypeError("The view's indices shift as it changes, so they name no sample.")
+        return _ListedSeating(self, self.at(np.arange(len(self), dtype=np.int64)))
+
 
 class AllTransitions(KeySpace):
+    rule = StartRule()
+
     def __init__(self, store: Store) -> None:
         self.store, self.is_fixed = store, store.is_fixed
 
@@ -66,7 +74,7 @@ class AllTransitions(KeySpace):
         return self.store.num_transitions
 
     @property
-    def lock(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+    def lock(self) -> Lock:  # type: ignore[override]
         return self.store.lock
 
     @property
@@ -79,6 +87,11 @@ class AllTransitions(KeySpace):
 
     def holds(self, keys: Array) -> Array:
         return self.store.holds(keys)
+
+    def seating(self) -> Seating:
+        if isinstance(self.store, GrowingStore):
+            return _RowSeating(self, self.store)
+        return super().seating()
 
 
 class Starts(AllTransitions):
@@ -136,7 +149,7 @@ class Chosen(KeySpace):
         return len(self._keys())
 
     @property
-    def lock(self) -> contextlib.AbstractContextManager[Any]:  # type: ignore[override]
+    def lock(self) -> Lock:  # type: ignore[override]
         return self._whole.lock
 
     @property
@@ -149,11 +162,62 @@ class Chosen(KeySpace):
     def holds(self, keys: Array) -> Array:
         return self._whole.holds(keys)
 
+    def seating(self) -> Seating:
+        return _ListedSeating(self, self.chosen)
+
     def _keys(self) -> Array:
         with self.lock:
             if self._held is None or self._held[0] != self.version:
                 self._held = self.version, self.chosen[self.holds(self.chosen)]
             return self._held[1]
+
+
+class _ListedSeating(Seating):
+    """For samples that are all known at the start. A ticket is a place in their list."""
+
+    def __init__(self, space: KeySpace, keys: Array) -> None:
+        super().__init__(len(keys))
+        self._space, self._keys = space, keys
+
+    def changes(self) -> tuple[Array, Array]:
+        before = np.zeros(self.seats, bool) if self._seen is None else self._seen
+        self._seen = held = self._held()
+        return np.flatnonzero(before & ~held), np.flatnonzero(held & ~before)
+
+    def tickets(self) -> Array:
+        return np.flatnonzero(self._held())
+
+    def keys(self, tickets: Array) -> Array:
+        return self._keys.take(tickets)
+
+    def _held(self) -> Array:
+        return np.ones(self.seats, bool) if self._space.is_fixed else self._space.holds(self._keys)
+
+
+class _RowSeating(Seating):
+    """A ticket is a transition's key, and its seat is its row."""
+
+    def __init__(self, space: AllTransitions, store: GrowingStore) -> None:
+        super().__init__(store.ring_rows)
+        self._space, self._store = space, store
+
+    def changes(self) -> tuple[Array, Array]:
+        store, rule, mark = self._store, self._space.rule, self._seen
+        self._seen = store.mark()
+        left = NO_TICKETS if mark is None else store.evicted_since(mark)
+        # A new transition may complete a sample that starts before it.
+        keys = store.added_since(mark, earlier=rule.needed - 1)
+        if rule == StartRule():
+            return left, keys
+        if mark is not None:
+            # Eviction takes the room before some samples, and shifts the strides of all.
+            cut = store.oldest_episodes(rule.preceded if rule.stride == 1 else self.seats)
+            keys = np.concatenate([cut, keys])
+        is_sample = rule.admits(store.places(keys))
+        return np.concatenate([left, keys[~is_sample]]), keys[is_sample]
+
+    def tickets(self) -> Array:
+        return self._space.at(np.arange(len(self._space), dtype=np.int64))
 
 
 def starts_in(store: Store, rule: StartRule) -> KeySpace:

@@ -169,7 +169,8 @@ class StepView(KeyedView[Sample]):
 
     def identity(self) -> dict[str, Any]:
         kind = {"view": "without_last_steps"} if self._rule else self._reader.span.identity()
-        return {**kind, "data": self.source.fingerprint, **self._reader.fields.identity()}
+        with self._store.lock:
+            return {**kind, "data": self._store.state_digest(), **self._reader.fields.identity()}
 
     def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
         store = store or self._store

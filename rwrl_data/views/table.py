@@ -77,8 +77,9 @@ class TableView(View[dict[str, Any]]):
             >>> table.subset(table["score"] > 1)["score"].tolist()
             [3, 4]
         """
-        picked = checked_indices(indices, len(self), "records").reshape(-1)
-        return Table._owning(self.read(picked))
+        with self._space.lock:
+            picked = checked_indices(indices, len(self), "records").reshape(-1)
+            return Table._owning(self.read(picked))
 
     def read(self, indices: Array) -> dict[str, Any]:
         slabs = tuple([x.reshape(len(x), math.prod(x.shape[1:])) for x in self._columns.values()])
@@ -162,8 +163,9 @@ class Table(TableView):
         layout = store_of(source).layout
         names = _stored_names(layout) if extras is None else as_names("extras", extras)
         view = transitions(source, flat=flat, keys=keys, extras=[*names, "is_last"], gamma=gamma)
-        picked = checked_indices(slice(None) if steps is None else steps, len(view), "transitions")
-        batch = view.read(picked.reshape(-1))
+        with view._space.lock:
+            wanted = slice(None) if steps is None else steps
+            batch = view.read(checked_indices(wanted, len(view), "transitions").reshape(-1))
         terminal = batch.extras["is_last"] & (batch.discount == 0)
         fields = {
             "observations": batch.observation,

@@ -80,7 +80,7 @@ def test_pack_writes_the_first_rows_and_nothing_else(backend, seed):
     for (_, start, stop), array in zip(columns, arrays, strict=True):
         for row, values in zip(rows, array, strict=False):
             expected[row, start:stop] = values
-    backend.pack(Gather(outputs, [slab.dtype]), (slab,), rows, arrays)
+    backend.pack(Gather(outputs, [slab.dtype]), (slab,), (rows,), arrays)
     assert_same(slab, expected)
 
 

@@ -15,6 +15,11 @@ def sound_calls():
     return {
         "gather": [(slab,), (rows,), (output,), copies],
         "pack": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],
+        "equal": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],
+        "advance": [np.zeros(6, np.int64), np.arange(0, 18, 3), rows, 3],
+        "tree_set": [np.ones(72), rows, np.ones(3), 0.5],
+        "tree_find": [np.ones(72), np.array([0, 0.5, 0.99])],
+        "tree_sums": [np.ones(72), rows, rows + 30, 0.5],
         "fold": [pairs, rows, np.array([1, 2, 3]), 0.5, np.roll(np.arange(9), -1)],
         "discounted_sums": [pairs, rows, np.array([1, 2, 3]), 0.5, 6],
         "locate": [np.array([2, 6]), np.array([0, 1]), 0, rows],
@@ -69,6 +74,8 @@ def test_a_row_out_of_bounds_is_an_index_error(row):
     for name, at in [
         ("gather", 1),
         ("pack", 1),
+        ("equal", 1),
+        ("advance", 2),
         ("fold", 1),
         ("discounted_sums", 1),
         ("locate", 3),

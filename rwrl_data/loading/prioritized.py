@@ -1,0 +1,288 @@
+"""Drawing a view's samples by priority."""
+
+import base64
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any, Generic
+
+import numpy as np
+
+from rwrl_data.loading.loader import check_state
+from rwrl_data.store.sum_tree import sum_tree
+from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.arrays import Array, as_array
+from rwrl_data.support.errors import counted
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.locks import fork_safe_lock
+from rwrl_data.views.keys import Rng, generator
+from rwrl_data.views.view import Sample, View, checked_view
+
+NO_KEY = -1  # That of a vacant seat, and in a mixture of a row from another kind of source.
+
+_ALGORITHM = "sum-tree-1"
+# A key is the sampler's own number above a ticket's bits, so that a stranger's is noticed.
+_TICKET_BITS, _MOST_SAMPLERS = 44, 2**19 - 1
+_samplers = itertools.count()
+_LARGEST_MASS = 1e290  # Sums of these stay finite.
+
+
+class Prioritized(Generic[Sample]):
+    """Draws sample i of a view with the probability P(i) ∝ priority(i)^α, with replacement.
+
+    A new sample has the largest priority so far, at first 1. On a buffer, the sampler follows what
+    is added and evicted. Any threads may share it, and it can be a source of `rd.mix`.
+
+    Args:
+        view: any view of `Episodes`, a buffer or a table.
+        alpha: α. 0 draws uniformly among the samples whose priority is above 0.
+
+    Raises:
+        TypeError: `view` is no view, or is a subclass of your own whose samples change.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+        >>> sampler.update(sampler.keys, [0, 0, 5, 0])
+        >>> batch, keys, weights = sampler.sample(2)
+        >>> batch.reward.tolist(), weights.tolist()
+        ([4.0, 4.0], [1.0, 1.0])
+    """
+
+    def __init__(self, view: View[Sample], alpha: float = 0.6) -> None:
+        self._view, self._alpha = checked_view(view), real_number("alpha", alpha, 0, 1e300)
+        self._seating, self._version = view._space.seating(), -1
+        self._base = (next(_samplers) % _MOST_SAMPLERS + 1) << _TICKET_BITS
+        # By seat. No key matches the last item, at which seats that don't exist are looked up.
+        self._keys = np.append(np.full(max(self._seating.seats, 1), NO_KEY), 0)
+        # A *mass* is priority^α, and a vacant seat has none.
+        self._masses, self._largest_mass = sum_tree(self._seating.seats), 1.0
+        self._prepare()
+
+    @property
+    def view(self) -> View[Sample]:
+        """What it draws from."""
+        return self._view
+
+    @property
+    def keys(self) -> Array:
+        """The keys of all samples, in the view's order: for setting every priority at once."""
+        with self._lock:
+            keys: Array = self._seating.tickets() + self._base
+        return keys
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        return f"Prioritized({self._view!r}, alpha={self._alpha:g})"
+
+    def sample(
+        self, batch_size: int, beta: float = 0.4, rng: Rng = None
+    ) -> tuple[Sample, Array, Array]:
+        """Draws a batch.
+
+        Args:
+            batch_size: the number of samples.
+            beta: β. The weights undo the bias of the draw wholly at 1, and not at all at 0.
+            rng: a NumPy generator or a seed. None draws one.
+
+        Returns:
+            The batch; an int64 key for each row, to hand to `update`; and a float32 weight for each
+            row's loss, which is (N·P(i))^−β over the batch's largest.
+
+        Raises:
+            ValueError: the view is empty, or all its priorities are 0.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> batch, keys, weights = sampler.sample(32, beta=0.5, rng=0)
+            >>> batch.reward.shape, keys.shape, weights.shape
+            ((32,), (32,), (32,))
+        """
+        count, beta = whole_number("batch_size", batch_size), real_number("beta", beta, 0, 1e300)
+        rng = generator(rng)
+        with self._lock:
+            self._catch_up()
+            seats, masses = self._masses.find(rng.random(count))
+            least = masses[masses.argmin()]
+            if not least:
+                cause = "has only priorities of 0" if len(self) else "is empty"
+                raise ValueError(f"There is nothing to draw from: {self._view!r} {cause}.")
+            keys = self._keys.take(seats)
+            batch = self._view._fetch(self._seating.keys(keys - self._base), rng)
+        return batch, keys, ((least / masses) ** beta).astype(np.float32)
+
+    def update(self, keys: Any, priorities: Any) -> None:
+        """Sets priorities. Those of evicted samples are ignored, as is a mixture's key −1.
+
+        Args:
+            keys: from `sample` or `keys`. Of one that comes twice, the last counts. If the view
+                never changes, its indices will do too.
+            priorities: a finite number ≥ 0 for each key, such as |TD error| + 1e-6. A sample with
+                the priority 0 is never drawn.
+
+        Raises:
+            ValueError: a priority is negative, NaN or infinite, a key is not this sampler's, or
+                their numbers differ. Nothing has then changed.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> batch, keys, _ = sampler.sample(32)
+            >>> sampler.update(keys, batch.reward)
+        """
+        keys = _as_keys(keys)
+        masses = self._as_masses(priorities, len(keys))
+        with self._lock:
+            self._catch_up()
+            seats = keys & self._seating.mask
+            if np.count_nonzero(self._keys.take(seats, mode="clip") != keys):
+                is_held = self._keys.take(seats, mode="clip") == self._own(keys)
+                seats, masses = seats[is_held], masses[is_held]
+            if len(seats):
+                self._masses.set(seats, masses)
+                self._largest_mass = max(self._largest_mass, masses.item(masses.argmax()))
+
+    def get_state(self) -> dict[str, Any]:
+        """The priorities, to save with a checkpoint.
+
+        Returns:
+            A dict of JSON's types, of about 11 bytes a sample. If another thread adds to the
+            buffer, hold `buffer.lock` around this call and `buffer.save`.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> sampler.get_state()["alpha"]
+            0.6
+        """
+        with self._lock:
+            self._catch_up()
+            tickets = self._seating.tickets()
+            masses = self._masses.values[tickets & self._seating.mask].astype("<f8")
+            own = {
+                "masses": base64.b64encode(masses.tobytes()).decode(),
+                "largest": self._largest_mass,
+                "sampler": self._base >> _TICKET_BITS,
+                "tickets": fingerprint("tickets", [tickets]),
+            }
+            return {**self._identity(), "priorities": own}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Restores the priorities. The same `rng` then gives the same batches, keys and weights.
+
+        Args:
+            state: from `get_state`, on the same samples. A buffer must be as it was then.
+
+        Raises:
+            ValueError: the state is damaged, or of other samples or another α. Nothing has then
+                changed.
+
+        Example:
+            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+            >>> view = rd.transitions(rd.Episodes.from_episodes([episode]))
+            >>> first, second = rd.Prioritized(view), rd.Prioritized(view)
+            >>> first.update(first.keys, [0, 1, 0, 0])
+            >>> second.set_state(first.get_state())
+            >>> second.sample(1)[0].reward.tolist()
+            [2.0]
+        """
+        rest = dict(state) if isinstance(state, Mapping) else {}
+        own = rest.pop("priorities", None)
+        with self._lock:
+            check_state(rest, self._identity(), ())
+            self._catch_up()
+            tickets = self._seating.tickets()
+            try:
+                masses = np.frombuffer(base64.b64decode(own["masses"], validate=True), "<f8")
+                largest = real_number("largest", own["largest"], 1, _LARGEST_MASS)
+                sampler = whole_number("sampler", own["sampler"])
+                is_sound = sampler <= _MOST_SAMPLERS and ((masses >= 0) & (masses <= largest)).all()
+                if len(masses) != len(tickets) or not is_sound:
+                    raise ValueError(f"they are not those of {counted(len(tickets), 'sample')}")
+                has_same_seats = own["tickets"] == fingerprint("tickets", [tickets])
+            except (KeyError, TypeError, ValueError) as error:
+                raise ValueError(f"The state's priorities are damaged: {error}") from None
+            if has_same_seats:  # The keys that were drawn before the state was saved then hold.
+                self._base = sampler << _TICKET_BITS
+            seats = tickets & self._seating.mask
+            self._keys[seats], self._largest_mass = tickets + self._base, largest
+            self._masses.set(seats, masses.astype(np.float64))
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # Copies, since the caller reads them after the lock is gone.
+            own = {"_keys": self._keys.copy(), "_masses": copy.deepcopy(self._masses)}
+            return {**vars(self), **own, "_seating": copy.copy(self._seating), "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        self._space = self._view._space
+        self._lock = fork_safe_lock() if self._space.is_fixed else self._space.lock
+
+    def _identity(self) -> dict[str, Any]:
+        return {"algorithm": _ALGORITHM, "alpha": self._alpha, **self._view.identity()}
+
+    def _catch_up(self) -> None:
+        """It runs before every update, so a new sample gets the largest priority of its time."""
+        if self._version == (version := self._space.version):
+            return
+        left, came = self._seating.changes()
+        if len(left):
+            self._seat(left, np.full(len(left), NO_KEY), 0.0)
+        came = came[self._keys.take(came & self._seating.mask) != came + self._base]
+        self._seat(came, came + self._base, self._largest_mass)
+        self._version = version
+
+    def _seat(self, tickets: Array, keys: Array, mass: float) -> None:
+        seats = tickets & self._seating.mask
+        self._keys[seats] = keys
+        self._masses.set(seats, np.full(len(seats), mass))
+
+    def _as_masses(self, priorities: Any, count: int) -> Array:
+        given = as_array(priorities, "priorities")
+        if given.shape not in ((count,), (count, 1)) and (count, given.ndim) != (1, 0):
+            raise ValueError(
+                f"{counted(count, 'key')} need as many priorities, not the shape "
+                f"{list(given.shape)}."
+            )
+        if given.dtype.kind not in "biuf":
+            raise TypeError("priorities must be numbers, not text.")
+        values = given.astype(np.float64).reshape(count)
+        if not count:
+            return values
+        # Both find a NaN if there is one.
+        least, most = values.item(values.argmin()), values.item(values.argmax())
+        if not 0 <= least <= most <= _LARGEST_MASS ** min(1, 1 / (self._alpha or 1)):
+            bad = most if least >= 0 else least
+            cause = "is too large" if 0 < bad < np.inf else "must be finite and at least 0"
+            raise ValueError(f"A priority {cause}: found {bad}. None was changed.")
+        masses: Array = values**self._alpha if self._alpha else np.sign(values)
+        return masses
+
+    def _own(self, keys: Array) -> Array:
+        """The keys, with this sampler's in place of indices. A stranger's is an error."""
+        if self._space.is_fixed:
+            keys = np.where((keys >= 0) & (keys < self._seating.seats), keys + self._base, keys)
+        is_own = (keys - self._base >> _TICKET_BITS == 0) & (
+            keys & self._seating.mask < self._seating.seats
+        )
+        if self._space.is_fixed:
+            is_own &= keys - self._base < self._seating.seats
+        if len(strangers := keys[~is_own & (keys != NO_KEY)]):
+            raise ValueError(
+                f"The key {strangers[0]} is not from this sampler. Pass the keys that its sample() "
+                "gave, with all their 64 bits: JAX cuts them to 32."
+            )
+        return keys
+
+
+def _as_keys(keys: Any) -> Array:
+    given = as_array(keys, "keys")
+    if given.size and given.dtype.kind not in "iu":
+        raise TypeError(f"keys must be the integers that sample() gave, not {given.dtype} values.")
+    return given.astype(np.int64, copy=False).reshape(-1)

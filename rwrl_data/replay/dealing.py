@@ -1,0 +1,67 @@
+"""Whole episodes on their way into a buffer: their lanes, what survives of them, their rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.replay.step_parser import ENVIRONMENT
+from rwrl_data.store.allocation import allocate
+from rwrl_data.store.catalog import Catalog
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout
+from rwrl_data.support.arrays import Array, cast
+from rwrl_data.support.nests import check_paths
+
+
+def environment_of(info: Mapping[str, Any]) -> int | None:
+    environment = info.get(ENVIRONMENT)
+    is_number = isinstance(environment, int | np.integer) and not isinstance(environment, bool)
+    return int(environment) if is_number else None  # type: ignore[arg-type]
+
+
+def lanes_of(catalog: Catalog, added: Array, last_lane: int) -> Array:
+    """An episode goes to the lane of its environment.
+
+    Without one, it goes to the lane that has had the fewest steps, or, if it is a later piece, to
+    the lane of the piece before it.
+    """
+    lanes, added = np.empty(len(catalog), np.int64), added.copy()
+    for number, info in enumerate(catalog.info):
+        lane = environment_of(info)
+        if lane is None:
+            lane = last_lane if catalog.first_steps[number] else int(added.argmin())
+        elif not 0 <= lane < len(added):
+            raise ValueError(
+                f"Episode {number} is from environment {lane}, but the buffer has "
+                f"num_envs={len(added)}. Give it as many as the collector has."
+            )
+        lanes[number] = last_lane = lane
+        added[lane] += catalog.transition_counts[number]
+    return lanes
+
+
+def evicted_at_once(counts: Array, lanes: Array, capacities: Array) -> Array:
+    """How many of each episode's transitions would make room for those that come with them."""
+    evicted = np.zeros_like(counts)
+    for lane in np.flatnonzero(np.bincount(lanes, counts, len(capacities)) > capacities):
+        own = counts[lanes == lane]
+        evicted[lanes == lane] = np.clip(own[::-1].cumsum()[::-1] - capacities[lane], 0, own)
+    return evicted
+
+
+def fitted_slabs(store: EpisodeStore, layout: Layout) -> Sequence[Array]:
+    """The episodes' rows in `layout`. Extras that it lacks are left out."""
+    if store.layout == layout:
+        return store.compact_slabs()
+    given = {leaf.path: leaf for leaf in store.layout.leaves}
+    wanted = [leaf.path for leaf in layout.leaves]
+    check_paths([path for path in given if path[0] != "extras" or path in layout.columns], wanted)
+    slabs, given_slabs = allocate(layout, store.num_rows), store.compact_slabs()
+    for leaf in layout.leaves:
+        theirs = given[leaf.path]
+        if theirs.shape != leaf.shape or theirs.per_observation != leaf.per_observation:
+            raise ValueError(f"{leaf.name!r} must be {leaf.describe()}, not {theirs.describe()}.")
+        rows = store.layout.view(given_slabs, theirs)
+        layout.view(slabs, leaf)[...] = cast(rows, rows.shape, leaf.dtype, leaf.name)
+    return slabs
