@@ -52,8 +52,8 @@ format: .venv/ready
 	.venv/bin/ruff format .
 	.venv/bin/ruff check --fix .
 
-bench: .venv-interop/ready .venv-acme/ready
-	.venv-interop/bin/python -m benchmarks $(ARGS)
+bench: .venv-bench/ready .venv-acme/ready
+	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* rwrl_data/store/*.so
@@ -72,6 +72,13 @@ BUILT_FROM = pyproject.toml build_kernel.py rwrl_data/store/_kernel.c
 
 .venv-interop/ready: constraints/current.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON),test$(comma)interop$(comma)minari$(comma)rlds$(comma)notebooks)
+
+.venv-bench/ready: .venv-bench.txt $(BUILT_FROM)
+	$(call environment,$(PYTHON),bench)
+
+.INTERMEDIATE: .venv-bench.txt
+.venv-bench.txt: constraints/current.txt
+	grep -v '^torch==' $< > $@
 
 .venv-reverb/ready: constraints/reverb.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON_REVERB),test$(comma)reverb)

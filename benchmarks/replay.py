@@ -39,7 +39,6 @@ def run(_: Path) -> None:
     rates = samples_per_second(draws, rounds=7)
     report("`sample` with 64 lanes", rates["lanes"], "one lane", rates["one"], at_least=0.85)
 
-    del others, one_lane
     growth(steps, lanes)
     long_episodes(table)
     drift()

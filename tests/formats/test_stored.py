@@ -76,6 +76,19 @@ def test_buffer():
     ]
 
 
+def test_buffer_with_lanes_and_its_priorities():
+    buffer = rd.ReplayBuffer.load(STORED / "buffer_with_lanes")
+    sampler = rd.Prioritized(rd.transitions(buffer), alpha=1)
+    sampler.set_state(json.loads((STORED / "priorities.json").read_text()))
+    batch, _, weights = sampler.sample(100, beta=1, rng=0)
+    assert dict(zip(batch.observation, weights, strict=True)) == {1: 1, 2: 0.5, 12: 0.25}
+    buffer.add_step([3.0, 13.0], [0, 0], [0, 0], [4.0, 50.0])  # The second environment resets.
+    assert [(x.observation.tolist(), x.first_step, x.ending) for x in buffer.episodes()] == [
+        ([2, 3, 4], 2, "unfinished"),
+        ([11, 12, 13], 1, "terminated"),
+    ]
+
+
 def test_normalizer():
     normalizer = rd.Normalizer.load(STORED / "normalizer.json")
     assert_same(normalizer.mean, {"x": np.array([2.0, 20.0])})

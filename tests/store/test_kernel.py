@@ -11,6 +11,7 @@ from rwrl_data.store import kernel
 from rwrl_data.store.backend import Runs
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column
+from rwrl_data.store.sum_tree import KernelSumTree, SumTree
 from tests.support import DTYPES, assert_same, backends, random_values, run_python
 
 SEEDS = st.integers(0, 10**6)
@@ -167,3 +168,39 @@ def test_affine_is_computed_in_double_precision(backend, shape, dtype):
     values, shift, factor = random_values(rng, dtype, (3001, *shape)), *rng.normal(size=(2, *shape))
     found = backend.affine(values, np.array(shift), np.array(factor))
     assert_same(found, ((values.astype(float) - shift) * factor).astype(np.float32))
+
+
+TREES = [SumTree, *([KernelSumTree] if kernel.compiled else [])]
+
+
+@pytest.mark.parametrize("kind", TREES)
+@given(seed=SEEDS)
+def test_a_tree_finds_by_weight_and_sums_any_range(kind, seed):
+    rng = np.random.default_rng(seed)
+    size, gamma = rng.choice([1, 8, 9, 64, 600]), rng.choice([0.5, 0.99, 1])
+    plain, discounted, values = kind(size), kind(size, gamma), np.zeros(size)
+    for count in (1, 300, 5):
+        tips, given = rng.integers(size, size=count), rng.integers(3, size=count) * 1.0
+        for tree in (plain, discounted):
+            tree.set(tips, given)
+        for tip, value in zip(tips, given, strict=True):
+            values[tip] = value
+    if values.any():
+        fractions = np.append(rng.random(300), [0, 1])
+        expected = values.cumsum().searchsorted(fractions * values.sum(), side="right")
+        expected[-1] = np.flatnonzero(values)[-1]
+        assert_same(plain.find(fractions), (expected, values[expected]))
+    starts, stops = np.sort(rng.integers(size + 1, size=(2, 30)), axis=0)
+    sums = [values[a:b] @ gamma ** np.arange(b - a) for a, b in zip(starts, stops, strict=True)]
+    np.testing.assert_allclose(discounted.sums(starts, stops), sums, rtol=1e-12)
+
+
+@each_backend
+def test_rings_advance_and_rows_compare(backend):
+    counts, heads = np.array([0, 5, 2]), np.array([0, 5, 8])
+    assert backend.advance(counts, heads, np.array([0, 2]), 3).tolist() == [1, 6]
+    assert (counts.tolist(), heads.tolist()) == ([1, 5, 3], [1, 5, 6])
+    slab, rows = np.arange(12.0).reshape(4, 3), np.array([3, 0])
+    copies = Gather([Output(0, (Column(0, 1, 3),), (2,), slab.dtype)], [slab.dtype])
+    assert backend.equal(copies, (slab,), (rows,), [slab[rows][:, 1:]])
+    assert not backend.equal(copies, (slab,), (rows,), [np.array([[10.0, 11], [1, 3]])])

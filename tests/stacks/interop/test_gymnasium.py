@@ -6,6 +6,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import rwrl_data as rd
+from tests.support import assert_same
 
 
 class Counting(gym.Env):
@@ -38,24 +39,21 @@ def test_automatic_resets_stay_out_of_the_data(kind, mode):
     lengths = [1, 3, 4]
     envs = kind([functools.partial(Counting, n) for n in lengths], autoreset_mode=mode)
     collector = rd.Collector(num_envs=3, autoreset=envs.metadata["autoreset_mode"])
+    example = rd.Transition({"x": np.float32([0])}, 0, 0, 1, {"x": [0]}, {"t": 0})
+    buffer = rd.ReplayBuffer(example, 999, num_envs=3, autoreset=envs.metadata["autoreset_mode"])
     observation, _ = envs.reset()
     for _ in range(60):
         action = envs.action_space.sample()
         after, reward, terminated, truncated, info = envs.step(action)
-        collector.add(
-            observation,
-            action,
-            reward,
-            after,
-            terminated=terminated,
-            truncated=truncated,
-            info=info,
-        )
+        ends = {"terminated": terminated, "truncated": truncated}
+        for add in (collector.add, buffer.add_step):
+            add(observation, action, reward, after, info=info, **ends)
         observation, ended = after, terminated | truncated
         if mode == AutoresetMode.DISABLED and ended.any():
             observation, _ = envs.reset(options={"reset_mask": ended})
     envs.close()
     episodes = collector.take()
+    assert_same(*(rd.transitions(x, n_step=3, extras="t")[:] for x in (buffer, episodes)))
     for env, n in enumerate(lengths):
         own = [episode for episode in episodes if episode.info["environment"] == env]
         assert len(own) == 60 // (n + (mode == AutoresetMode.NEXT_STEP))
@@ -67,6 +65,18 @@ def test_automatic_resets_stay_out_of_the_data(kind, mode):
                 "t": list(range(1, n + 1)),
                 "end": {"why": [""] * (n - 1) + ["over"], "why_present": [0] * (n - 1) + [1]},
             }
+
+
+def test_episode_statistics_outlast_a_reset_in_the_same_step():
+    envs = SyncVectorEnv([functools.partial(Counting, 2)], autoreset_mode=AutoresetMode.SAME_STEP)
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)
+    collector, (observation, _) = rd.Collector(num_envs=1, autoreset="same_step"), envs.reset()
+    for _ in range(2):
+        after, reward, _, truncated, info = envs.step([0])
+        collector.add(observation, [0], reward, after, truncated=truncated, info=info)
+        observation = after
+    extras = collector.take()[0].extras
+    assert (extras["episode"]["r"].tolist(), extras["t"].tolist()) == ([0, 4], [1, 2])
 
 
 def test_a_manual_reset_takes_the_place_of_the_automatic_one():
