@@ -12,8 +12,8 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Pair, Step, Transition, Window
 from rwrl_data.core.statistics import Moments
 from rwrl_data.environments.making import environment
-from rwrl_data.formats.opening import load
-from rwrl_data.formats.rwrl.writing import save
+from rwrl_data.formats.dataset import Dataset, load, open_dataset
+from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.devices import DeviceView, to_device
 from rwrl_data.loading.loader import Loader
@@ -25,7 +25,7 @@ from rwrl_data.replay.collector import Collector
 from rwrl_data.replay.ring_table import RingTable
 from rwrl_data.store.catalog import Ending
 from rwrl_data.store.layout import Spec
-from rwrl_data.support.errors import DataError
+from rwrl_data.support.errors import DataError, DataWarning
 from rwrl_data.support.version import VERSION
 from rwrl_data.transforms.discretizer import Discretizer
 from rwrl_data.transforms.frameworks import to_jax, to_lists, to_torch
@@ -38,6 +38,7 @@ from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import Tokens, TokenWindow, tokens
 from rwrl_data.views.view import View
 from rwrl_data.workflows.rollouts.matching import environment_for
+from rwrl_data.workflows.validation import validate
 
 if TYPE_CHECKING:
     from rwrl_data.pipelines.reverb.client import reverb_dataset
@@ -52,6 +53,8 @@ __version__ = VERSION
 __all__ = [
     "Collector",
     "DataError",
+    "DataWarning",
+    "Dataset",
     "DeviceView",
     "Discretizer",
     "Ending",
@@ -84,6 +87,7 @@ __all__ = [
     "join",
     "load",
     "mix",
+    "open_dataset",
     "paired",
     "random_shift",
     "record",
@@ -101,6 +105,7 @@ __all__ = [
     "to_torch",
     "tokens",
     "transitions",
+    "validate",
     "windows",
     "without_last_steps",
 ]

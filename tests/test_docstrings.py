@@ -12,6 +12,7 @@ from tests.docstrings import examples, public_objects, run_example
 PUBLIC, EXAMPLES = public_objects(), examples()
 # The library makes these, so their constructors' arguments are not for users.
 MADE_FOR_USERS = {"Episodes", "Normalizer", "Tokens", "DeviceView", "Server", "Ending", "DataError"}
+MADE_FOR_USERS |= {"Dataset", "DataWarning"}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -1,21 +1,30 @@
-"""Convert any dataset to RWRL shards, or to D4RL's HDF5."""
+"""Convert any dataset to RWRL shards, D4RL's HDF5, Minari or RLDS."""
 
 import argparse
 
 from rwrl_data.cli import options
-from rwrl_data.workflows.conversion import convert
+from rwrl_data.formats.dataset import reader_of
+from rwrl_data.formats.files import Location
+from rwrl_data.formats.saving import WRITTEN_FORMATS, write
+from rwrl_data.support.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_dataset(parser, metavar="SRC")
-    parser.add_argument("destination", metavar="DST", help="a folder for shards, or an .hdf5 file")
+    options.add_path(parser, metavar="SRC", format_flag="--from")
+    options.add_handling(parser)
+    parser.add_argument("destination", metavar="DST", help="a folder, or an .hdf5 file")
+    parser.add_argument(
+        "--format", choices=WRITTEN_FORMATS, help="of DST; default: d4rl for .hdf5, else shards"
+    )
     parser.add_argument("--num-shards", type=int, help="default: one for each 16 MiB")
     parser.add_argument("--compress", action="store_true", help="gzip the shards")
     parser.add_argument("--overwrite", action="store_true", help="replace a dataset at DST")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    chosen = {name: getattr(arguments, name) for name in ("num_shards", "compress", "overwrite")}
-    for loss in convert(options.dataset(arguments), arguments.destination, **chosen):
-        print(f"Note: {loss}")
+    names = "format", "num_shards", "compress", "overwrite"
+    chosen, dataset = {name: getattr(arguments, name) for name in names}, options.dataset(arguments)
+    lost = write(dataset, Location.of(arguments.destination), **chosen)
+    for loss in (*reader_of(dataset).losses, *lost):
+        print(f"Note: {printable(loss)}")
     print(f"Wrote {arguments.destination}")

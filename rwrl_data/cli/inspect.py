@@ -1,4 +1,4 @@
-"""Show a dataset's shards, episodes, spec and returns."""
+"""Show a dataset's format, episodes, spec, returns and warnings."""
 
 import argparse
 import json
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from rwrl_data.cli import options
 from rwrl_data.core.statistics import statistics
+from rwrl_data.formats.dataset import reader_of
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import printable
 from rwrl_data.support.nests import Nest
 from rwrl_data.workflows.summary import summarize
 
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    summary = summarize(options.dataset(arguments))
+    summary = summarize(reader_of(options.dataset(arguments)))
     if arguments.json:
         options.print_json(summary.as_json())
         return
@@ -27,6 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         "format": summary.format,
         "shards": f"{summary.shards:,} ({summary.bytes / 1e6:,.2f} MB)",
         "episodes": f"{len(summary.lengths):,}" + (f" ({endings})" if endings else ""),
+        "cut": summary.boundaries,
         "transitions": f"{summary.transitions:,}",
         "lengths": _spread(summary.lengths),
         "returns": _spread(summary.returns),
@@ -34,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
     if summary.metadata:
         text = json.dumps(summary.as_json()["metadata"])
         lines["metadata"] = text if len(text) <= 300 else f"{text[:300]}… (whole with --json)"
-    for name, value in lines.items():
-        print(f"{name:<13}{value}")
+    for name, value in [*lines.items(), *(("warning", text) for text in summary.warnings)]:
+        print(f"{name:<13}{printable(value)}")
     spec = nests.unflatten((leaf.path, leaf.describe()) for leaf in summary.layout.leaves)
     print("spec", *_tree(spec, "  "), sep="\n")
 

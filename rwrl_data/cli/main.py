@@ -21,6 +21,7 @@ from rwrl_data.cli import (
     validate,
 )
 from rwrl_data.store.kernel import IN_USE
+from rwrl_data.support.errors import printable
 from rwrl_data.support.version import VERSION
 
 # Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
@@ -57,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("RWRL_DATA_TRACEBACK"):
             raise
-        print(f"rwrl-data: error: {_message(error)}", file=sys.stderr)
+        print(f"rwrl-data: error: {printable(_message(error))}", file=sys.stderr)
         return 1
     return status
 

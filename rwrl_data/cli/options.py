@@ -6,17 +6,44 @@ import sys
 from typing import Any
 
 from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.skipping import Skipped
+from rwrl_data.formats.opening import open_path
+from rwrl_data.formats.registry import FORMATS
+from rwrl_data.formats.request import LAST_STEPS, ReadOptions, Request
 
 
-def add_path(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
+def add_path(
+    parser: argparse.ArgumentParser, metavar: str = "PATH", format_flag: str = "--format"
+) -> None:
     parser.add_argument("path", metavar=metavar, help="a folder, a file, a quoted glob or a URL")
-    parser.add_argument("--split", help="which set of shards, where the folder holds several")
+    add_meaning(parser, format_flag)
 
 
-def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
-    add_path(parser, metavar)
+def add_meaning(parser: argparse.ArgumentParser, format_flag: str = "--format") -> None:
+    """The options that say what the files mean."""
+    group = parser.add_argument_group("reading")
+    names = [kind.name for kind in FORMATS]
+    group.add_argument(format_flag, dest="read_as", choices=names, help="default: the files tell")
+    group.add_argument("--split", help="which part, where the dataset has several")
+    group.add_argument(
+        "--rename",
+        action="append",
+        type=_new_name,
+        metavar="OLD=NEW",
+        help="a new name for an array, such as dones=terminals; it may be repeated",
+    )
+    group.add_argument("--time-limit", type=int, metavar="STEPS", help="where no flag marks it")
+    group.add_argument(
+        "--last-step", choices=LAST_STEPS, default="drop", help="make a step of the last row too"
+    )
+
+
+def add_dataset(parser: argparse.ArgumentParser) -> None:
+    add_path(parser)
+    add_handling(parser)
+
+
+def add_handling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache", metavar="FOLDER", help="keep the packed episodes there")
     parser.add_argument(
         "--allow-missing", action="store_true", help="read what is there if shards are missing"
     )
@@ -25,14 +52,28 @@ def add_dataset(parser: argparse.ArgumentParser, metavar: str = "PATH") -> None:
     )
 
 
-def dataset(arguments: argparse.Namespace) -> Dataset:
-    skipped = Skipped(lambda line: print(f"rwrl-data: warning: {line}", file=sys.stderr))
-    return open_dataset(
-        arguments.path,
-        split=arguments.split,
-        allow_missing=arguments.allow_missing,
-        on_fault=skipped if arguments.skip_damaged else None,
-    )
+def read_options(arguments: argparse.Namespace) -> ReadOptions:
+    names = "split", "time_limit", "last_step", "cache", "allow_missing", "skip_damaged"
+    given = {name: value for name, value in vars(arguments).items() if name in names}
+    return ReadOptions(format=arguments.read_as, rename=dict(arguments.rename or ()), **given)
+
+
+def dataset(arguments: argparse.Namespace, path: str | None = None) -> Dataset:
+    def listen(request: Request) -> None:
+        request.on_warning = request.skipped.report = print_warning
+
+    return Dataset(open_path(path or arguments.path, read_options(arguments), listen))
+
+
+def print_warning(message: str) -> None:
+    print(f"rwrl-data: warning: {message}", file=sys.stderr)
+
+
+def _new_name(text: str) -> tuple[str, str]:
+    old, _, new = text.rpartition("=")
+    if not old or not new:
+        raise argparse.ArgumentTypeError(f"write OLD=NEW, such as dones=terminals, not {text!r}")
+    return old, new
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from rwrl_data.cli import options
+from rwrl_data.formats.dataset import reader_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,5 +17,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from rwrl_data.workflows.report.page import write_report
 
-    write_report(options.dataset(arguments), arguments.output, title=arguments.path)
+    write_report(reader_of(options.dataset(arguments)), arguments.output, title=arguments.path)
     print(arguments.output.expanduser().resolve())

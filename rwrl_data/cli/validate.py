@@ -1,10 +1,10 @@
-"""Report every fault of a dataset with its place, and exit with 1 if there is any."""
+"""Report every fault and warning of a dataset with its place, and exit with 1 if there is any."""
 
 import argparse
 
 from rwrl_data.cli import options
 from rwrl_data.support.errors import counted
-from rwrl_data.workflows.validation import validate
+from rwrl_data.workflows.validation import find_faults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
         faults += 1
         print(fault)
 
-    episodes = validate(arguments.path, report, split=arguments.split)
+    episodes = find_faults(arguments.path, options.read_options(arguments), report)
     found = counted(faults, "fault") if faults else "No faults"
     print(f"{found}; {counted(episodes, 'episode')} read.")
     return int(faults > 0)

@@ -146,6 +146,18 @@ def raw_episode(episode: Episode) -> RawEpisode:
     return episode.leaves(), Entry(len(episode), *facts, copy_info(episode.info))
 
 
+def episode_of(raw: RawEpisode, **replaced: Nest) -> Episode:
+    """The inverse of `raw_episode`, perhaps with other fields."""
+    leaves, entry = raw
+    return Episode(
+        **{**nests.unflatten(leaves.items()), **replaced},
+        info=entry.info,
+        ending=entry.ending,
+        first_step=entry.first_step,
+        has_final_observation=entry.has_final_observation,
+    )
+
+
 def copy_info(info: Mapping[str, Any]) -> dict[str, Any]:
     """A copy that stays as it is when the caller writes to their arrays, lists and dicts again."""
     return {key: _copied(value) for key, value in info.items()}

@@ -8,12 +8,12 @@ import numpy as np
 from rwrl_data.core import flat_arrays
 from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
-from rwrl_data.core.episode import Episode, raw_episode
+from rwrl_data.core.episode import Episode, episode_of, raw_episode
 from rwrl_data.core.relabelling import relabel
 from rwrl_data.core.replacing import replacements
 from rwrl_data.core.samples import Transition
 from rwrl_data.core.statistics import Moments, moments, statistics
-from rwrl_data.store.catalog import ENDINGS, UNFINISHED
+from rwrl_data.store.catalog import ENDINGS, UNFINISHED, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout, Spec
 from rwrl_data.store.packing import Packer
@@ -21,7 +21,7 @@ from rwrl_data.store.store import Source
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import fraction, seed_or_drawn, whole_number
 from rwrl_data.support.arrays import Array, checked_indices
-from rwrl_data.support.errors import counted
+from rwrl_data.support.errors import counted, printable
 from rwrl_data.support.json_values import merge_metadata
 from rwrl_data.support.nests import Nest
 
@@ -69,16 +69,10 @@ class Episodes(Source):
             >>> rd.Episodes.from_episodes([episode] * 3).lengths.tolist()
             [2, 2, 2]
         """
-        packer = None
-        for number, episode in enumerate(episodes):
-            if not isinstance(episode, Episode):
-                raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
-            packer = packer or Packer(episode.layout())
-            if difference := packer.layout.difference(episode.layout()):
-                raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
-            packer.append(*raw_episode(episode))
-        if packer is None:
-            raise ValueError("At least one episode is needed, to give the spec.")
+        layout, checked = checked_episodes(episodes)
+        packer = Packer(layout)
+        for leaves, entry in checked:
+            packer.append(leaves, entry)
         return cls(packer.finish(), metadata)
 
     @classmethod
@@ -173,7 +167,9 @@ class Episodes(Source):
 
     def __repr__(self) -> str:
         sizes = f"{counted(len(self), 'episode')}, {counted(self.num_transitions, 'transition')}"
-        leaves = "".join(f"\n  {leaf.name}: {leaf.describe()}" for leaf in self.layout.leaves)
+        leaves = "".join(
+            f"\n  {printable(leaf.name)}: {leaf.describe()}" for leaf in self.layout.leaves
+        )
         return f"Episodes({sizes}){leaves}"
 
     def _repr_html_(self) -> str:
@@ -191,7 +187,9 @@ class Episodes(Source):
             raise IndexError(f"Episodes have one axis; the indices have the shape {indices.shape}.")
         selected = self._store.select(indices)
         is_run = isinstance(key, slice) and key.step in (None, 1) and len(indices)
-        return Episodes(selected if is_run else selected.copy(), self.metadata)
+        return Episodes(
+            selected if is_run or selected.is_shared else selected.copy(), self.metadata
+        )
 
     def __add__(self, other: "Episodes") -> "Episodes":
         """Both sets in a row, with the metadata on which they don't disagree.
@@ -432,14 +430,7 @@ class Episodes(Source):
         return Episodes(relabel(self._store, functions), self.metadata)
 
     def _episode(self, index: int, **replaced: Nest) -> Episode:
-        leaves, entry = self._store.episode(index)
-        return Episode(
-            **{**nests.unflatten(leaves.items()), **replaced},
-            info=entry.info,
-            ending=entry.ending,
-            first_step=entry.first_step,
-            has_final_observation=entry.has_final_observation,
-        )
+        return episode_of(self._store.episode(index), **replaced)
 
 
 def episode_store(episodes: object) -> EpisodeStore:
@@ -449,6 +440,26 @@ def episode_store(episodes: object) -> EpisodeStore:
             f"Expected Episodes, not a {type(episodes).__name__}. A buffer has .episodes()."
         )
     return episodes._store
+
+
+def checked_episodes(episodes: Iterable[Episode]) -> tuple[Layout, Iterator[RawEpisode]]:
+    """The first one's layout, and all of them. One that differs is an error when it comes."""
+
+    def checked() -> Iterator[Any]:
+        layout = None
+        for number, episode in enumerate(episodes):
+            if not isinstance(episode, Episode):
+                raise TypeError(f"Item {number} is a {type(episode).__name__}, not an rd.Episode.")
+            if layout is None:
+                yield (layout := episode.layout())
+            elif difference := layout.difference(episode.layout()):
+                raise ValueError(f"Episode {number} differs from episode 0: {difference}.")
+            yield raw_episode(episode)
+        if layout is None:
+            raise ValueError("At least one episode is needed, to give the spec.")
+
+    rest = checked()
+    return next(rest), rest
 
 
 def no_episodes(layout: Layout) -> Episodes:

@@ -1,68 +1,195 @@
-"""What every format offers once it is opened."""
+"""`Dataset`: episodes in files of any format, with the options by which they are read."""
 
-import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
+import numpy as np
+
+from rwrl_data.core.episode import Episode, episode_of
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.files import Location
-from rwrl_data.store.catalog import RawEpisode
-from rwrl_data.store.layout import Layout
-from rwrl_data.store.packing import Packer
-from rwrl_data.support.errors import DataError
-from rwrl_data.support.limits import LimitError
+from rwrl_data.formats.files import ChangedError, Location, PathLike
+from rwrl_data.formats.opening import open_path
+from rwrl_data.formats.reader import Reader
+from rwrl_data.formats.request import ReadOptions
+from rwrl_data.store.layout import Spec
+from rwrl_data.support.arrays import checked_indices
+from rwrl_data.support.errors import printable
 
-PIECE_BYTES = 32 * 2**20
+
+class Dataset:
+    """Episodes in files, as `rd.open_dataset` gives them. It is accepted wherever a path is.
+
+    `len(dataset)` counts the episodes, which for some formats takes a pass over them. Iterating
+    and `dataset[i]` read one `Episode` at a time. If its files are replaced, reading is an error.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> dataset = rd.open_dataset("shards")
+        >>> dataset.format, len(dataset), dataset[-1]
+        ('shards', 2, Episode(4 steps, truncated, return 15))
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    @property
+    def format(self) -> str:
+        """Its name, as `format=` takes it."""
+        return self._reader.name
+
+    @property
+    def spec(self) -> Spec:
+        """The shapes and dtypes of one step."""
+        return self._reader.layout.spec()
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Facts about the whole set."""
+        return dict(self._reader.metadata)
+
+    @property
+    def warnings(self) -> list[str]:
+        """The `DataWarning`s that reading has given so far."""
+        return list(self._reader.request.warnings)
+
+    def __len__(self) -> int:
+        return len(self._reader.contents.numbers)
+
+    def __iter__(self) -> Iterator[Episode]:
+        return map(episode_of, self._reader.raw_episodes())
+
+    def __getitem__(self, index: int) -> Episode:
+        if isinstance(index, slice | list | np.ndarray):
+            raise TypeError("A Dataset gives one episode at a time. Select from rd.load(dataset).")
+        [episode] = self._reader.episodes_at(
+            checked_indices([operator.index(index)], len(self), "episodes")
+        )
+        return episode_of(episode)
+
+    def __repr__(self) -> str:
+        request = self._reader.request
+        # They may hold a password.
+        options = {**request.options.changed(), "format": self.format, "storage_options": None}
+        shown = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
+        return printable(f"Dataset({request.name!r}{shown})")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        request = self._reader.request
+        path = request.given if request.arrays is None else request.arrays
+        return _reopened, (path, request.options, _versions(self._reader))
 
 
-class Dataset(abc.ABC):
-    """Episodes in files."""
+Readable: TypeAlias = PathLike | Dataset | Mapping[str, Any]
 
-    format: str
-    files: Sequence[Location]
-    layout: Layout
-    metadata: Mapping[str, Any]
 
-    losses: Sequence[str] = ()  # What reading changes, in sentences.
-    # If set, a damaged episode is reported to this and left out, where the format can go on.
-    on_fault: Callable[[DataError], None] | None = None
+def open_dataset(
+    path: Readable,
+    *,
+    format: str | None = None,
+    cache: PathLike | None = None,
+    rename: Mapping[str, str] | None = None,
+    time_limit: int | None = None,
+    last_step: str = "drop",
+    split: str | None = None,
+    allow_missing: bool = False,
+    skip_damaged: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """Opens a dataset of any format. Without `cache`, it reads little more than the spec.
 
-    @abc.abstractmethod
-    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
-        """Each episode in turn, checked against `layout`, after the words that say where it is."""
+    A file is read rightly, or with a `DataWarning` that says what was guessed or lost, or refused.
 
-    def raw_episodes(self) -> Iterator[RawEpisode]:
-        return (episode for _, episode in self.placed_episodes())
+    Args:
+        path: a folder, a file, a glob or an fsspec URL; or a dict of flat arrays.
+        format: 'shards', 'rl_unplugged', 'rlds', 'minari', 'd4rl', 'd3rlpy', 'ogbench', 'robomimic'
+            or 'npz_episodes'. By default the files tell.
+        cache: a local folder. The first opening packs the episodes there, and later ones map them
+            at once, sharing the memory among processes. It is rebuilt if the files change.
+        rename: new names for a file's arrays, such as {"dones": "terminals"}.
+        time_limit: truncates flat arrays' episodes after so many steps, where no flag does.
+        last_step: 'keep' makes a step of an episode's last row, where the format has that row for
+            the final observation alone, but the data has a real action and reward in it.
+        split: which part to read, where the dataset has several.
+        allow_missing: read the shards that are there, though others are missing.
+        skip_damaged: leave damaged records out, with a warning.
+        storage_options: for the URL's fsspec file system.
 
-    def tolerated_faults(self) -> Iterator[str]:
-        """Faults that reading copes with, and that validation reports; each with its place."""
-        return iter(())
+    Returns:
+        The `Dataset`.
 
-    def fault(self, error: DataError) -> None:
-        """Raises `error`, unless `on_fault` takes it."""
-        if isinstance(error, LimitError) or (self.on_fault is None and error.records_lost == 0):
-            raise error
-        if self.on_fault is None:
-            hint = "To read the rest, load with skip_damaged=True (--skip-damaged)."
-            raise DataError(f"{error} {hint}") from error.__cause__
-        self.on_fault(error)
+    Raises:
+        FileNotFoundError: no dataset is there.
+        DataError: a file is damaged, missing from its set, past a limit, or of unclear meaning.
+        ValueError: the format doesn't take an option.
 
-    def expected_rows(self) -> int:
-        """A guess at the number of rows in memory. One too high costs nothing."""
-        return 0
+    Example:
+        >>> arrays = {"observations": np.arange(6.0), "actions": np.zeros(6), "rewards": np.ones(6)}
+        >>> np.savez("flat.npz", **arrays, terminals=np.zeros(6))
+        >>> dataset = rd.open_dataset("flat.npz", time_limit=3, cache="cache")
+        >>> rd.load(dataset).lengths.tolist()
+        [3, 3]
+    """
+    options = ReadOptions(
+        format=format,
+        cache=cache,
+        rename=rename,
+        time_limit=time_limit,
+        last_step=last_step,
+        split=split,
+        allow_missing=allow_missing,
+        skip_damaged=skip_damaged,
+        storage_options=storage_options,
+    )
+    return Dataset(reader_of(path, **vars(options)))
 
-    def read(self) -> Episodes:
-        packer = Packer(self.layout, self.expected_rows())
-        packer.extend(self.raw_episodes())
-        return Episodes(packer.finish(), self.metadata)
 
-    def pieces(self) -> Iterator[Episodes]:
-        """All episodes in order, a few tens of megabytes at a time."""
-        rows = max(1, PIECE_BYTES // self.layout.row_bytes)
-        packer = Packer(self.layout, rows)
-        for leaves, entry in self.raw_episodes():
-            if packer.rows and packer.rows + entry.length >= rows:
-                yield Episodes(packer.finish(), self.metadata)
-                packer = Packer(self.layout, rows)
-            packer.append(leaves, entry)
-        yield Episodes(packer.finish(), self.metadata)
+def load(path: Readable, **options: Any) -> Episodes:
+    """Reads a dataset of any format into memory, verifying every checksum; or maps its cache.
+
+    Args:
+        path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`.
+        options: those of `open_dataset`, such as `cache`, `split` and `time_limit`. With
+            `skip_damaged`, the result's `metadata["skipped_records"]` counts what was left out.
+
+    Returns:
+        The `Episodes`.
+
+    Raises:
+        FileNotFoundError: no dataset is there.
+        DataError: a file is damaged, missing from its set, past a limit, or unlike the others.
+
+    Example:
+        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        >>> rd.save([episode, episode], "shards")
+        >>> rd.load("shards").returns().tolist()
+        [15.0, 15.0]
+    """
+    reader = reader_of(open_dataset(path, **options))
+    episodes = reader.load()
+    if reader.request.options.skip_damaged:
+        episodes.metadata["skipped_records"] = reader.request.skipped.records
+    return episodes
+
+
+def reader_of(source: Readable | Location, **options: Any) -> Reader:
+    """For the library's own parts. A `Dataset` is opened anew only if `options` add to its own."""
+    asked = ReadOptions(**options)
+    if not isinstance(source, Dataset):
+        return open_path(source, asked)
+    request = source._reader.request
+    if (merged := ReadOptions(**{**vars(request.options), **asked.changed()})) == request.options:
+        return source._reader
+    return open_path(request.given if request.arrays is None else request.arrays, merged)
+
+
+def _versions(reader: Reader) -> list[Any]:
+    return [file.stamp and file.stamp.portable for file in reader.files]
+
+
+def _reopened(path: Any, options: ReadOptions, versions: list[Any]) -> Dataset:
+    reader = open_path(path, options)
+    if _versions(reader) != versions:
+        raise ChangedError.of(reader.request.name)
+    return Dataset(reader)

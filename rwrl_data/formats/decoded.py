@@ -7,36 +7,37 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episode import Episode, raw_episode
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.files import Location
-from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.formats.reader import Placed, Reader
 from rwrl_data.store.layout import Layout
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
+from rwrl_data.support.limits import LimitError
 from rwrl_data.support.progress import progress
 
 OnFault: TypeAlias = Callable[[DataError], None]
 
 
-class DecodedDataset(Dataset):
+class DecodedReader(Reader):
     """The first sound episode gives the layout, and every other one must have it."""
 
     num_episodes: int
 
     @abc.abstractmethod
-    def stored(self, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
+    def encoded(self, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
         """Each episode's place, and what `decode` needs to read it."""
 
     @abc.abstractmethod
     def decode(self, stored: Any) -> Episode:
         """Whatever this raises is taken for a fault of the file."""
 
-    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
         with progress("Reading", self.num_episodes, " episodes") as bar:
-            for place, episode in self._episodes(self.fault):
+            for number, (place, episode) in enumerate(self._episodes(self.fault)):
                 if difference := self.layout.difference(episode.layout()):
                     self.fault(DataError(f"{place}: {difference}, unlike in the first episode."))
-                else:
-                    yield place, raw_episode(episode)
+                elif numbers is None or number in numbers:
+                    yield Placed(number, place, raw_episode(episode))
                 bar.update(1)
 
     def first_layout(self, folder: Location) -> Layout:
@@ -47,7 +48,7 @@ class DecodedDataset(Dataset):
         raise faults[0] if faults else DataError(f"{folder} holds no episode.")
 
     def _episodes(self, on_fault: OnFault) -> Iterator[tuple[str, Episode]]:
-        for place, stored in self.stored(on_fault):
+        for place, stored in self.encoded(on_fault):
             try:
                 with wrap_errors(place):
                     episode = self.decode(stored)
@@ -62,7 +63,7 @@ def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
     """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
     try:
         yield
-    except (ImportError, MemoryError, PermissionError):
+    except (ImportError, MemoryError, PermissionError, ChangedError, LimitError, Warning):
         raise
     except passed_on:
         raise

@@ -5,24 +5,54 @@ import dataclasses
 import glob
 import os
 import posixpath
+import stat
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, TypeAlias, cast
+from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+from rwrl_data.support.errors import DataError, printable
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 PUBLIC_BUCKET = "gs://rl_unplugged"
 _NOT_THERE = (403, 404, 410)  # Stores that allow no listing answer 403 for a missing file.
+# What file systems call the things that change with a file's content.
+_VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "LastModified", "created")
+
+
+class ChangedError(DataError):
+    """A file isn't the one that was opened. It is not damaged, so it is never skipped."""
+
+    @classmethod
+    def of(cls, name: object) -> "ChangedError":
+        return cls(f"{name} has changed since the dataset was opened. Open it again.")
+
+
+class Stamp(NamedTuple):
+    """What tells one content of a path from another."""
+
+    size: int
+    version: str
+    inode: int = 0
+
+    @property
+    def portable(self) -> tuple[int, str]:
+        """What another machine sees too."""
+        return self.size, self.version
 
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """A file or folder of some file system. It prints as a user would write it."""
+    """A file or folder of some file system. It prints as a user would write it.
+
+    Once it is `pinned`, it opens only the content that it had then.
+    """
 
     filesystem: fsspec.AbstractFileSystem
     path: str
+    stamp: Stamp | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(
@@ -34,7 +64,7 @@ class Location:
             raise TypeError(f"Expected a path or a URL, not a {type(path).__name__}.")
         text = os.fspath(path)
         if "://" not in text:
-            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+            return cls(LocalFileSystem(), _absolute(text))
         # Otherwise the client looks for cloud credentials, which the bucket doesn't need.
         anonymous = {"token": "anon"} if f"{text}/".startswith(f"{PUBLIC_BUCKET}/") else {}
         filesystem, inner = fsspec.core.url_to_fs(text, **{**anonymous, **(storage_options or {})})
@@ -81,13 +111,39 @@ class Location:
         return bool(self.filesystem.isdir(self.path))
 
     def size(self) -> int:
-        return os.path.getsize(self.path) if self.is_local else int(self.info()["size"])
+        return (self.stamp or self.current_stamp()).size
+
+    def current_stamp(self) -> Stamp:
+        if self.is_local:
+            return _local_stamp(os.stat(self.path))
+        info = self.info()
+        return Stamp(int(info["size"]), " ".join(str(info[x]) for x in _VERSION_KEYS if x in info))
+
+    def pinned(self) -> "Location":
+        return self if self.stamp else dataclasses.replace(self, stamp=self.current_stamp())
+
+    def verify(self) -> None:
+        """For a reader that opens a pinned file by its path: call this once it is open."""
+        try:
+            is_same = self.stamp is None or self.stamp == self.current_stamp()
+        except FileNotFoundError:
+            is_same = False
+        if not is_same:
+            raise ChangedError.of(self)
 
     def open(self, mode: str = "rb", **options: Any) -> BinaryIO:
-        if self.is_local:  # fsspec's wrapper costs as much as reading a small episode.
-            return cast(BinaryIO, open(self.path, mode))
-        with self._telling_outages():
-            return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
+        with contextlib.ExitStack() as unless_sound:
+            try:
+                file = unless_sound.enter_context(self._open(mode, options))
+            except FileNotFoundError:
+                self.verify()
+                raise
+            if not self.is_local:
+                self.verify()
+            elif self.stamp and self.stamp != _local_stamp(os.fstat(file.fileno())):
+                raise ChangedError.of(self)
+            unless_sound.pop_all()
+        return file
 
     def move_to(self, target: "Location") -> None:
         if self.is_local:
@@ -119,6 +175,12 @@ class Location:
         there = f" {known} holds: {listing(known.children())}." if is_listed else ""
         raise FileNotFoundError(f"{self}: nothing is there.{there}")
 
+    def _open(self, mode: str, options: dict[str, Any]) -> BinaryIO:
+        if self.is_local:  # fsspec's wrapper costs as much as reading a small episode.
+            return cast(BinaryIO, open(self.path, mode))
+        with self._telling_outages():
+            return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
+
     @contextlib.contextmanager
     def _telling_outages(self) -> Iterator[None]:
         """fsspec takes any failed HTTP request for a missing file, and so would hide a manifest."""
@@ -131,8 +193,24 @@ class Location:
             raise ConnectionError(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
 
 
+def _absolute(path: str) -> str:
+    """With '/' between folders on every system. Links stay, unless '..' leads out of them."""
+    path = os.path.expanduser(path)
+    parts = path.replace(os.sep, "/").split("/")
+    if ".." in parts:
+        depth = len(parts) - parts[::-1].index("..")
+        path = os.path.join(os.path.realpath("/".join(parts[:depth])), *parts[depth:])
+    return os.path.abspath(path).replace(os.sep, "/")
+
+
+def _local_stamp(status: os.stat_result) -> Stamp:
+    if stat.S_ISDIR(status.st_mode):  # Other files may come and go in it.
+        return Stamp(0, "", status.st_ino)
+    return Stamp(status.st_size, str(status.st_mtime_ns), status.st_ino)
+
+
 def listing(locations: Iterable[Location], most: int = 12) -> str:
     """Some names, for an error."""
-    names = [location.name for location in locations]
+    names = [printable(location.name) for location in locations]
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more or "nothing"

@@ -4,15 +4,17 @@ They are RWRL records but for three things: '/' separates levels, some features 
 or camera frames, and row t holds the action that is *taken at* observation t.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.files import Location
+from rwrl_data.formats.request import Request
+from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
 from rwrl_data.formats.tfrecord.example import Feature
-from rwrl_data.formats.tfrecord.sharded import FirstRecord, Shard, ShardedDataset
+from rwrl_data.formats.tfrecord.shard import Shard
+from rwrl_data.formats.tfrecord.sharded import ShardedReader, first_features, shard_files
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import text_array
@@ -23,17 +25,21 @@ _FRAME = (64, 64, 3)
 _STEP_FIELDS = ("observation", "action", "reward", "discount", "step_type")
 
 
-def is_rl_unplugged(features: Mapping[str, Feature]) -> bool:
-    return any(key.startswith("observation/") for key in features)
+class RlUnplugged(ShardedReader):
+    name, title = "rl_unplugged", "RL Unplugged"
 
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        files = shard_files(request)
+        if not files or (files[0].parent / MANIFEST).exists():
+            return False
+        return any(key.startswith("observation/") for key in first_features(request)[2])
 
-class RlUnplugged(ShardedDataset):
-    format = "RL Unplugged"
-
-    def __init__(self, files: Sequence[Location], first: FirstRecord) -> None:
-        self.files, self.metadata = files, {}
-        self.shards = [Shard(file, file.size()) for file in files]
-        name, number, features = first
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.metadata, self.sidecars = {}, [self.files[0].parent / MANIFEST]
+        self.shards = [Shard(file, file.size()) for file in self.files]
+        name, number, features = first_features(request)
         with in_record(name, number):
             steps, _ = _split(features)
             cameras = [key for key, values in steps.items() if isinstance(values, list)]

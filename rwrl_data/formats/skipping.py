@@ -8,8 +8,8 @@ from rwrl_data.support.errors import DataError, counted
 class Skipped:
     """An `on_fault` that counts. `report` gets a line for each fault, with the count so far."""
 
-    def __init__(self, report: Callable[[str], object] = str) -> None:
-        self._report = report
+    def __init__(self) -> None:
+        self.report: Callable[[str], object] = str
         self.faults: dict[str, None] = {}  # By message, since a job may read a dataset twice.
         self.records = 0
         self._is_exact = True
@@ -20,7 +20,7 @@ class Skipped:
         self.faults[str(error)] = None
         self.records += 1 if error.records_lost is None else error.records_lost
         self._is_exact &= error.records_lost is not None
-        self._report(f"{error} Skipped so far: {self}.")
+        self.report(f"{error} Skipped so far: {self}.")
 
     def __str__(self) -> str:
         return f"{'' if self._is_exact else 'at least '}{counted(self.records, 'damaged record')}"

@@ -81,7 +81,7 @@ class ViewLoader(Loader[Sample]):
         expected, base = {**order.identity(), **self._view.identity()}, layers_of(self._view)[0]
         if isinstance(base, StepView) and isinstance(state, Mapping):
             saved = state.get("data")
-            # The states of earlier releases know a buffer by the digest of all its steps.
+            # A state from before a cache, or an earlier release's of a buffer, digests all steps.
             if saved != expected["data"] and saved == base.source.fingerprint:
                 expected["data"] = saved
         [delivered] = check_state(state, expected, ("batches",))

@@ -1,11 +1,10 @@
 """Blocks: the episodes that a stream holds and shuffles together, within its budget of memory."""
 
 import math
-import threading
 
 import numpy as np
 
-from rwrl_data.formats.tfrecord.record_index import RecordIndex
+from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.order import Order
 from rwrl_data.support.arrays import TEXT, Array
 
@@ -19,12 +18,12 @@ _STEP_BYTES, _EPISODE_BYTES = 24, 600
 class BlockDealer:
     """Each epoch deals the reader's episodes, at random, into blocks of about equal size."""
 
-    def __init__(self, index: RecordIndex, order: Order, memory: int, batch_bytes: int) -> None:
-        self._order = order
+    def __init__(self, source: Reader, order: Order, memory: int, batch_bytes: int) -> None:
+        self._order, contents = order, source.contents
         reader, readers = order.shard
-        self._records = np.arange(reader, len(index.lengths), readers)
+        self._records = np.arange(reader, len(contents.sizes), readers)
         order.refuse_empty_share(len(self._records), "episodes")
-        self._sizes = _sizes(index, self._records)
+        self._sizes = _sizes(source, self._records)
         largest, for_batches = int(self._sizes.max(initial=0)), _BATCHES_HELD * batch_bytes
         limit = min(int(memory * _BLOCK_SHARE), (memory - for_batches) // 2)
         if 2 * largest > limit:
@@ -34,14 +33,16 @@ class BlockDealer:
                 f"{batch_bytes:,} need at least {needed:,}."
             )
         total = int(self._sizes.sum())
-        self.most_rows = min(total, limit) // index.dataset.layout.row_bytes
+        self.most_rows = min(total, limit) // source.layout.row_bytes
         self.blocks_per_epoch = 1 if total <= limit else math.ceil(total / (limit - largest))
         # A gzipped shard is read from its start each time, so its records travel in runs: few
         # enough to bound that work, and small enough to mix.
         passed = np.cumsum(self._sizes) // max(limit // 32, 1)
-        shards = index.shard_of[self._records]
+        shards = contents.files[self._records]
         opens_run = (np.diff(passed, prepend=-1) != 0) | (np.diff(shards, prepend=-1) != 0)
-        self._run_of = np.cumsum(opens_run | ~index.is_gzipped[self._records]) - 1
+        is_sequential = contents.is_sequential[self._records]
+        self._run_of = np.cumsum(opens_run | ~is_sequential) - 1
+        self.rereads_files = self.blocks_per_epoch > 1 and bool(is_sequential.any())
         self._dealt: tuple[int, Array, Array] | None = None
 
     def block(self, number: int) -> Array:
@@ -58,12 +59,12 @@ class BlockDealer:
         return records
 
 
-def _sizes(index: RecordIndex, records: Array) -> Array:
+def _sizes(source: Reader, records: Array) -> Array:
     """What each record takes in memory, going by the longest one's rows for each byte."""
     if not len(records):
         return records
-    layout, lengths = index.dataset.layout, index.lengths[records]
-    [(_, entry)] = index.episodes(records[[lengths.argmax()]], threading.Event())
+    layout, lengths = source.layout, source.contents.sizes[records]
+    [(_, entry)] = source.episodes_at(records[[lengths.argmax()]])
     rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
     strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
     text = lengths + rows * strings * 64 if strings else 0

@@ -1,5 +1,6 @@
-"""NumPy batches from shards that are larger than memory."""
+"""NumPy batches from datasets that are larger than memory."""
 
+import concurrent.futures
 import functools
 import itertools
 import threading
@@ -9,18 +10,19 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.tfrecord.record_index import RecordIndex
-from rwrl_data.formats.tfrecord.sharded import ShardedDataset
+from rwrl_data.formats.dataset import Readable, reader_of
+from rwrl_data.formats.files import PathLike
+from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
 from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import DRAWS, Order
+from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Names
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import parse_bytes
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import warn
 from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import TransitionSpan, WindowSpan
@@ -31,7 +33,7 @@ _CHUNK_BYTES = 2**23
 
 
 def stream(
-    path: PathLike,
+    path: Readable,
     batch_size: int,
     *,
     memory: str | int = "1GB",
@@ -52,17 +54,18 @@ def stream(
     epochs: int | None = None,
     shard: tuple[int, int] = (0, 1),
     drop_remainder: bool = False,
+    cache: PathLike | None = None,
     split: str | None = None,
     allow_missing: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Loader[Any]:
-    """An iterator of batches from shards, within a budget of `memory`.
+    """An iterator of batches from a dataset of any format, within a budget of `memory`.
 
     Each epoch deals all episodes at random into blocks. One block is shuffled and consumed while a
     thread reads the next. With `length` the samples are windows, and otherwise transitions.
 
     Args:
-        path: a folder of shards, a glob or an fsspec URL.
+        path: a folder, a file, a glob, an fsspec URL or a `Dataset`.
         batch_size: samples in each of this reader's batches.
         memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
         view: a function from `Episodes` to any view of them, in place of the options from `n_step`
@@ -87,6 +90,7 @@ def stream(
         epochs: how often each sample comes, the last batch short. None is endless.
         shard: (i, n) gives reader i of n every n-th episode, whatever the seeds.
         drop_remainder: only full batches.
+        cache: a local folder for the packed episodes, as in `open_dataset`. They are read from it.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         storage_options: for the URL's fsspec file system.
@@ -128,13 +132,9 @@ def stream(
             "view must be a function, such as lambda episodes: rd.windows(episodes, 8)."
         )
     make_view = view or functools.partial(StepView, options=options, span=span)
-    budget, location = parse_bytes(memory), Location.of(path, storage_options)
-    dataset = open_dataset(location, split=split, allow_missing=allow_missing)
-    if not isinstance(dataset, ShardedDataset):
-        raise ValueError(
-            f"{location} is {dataset.format} data. Make shards with `rwrl-data convert`."
-        )
-    return Stream(dataset, make_view, order, budget)
+    budget = parse_bytes(memory)
+    reading = {"split": split, "allow_missing": allow_missing, "storage_options": storage_options}
+    return Stream(reader_of(path, cache=cache, **reading), make_view, order, budget)
 
 
 class Stream(Loader[Any]):
@@ -145,24 +145,30 @@ class Stream(Loader[Any]):
 
     def __init__(
         self,
-        dataset: ShardedDataset,
+        reader: Reader,
         make_view: Callable[[Episodes], View[Any]],
         order: Order,
         memory: int,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
-        self._index = RecordIndex(dataset)
+        self._reader = reader
         # A function of the user's may need data, as `subset` does.
-        lengths = self._index.lengths
-        records = np.array([lengths.argmax()] if len(lengths) else [], np.int64)
+        sizes = reader.contents.sizes
+        records = np.array([sizes.argmax()] if len(sizes) else [], np.int64)
         self._example = _load(
-            self._index, records, Packer(dataset.layout), make_view, threading.Event()
+            self._reader, records, Packer(reader.layout), make_view, threading.Event()
         )
         self._form = self._example._form
         self._batch_bytes = sample_bytes(self._example) * order.batch_size
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size
-        self._dealer = BlockDealer(self._index, order, memory, self._batch_bytes)
+        self._dealer = BlockDealer(self._reader, order, memory, self._batch_bytes)
+        if self._dealer.rereads_files:
+            warn(
+                f"{reader.request.name} can be read only from the start of each file, as gzip data "
+                f"must be, and each of its {self._dealer.blocks_per_epoch:,} blocks does so. "
+                "Pass cache=FOLDER to read it once."
+            )
         self._blocks: ReadAhead[View[Any]] = ReadAhead(threads=1, depth=1)
         self._seek(0, 0)
 
@@ -197,7 +203,7 @@ class Stream(Loader[Any]):
         order = self._order.resuming(state)
         counters = check_state(state, self._identity(order), ("block", "position"))
         self._order = order
-        self._dealer = BlockDealer(self._index, order, self._memory, self._batch_bytes)
+        self._dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
         self._seek(*counters)
 
     def _identity(self, order: Order) -> dict[str, Any]:
@@ -206,7 +212,7 @@ class Stream(Loader[Any]):
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        return self._index.fingerprint()
+        return self._reader.fingerprint()
 
     def _seek(self, number: int, position: int) -> None:
         self._packers: dict[int, Packer] = {}
@@ -276,19 +282,26 @@ class Stream(Loader[Any]):
             return None
         # Block n + 2 is asked for only once block n is dropped, so they can share their memory.
         if number % 2 not in self._packers:
-            self._packers[number % 2] = Packer(self._index.dataset.layout, self._dealer.most_rows)
+            self._packers[number % 2] = Packer(self._reader.layout, self._dealer.most_rows)
         records, packer = self._dealer.block(number), self._packers[number % 2]
         return functools.partial(
-            _load, self._index, records, packer, self._make_view, self._blocks.cancelled
+            _load, self._reader, records, packer, self._make_view, self._blocks.cancelled
         )
 
 
 def _load(
-    index: RecordIndex,
+    reader: Reader,
     records: Array,
     packer: Packer,
     make_view: Callable[[Episodes], View[Any]],
     cancelled: threading.Event,
 ) -> View[Any]:
-    store = packer.refill(index.episodes(records, cancelled), numbers=records)
-    return checked_view(make_view(Episodes(store, index.dataset.metadata)))
+    def episodes() -> Iterator[RawEpisode]:
+        for episode in reader.episodes_at(records):
+            if cancelled.is_set():
+                raise concurrent.futures.CancelledError
+            yield episode
+            del episode  # The next one can then have its memory.
+
+    store = packer.refill(episodes(), numbers=records)
+    return checked_view(make_view(Episodes(store, reader.metadata)))

@@ -8,8 +8,9 @@ import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store, no_episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.dataset import PIECE_BYTES
+from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import PathLike
+from rwrl_data.formats.reader import PIECE_BYTES
 from rwrl_data.replay import dealing, saved_buffer
 from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.ring_writer import RingWriter
@@ -325,7 +326,7 @@ class ReplayBuffer(Source):
             saved_buffer.write_buffer(pieces, self.layout, self.metadata, settings, path, overwrite)
 
     @classmethod
-    def load(cls, path: PathLike) -> "ReplayBuffer":
+    def load(cls, path: PathLike | Dataset) -> "ReplayBuffer":
         """Reads what `save` wrote.
 
         Args:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.manifest import Manifest
 from rwrl_data.formats.rwrl.writing import write_dataset
 from rwrl_data.replay.ring import Ring
@@ -65,9 +65,9 @@ def write_buffer(
     write_dataset(pieces, layout, stored, target, overwrite=overwrite or _holds_buffer(target))
 
 
-def open_buffer(path: PathLike) -> tuple[Dataset, dict[str, Any], Settings]:
+def open_buffer(path: PathLike | Dataset) -> tuple[Reader, dict[str, Any], Settings]:
     """The episodes, the user's metadata and the settings."""
-    dataset = open_dataset(path)
+    dataset = reader_of(path)
     metadata = dict(dataset.metadata)
     stored = metadata.pop(_KEY, None)
     if not isinstance(stored, Mapping):

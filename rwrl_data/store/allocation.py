@@ -43,6 +43,20 @@ def reserve(shape: tuple[int, ...], dtype: np.dtype[Any], dense_rows: int) -> Ar
     return np.frombuffer(pages, dtype).reshape(shape)
 
 
+def map_file(descriptor: int, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+    """The file's content, whose pages all processes share. It may be larger than memory.
+
+    The map is private and writable, since TensorFlow shares no other; nothing writes to it.
+    """
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    if sys.platform == "win32":
+        pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    else:
+        pages = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return np.frombuffer(pages, dtype).reshape(shape)
+
+
 class SlabMemory:
     """Slabs that can grow and shrink in place, as long as their writer alone refers to them."""
 

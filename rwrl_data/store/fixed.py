@@ -1,7 +1,7 @@
 """Stores whose content never changes. Each episode is a run of consecutive rows."""
 
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import allocate
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
-from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
+from rwrl_data.store.catalog import UNFINISHED, Catalog, Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.store import Places, Store
 from rwrl_data.support.arrays import Array, ranges, read_only
@@ -136,6 +136,8 @@ class EpisodeStore(FixedStore):
         numbers: the episodes' numbers in a larger dataset. By default they count from 0.
     """
 
+    is_shared = False  # True if holding on to the slabs costs the process no memory.
+
     def __init__(
         self,
         layout: Layout,
@@ -208,13 +210,8 @@ class EpisodeStore(FixedStore):
         return (self.leaf(leaf)[rows[start : start + size]] for start in range(0, len(rows), size))
 
     def episode(self, number: int) -> RawEpisode:
-        entry, start = self.catalog.entry(number), int(self.index.first_rows[number])
-        stop = start + entry.length
-        leaves = {
-            leaf.path: rows[start : stop + (leaf.per_observation and entry.has_final_observation)]
-            for leaf, rows in self._leaves.items()
-        }
-        return leaves, entry
+        start = int(self.index.first_rows[number])
+        return episode_in(self._leaves, start, self.catalog.entry(number))
 
     def returns(self, gamma: float) -> Array:
         index = self.index
@@ -224,11 +221,7 @@ class EpisodeStore(FixedStore):
 
     def fingerprint(self) -> str:
         if self._fingerprint is None:
-            catalog, layout = self.catalog, self.layout
-            leaves = [(leaf.path, leaf.describe()) for leaf in layout.leaves]
-            columns = catalog.lengths, catalog.endings, catalog.first_steps, self.transition_counts
-            rows = [self._in_pieces(group) for group in layout.digested_slabs()]
-            self._fingerprint = fingerprint(leaves, [*columns, *rows])
+            self._fingerprint = digest_of(self.layout, self.catalog, self._in_pieces)
         return self._fingerprint
 
     @functools.cached_property
@@ -250,3 +243,20 @@ class EpisodeStore(FixedStore):
 
         shape = self.num_rows, sum(slab.shape[1] for slab in slabs)
         return Pieces(slabs[0].dtype, shape, pieces())
+
+
+def episode_in(rows: Mapping[Leaf, Array], start: int, entry: Entry) -> RawEpisode:
+    """The episode that starts at this row of each leaf, without a copy."""
+    stop = start + entry.length
+    leaves = {
+        leaf.path: values[start : stop + (leaf.per_observation and entry.has_final_observation)]
+        for leaf, values in rows.items()
+    }
+    return leaves, entry
+
+
+def digest_of(layout: Layout, catalog: Catalog, rows_of: Callable[[Sequence[int]], Pieces]) -> str:
+    """`rows_of` gives the episodes' rows of some slabs, side by side."""
+    leaves = [(leaf.path, leaf.describe()) for leaf in layout.leaves]
+    columns = catalog.lengths, catalog.endings, catalog.first_steps, catalog.transition_counts
+    return fingerprint(leaves, [*columns, *map(rows_of, layout.digested_slabs())])

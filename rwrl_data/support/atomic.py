@@ -17,7 +17,12 @@ _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 def partial_name(name: str, mark: str = "") -> str:
     """A hidden name for what will be `name` once it is whole; unique, unless given a hex `mark`."""
-    return f".{name[:100]}.{mark or secrets.token_hex(4)}.partial"
+    return f".{_shortened(name)}.{mark or secrets.token_hex(4)}.partial"
+
+
+def _shortened(name: str) -> str:
+    """File systems limit a name's bytes, of which a character may take four."""
+    return os.fsencode(name)[:100].decode(errors="ignore")
 
 
 def is_partial(name: str) -> bool:
@@ -27,7 +32,7 @@ def is_partial(name: str) -> bool:
 
 def remove_partials(path: Path) -> None:
     """Removes what killed writers of the file `path` left."""
-    for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
+    for partial in path.parent.glob(f".{glob.escape(_shortened(path.name))}.*.partial"):
         partial.unlink(missing_ok=True)
 
 

@@ -23,6 +23,32 @@ class DataError(ValueError):
 
     records_lost: int | None = 1  # If reading goes on; None where that is unknown.
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class DataWarning(UserWarning):
+    """Reading or writing lost or guessed something. The message says what, and what settles it.
+
+    To make each an error: `warnings.simplefilter("error", rd.DataWarning)`.
+
+    Example:
+        >>> import warnings
+        >>> episode = rd.Episode([0.0, 1.0], [0], [1], discount=[0.5])
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", rd.DataWarning)
+        ...     rd.save([episode], "flat.hdf5")
+        >>> "discounts of 1 episode are left out" in str(caught[0].message)
+        True
+    """
+
+
+def printable(text: str) -> str:
+    """With escapes for control characters, so that a file's key can't steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points to the user's own line."""
@@ -34,7 +60,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
         and frame.f_code.co_filename.startswith((package + os.sep, "<string>"))
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def record_place(path: str, number: int) -> str:
@@ -53,7 +79,7 @@ def in_record(path: str, number: int) -> Iterator[None]:
 
 def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError:
     """The error for a name that is none of `valid`."""
-    names = [str(choice) for choice in valid]
+    names = [printable(str(choice)) for choice in valid]
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {close[0]!r}?" if close and close[0] != name else ""
     return ValueError(f"Unknown {kind} {name!r}.{hint} Valid: {', '.join(names) or 'none'}.")

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import PathLike
-from rwrl_data.formats.opening import open_dataset
 from rwrl_data.store.backend import Backend
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf, Names, as_names, select
@@ -71,7 +71,7 @@ class Normalizer:
     @classmethod
     def fit(
         cls,
-        episodes: Episodes | PathLike,
+        episodes: Episodes | PathLike | Dataset,
         *,
         keys: Names | None = None,
         fields: Names = ("observation",),
@@ -110,7 +110,7 @@ class Normalizer:
             raise ValueError(
                 "keys= picks leaves of the observation, which is not among the fields."
             )
-        dataset = open_dataset(episodes) if isinstance(episodes, str | os.PathLike) else None
+        dataset = reader_of(episodes) if isinstance(episodes, str | os.PathLike | Dataset) else None
         layout = (dataset or episode_store(episodes)).layout
 
         def pieces() -> Iterator[EpisodeStore]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.statistics import statistics
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Ending
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import nests
@@ -20,6 +20,8 @@ class Summary:
     """The arrays have one item for each episode."""
 
     format: str
+    boundaries: str
+    warnings: list[str]
     shards: int
     bytes: int
     layout: Layout
@@ -40,6 +42,8 @@ class Summary:
         )
         return {
             "format": self.format,
+            "boundaries": self.boundaries,
+            "warnings": self.warnings,
             "shards": self.shards,
             "bytes": self.bytes,
             "episodes": len(self.lengths),
@@ -52,11 +56,13 @@ class Summary:
         }
 
 
-def summarize(dataset: Dataset) -> Summary:
+def summarize(dataset: Reader) -> Summary:
     pieces = [(p.num_transitions, p.lengths, p.returns(), p.endings) for p in dataset.pieces()]
     transitions, *columns = zip(*pieces, strict=True)
     return Summary(
-        dataset.format,
+        dataset.title,
+        dataset.boundaries,
+        list(dataset.request.warnings),
         len(dataset.files),
         sum(file.size() for file in dataset.files),
         dataset.layout,

@@ -5,16 +5,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.tfrecord.sharded import ShardedDataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.loading.batches import batches
-from rwrl_data.loading.order import Order
-from rwrl_data.loading.stream import Stream
+from rwrl_data.loading.stream import stream
 from rwrl_data.support.arguments import real_number, whole_number
 from rwrl_data.support.arrays import TEXT
 from rwrl_data.views.steps import transitions
-
-_STREAM_BYTES = 10**9
 
 
 class Timing(NamedTuple):
@@ -44,24 +40,18 @@ def time_dataset(
     """Times each way of reading, one after the other. It holds the dataset in memory."""
     batch_size, seconds = whole_number("batch_size", batch_size), real_number("seconds", seconds)
     began = time.perf_counter()
-    episodes = dataset.read()
+    episodes = reader_of(dataset).load()
     elapsed = time.perf_counter() - began
     yield Timing("rd.load", elapsed, episodes.num_transitions / elapsed)
 
     ways: dict[str, Callable[[bool], Iterable[Any]]] = {
-        "rd.batches": lambda flat: batches(transitions(episodes, flat=flat), batch_size)
+        "rd.batches": lambda flat: batches(transitions(episodes, flat=flat), batch_size),
+        "rd.stream": lambda flat: stream(dataset, batch_size, flat=flat),
     }
-    if isinstance(dataset, ShardedDataset) and not dataset.on_fault:
-        order = Order(batch_size)
-        ways["rd.stream"] = lambda flat: Stream(
-            dataset, functools.partial(transitions, flat=flat), order, _STREAM_BYTES
-        )
     if tensorflow:
         from rwrl_data.pipelines.tfdata.datasets import tf_dataset
-        from rwrl_data.pipelines.tfdata.source import graph_streams
 
-        source = dataset if graph_streams(dataset) and dataset.files[0].is_local else episodes
-        ways["rd.tf_dataset"] = lambda flat: tf_dataset(source, batch_size, flat=flat)
+        ways["rd.tf_dataset"] = lambda flat: tf_dataset(dataset, batch_size, flat=flat)
     has_text = any(leaf.dtype == TEXT for leaf in episodes.layout.under("observation"))
     for name, make in ways.items():
         for flat in (False,) if has_text else (False, True):

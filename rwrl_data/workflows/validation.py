@@ -1,41 +1,84 @@
 """Finding every fault of a dataset, in bounded memory."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.dataset import Dataset, Readable, reader_of
+from rwrl_data.formats.opening import open_path
+from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.tfrecord.shard_names import missing_shards
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import DISCOUNT
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.errors import DataError
+from rwrl_data.support.errors import DataError, printable
 
 
-def validate(path: PathLike, report: Callable[[str], None], *, split: str | None = None) -> int:
-    """Calls `report` with each fault and its place. Returns the number of episodes read."""
-    given, count = Location.of(path), 0
+def validate(path: Readable, **options: Any) -> list[str]:
+    """Reads a dataset's files, and lists every fault and every `DataWarning`.
+
+    It finds missing shards, wrong checksums and shapes, NaN and infinity, discounts outside [0, 1],
+    and episode breaks that no flag marks. It goes on past a damaged record.
+
+    Args:
+        path: a path, a dict of flat arrays or a `Dataset`.
+        options: those of `open_dataset`. The files are read, whatever the cache holds.
+
+    Returns:
+        A sentence for each fault, with its place. It is empty if there is none.
+
+    Raises:
+        FileNotFoundError: no dataset is there.
+
+    Example:
+        >>> rd.save([rd.Episode([0.0, 1.0], [0], [np.nan], [1])], "shards")
+        >>> [fault.rpartition(": ")[2] for fault in rd.validate("shards")]
+        ["'reward' is NaN at step 0."]
+    """
+    faults: list[str] = []
+    find_faults(path, ReadOptions(**options), faults.append)
+    return faults
+
+
+def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], None]) -> int:
+    """Calls `on_fault` with each. Returns the number of episodes read."""
+    source: Any = path
+    if isinstance(path, Dataset):
+        opened = reader_of(path).request
+        source = opened.given if opened.arrays is None else opened.arrays
+        options = dataclasses.replace(opened.options, **options.changed())
+    options = dataclasses.replace(options, allow_missing=True, cache=None)
+    reported: set[str] = set()
+
+    def report(fault: object) -> None:
+        if (text := printable(str(fault))) not in reported:  # A format may read a file twice.
+            reported.add(text)
+            on_fault(text)
+
+    def listen(request: Request) -> None:
+        request.on_fault, request.on_warning = report, report
+
+    count = 0
     try:
-        dataset = open_dataset(
-            given, split=split, allow_missing=True, on_fault=lambda x: report(str(x))
-        )
-        if list(dataset.files) != [given]:
-            for missing in missing_shards(dataset.files):
+        reader = open_path(source, options, listen)
+        if list(reader.files) != [reader.request.given]:
+            for missing in missing_shards(reader.files):
                 report(f"{missing}: this shard is missing.")
-        for place, episode in dataset.placed_episodes():
+        for _, place, episode in reader.placed_episodes():
             count += 1
-            for cause in _faulty_values(episode):
+            for cause in _faulty_values(episode, reader.allows_inner_terminals):
                 report(f"{place}: {cause}")
-        for oddity in dataset.tolerated_faults():
-            report(oddity)
+        for fault in reader.tolerated_faults():
+            report(fault)
     except DataError as error:
         report(f"{error} The rest was not checked.")
     return count
 
 
-def _faulty_values(episode: RawEpisode) -> Iterator[str]:
+def _faulty_values(episode: RawEpisode, allows_inner_terminals: bool) -> Iterator[str]:
     leaves, _ = episode
     for path, values in leaves.items():
         if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -43,7 +86,10 @@ def _faulty_values(episode: RawEpisode) -> Iterator[str]:
                 yield from _at_steps(f"{nests.path_name(path)!r} is {kind}", found)
     discounts = leaves[DISCOUNT]
     yield from _at_steps("'discount' is outside [0, 1]", (discounts < 0) | (discounts > 1))
-    yield from _at_steps("the episode goes on after a 'discount' of 0", discounts[:-1] == 0)
+    if not allows_inner_terminals:
+        # Zeros up to the end are an absorbing state, as in demonstrations that linger at the goal.
+        resumes = (discounts[:-1] == 0) & (discounts[1:] != 0)
+        yield from _at_steps("the episode goes on after a 'discount' of 0", resumes)
 
 
 def _at_steps(cause: str, found: Array) -> Iterator[str]:

@@ -14,7 +14,7 @@ from tests.support import counters, run_python
 def test_inspect(real_rwrl, capsys):
     assert main(["inspect", str(real_rwrl)]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    assert "episodes 1 (1 truncated) transitions 1,000" in text
+    assert "episodes 1 (1 truncated) cut one a record transitions 1,000" in text
     assert "mean 664.7295" in text
     assert "observation position float32[3] velocity float32[2]" in text
 

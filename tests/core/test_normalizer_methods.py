@@ -17,7 +17,7 @@ def episodes():
 @pytest.mark.parametrize("method", ["standard", "minmax", "quantile"])
 def test_each_method_from_memory_and_from_a_path(episodes, method, tmp_path, monkeypatch):
     rd.save(episodes, tmp_path / "data")
-    monkeypatch.setattr("rwrl_data.formats.dataset.PIECE_BYTES", 2000)
+    monkeypatch.setattr("rwrl_data.formats.reader.PIECE_BYTES", 2000)
     rd.Normalizer.fit(tmp_path / "data", fields=BOTH, method=method).save(tmp_path / "n.json")
     fitted = rd.Normalizer.fit(episodes, fields=BOTH, method=method)
     for normalizer in (fitted, rd.Normalizer.load(tmp_path / "n.json")):

@@ -18,9 +18,7 @@ import dm_env
 import numpy as np
 
 import rwrl_data as rd
-from rwrl_data.formats.opening import open_dataset
 from rwrl_data.support import atomic
-from rwrl_data.workflows.conversion import convert
 from rwrl_data.workflows.rollouts.recording import record
 from tests.support import counter
 
@@ -62,7 +60,7 @@ def _write(writer, first, target):
     elif writer == "buffer":
         rd.ReplayBuffer(_episodes(first), 100).save(target)
     elif writer in ("convert", "hdf5"):
-        convert(open_dataset(target.parents[1] / f"source{first}"), target, overwrite=True)
+        rd.save(rd.open_dataset(target.parents[1] / f"source{first}"), target, overwrite=True)
     elif writer == "in place":  # The working directory can't be swapped, so files move one by one.
         target.mkdir(parents=True, exist_ok=True)
         os.chdir(target)

@@ -131,7 +131,7 @@ def test_truncated_pickled_and_unknown_files_are_refused(real_data, tmp_path):
         "cut.hdf5": "truncated",
         "pickled.npz": "pickle",
         "cut.npz": "zip",
-        "data.pkl": "unknown format",
+        "data.pkl": "a pickle, which is never loaded",
         "outside.h5": "another file",
     }
     for name, cause in causes.items():
@@ -214,5 +214,5 @@ def test_no_flipped_bit_in_an_npy_header_gives_other_data(tmp_path):
 def test_a_dict_takes_the_options_of_a_file():
     with pytest.raises(ValueError, match="no splits"):
         rd.load(rows(), split="train")
-    with pytest.warns(UserWarning, match="Skipped 0 .* of the dict.*'terminals' is 3"):
+    with pytest.warns(UserWarning, match="Skipped 0 .* of The dict.*'terminals' is 3"):
         assert len(rd.load(rows(terminals=[0, 0, 0, 0, 0, 3]), skip_damaged=True)) == 2

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,6 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.opening import open_dataset
-from rwrl_data.formats.skipping import Skipped
 from rwrl_data.formats.tfrecord.example import decode_example, encode_example
 from tests.formats.fuzz_targets import TARGETS
 from tests.support import assert_same_episodes, counter, run_python
@@ -45,21 +44,22 @@ def numbers(episodes):
 @pytest.mark.parametrize("compress", [False, True])
 def test_every_cut_and_flips_throughout_give_a_placed_error_or_the_right_data(tmp_path, compress):
     [shard] = saved(tmp_path / "data", 2, compress=compress)
-    whole, dataset = shard.read_bytes(), open_dataset(shard)
+    whole = shard.read_bytes()
     cuts = [whole[:length] for length in range(len(whole))]
     flips = [
         whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :] for at in range(len(whole))
     ]
     for content in cuts + flips:
         shard.write_bytes(content)
-        dataset.on_fault = None
         try:
-            assert numbers(dataset.read()) == [0, 1]
+            assert numbers(rd.load(shard)) == [0, 1]
             assert compress and len(content) == len(whole)  # Gzip has bits that mean nothing.
         except rd.DataError as error:
             assert str(error).startswith(f"{shard}, record ")
-        dataset.on_fault = skipped = Skipped()
-        assert len(set(numbers(dataset.read()))) + skipped.records == 2
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", rd.DataWarning)
+            rest = rd.load(shard, skip_damaged=True)
+        assert len(set(numbers(rest))) + rest.metadata["skipped_records"] == 2
 
 
 def test_skipping_counts_and_keeps_later_records_with_their_entries(tmp_path):
@@ -94,8 +94,9 @@ def test_the_command_skips_only_when_asked_and_counts_a_record_once(tmp_path, ca
     assert main(command) == 1
     capsys.readouterr()
     assert main([*command, "--skip-damaged"]) == 0
-    [line] = capsys.readouterr().err.splitlines()
+    line, total = capsys.readouterr().err.splitlines()
     assert "record 1" in line and line.endswith("Skipped so far: 1 damaged record.")
+    assert "Skipped 1 damaged record of" in total
     assert numbers(rd.load(tmp_path / "sound")) == [0, 2, 3, 4, 5]
     assert main(["inspect", str(tmp_path / "data"), "--skip-damaged"]) == 0
     assert "episodes     5 " in capsys.readouterr().out

@@ -9,8 +9,8 @@ from matplotlib.image import imread
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats import dataset as dataset_module
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats import reader as reader_module
+from rwrl_data.formats.dataset import reader_of
 from rwrl_data.support.errors import counted
 from rwrl_data.workflows.report.distributions import BINS, Histograms
 from rwrl_data.workflows.report.page import write_report
@@ -26,7 +26,7 @@ def saved(episodes, folder):
     if isinstance(episodes, list):
         episodes = rd.Episodes.from_episodes(episodes)
     rd.save(episodes, folder / "data")
-    return open_dataset(folder / "data")
+    return reader_of(folder / "data")
 
 
 def report(episodes, folder, title="data"):
@@ -57,12 +57,12 @@ def test_the_command_writes_the_page(tmp_path, capsys):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_figures_equal_numpys_on_any_data_in_small_pieces(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset_module, "PIECE_BYTES", 2000)
+    monkeypatch.setattr(reader_module, "PIECE_BYTES", 2000)
     episodes = support.random_episodes(seed)
     page = report(episodes, tmp_path)
     assert counted(len(episodes), "episode") in page.text_content()
     assert all(link.startswith("data:") for _, _, link, _ in page.iterlinks())
-    found = survey(open_dataset(tmp_path / "data"))
+    found = survey(reader_of(tmp_path / "data"))
     for leaf, histograms in found.histograms.items():
         values = np.concatenate([episode.leaves()[leaf.path] for episode in episodes])
         for number, column in enumerate(values.reshape(-1, len(histograms.low)).T.astype(float)):
@@ -143,7 +143,7 @@ def test_no_episodes(tmp_path, monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset_module, "PIECE_BYTES", 2**18)
+    monkeypatch.setattr(reader_module, "PIECE_BYTES", 2**18)
     episode, peaks = observing({"x": np.zeros((1000, 50), np.float32)}), []
     for count in (100, 300):
         dataset = saved([episode] * count, tmp_path / str(count))

@@ -1,16 +1,16 @@
 """D4RL: arrays with one row for each step, in HDF5, in an npz file or in a dict."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.d4rl.array_files import hdf5_arrays, npz_arrays
-from rwrl_data.formats.dataset import PIECE_BYTES, Dataset
 from rwrl_data.formats.decoded import wrap_errors
-from rwrl_data.formats.files import Location
+from rwrl_data.formats.reader import PIECE_BYTES, Placed, Reader
+from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import Ending, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.store.packing import Packer
@@ -45,27 +45,28 @@ class _Piece(NamedTuple):
     finals: dict[Path, Array]
 
 
-def find(given: Location) -> "D4rl | None":
-    if given.name.lower().endswith(HDF5_SUFFIXES):
-        return D4rl(str(given), lambda: hdf5_arrays(given), [given])
-    if given.name.lower().endswith(".npz"):
-        return D4rl(str(given), lambda: npz_arrays(given), [given])
-    return None
-
-
-def from_dict(arrays: Mapping[str, Any]) -> "D4rl":
-    flat = {"/".join(path): value for path, value in nests.flatten(arrays).items()}
-    converted = {key: as_array(value, key) for key, value in flat.items()}
-    return D4rl("The dict", lambda: contextlib.nullcontext(converted), [])
-
-
-class D4rl(Dataset):
+class D4rl(Reader):
     """Episodes end at a terminal, a timeout, and where a next observation isn't the next row's."""
 
-    format = "D4RL"
+    name, title, boundaries = "d4rl", "D4RL", "at terminals and timeouts"
 
-    def __init__(self, name: str, opener: Opener, files: Sequence[Location]) -> None:
-        self._name, self._opener, self.files = name, opener, files
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        is_named = request.single.name.lower().endswith((*HDF5_SUFFIXES, ".npz"))
+        return request.arrays is not None or (is_named and request.files == [request.single])
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self._opener: Opener
+        if request.arrays is None:
+            file = request.single.pinned()
+            opener = npz_arrays if file.name.lower().endswith(".npz") else hdf5_arrays
+            self._name, self._opener, self.files = str(file), lambda: opener(file), [file]
+        else:
+            flat = {"/".join(path): x for path, x in nests.flatten(request.arrays).items()}
+            converted = {key: as_array(value, key) for key, value in flat.items()}
+            self._name, self.files = request.name, []
+            self._opener = lambda: contextlib.nullcontext(converted)
         self._wrong_flags: set[tuple[str, int]] = set()
         with self._opened() as arrays:
             self._rows = self._count_rows(arrays)
@@ -88,14 +89,20 @@ class D4rl(Dataset):
     def expected_rows(self) -> int:
         return self._rows + self._rows // 8
 
-    def read(self) -> Episodes:
+    def load(self) -> Episodes:
         packer = Packer(self.layout, self.expected_rows())
         with packer.touching_ahead():
             for piece in self._pieces():
                 packer.append_steps(piece.steps, piece.entries, piece.finals)
+        self.finish_pass()
         return Episodes(packer.finish(), self.metadata)
 
-    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
+        for number, (place, episode) in enumerate(self._placed()):
+            if numbers is None or number in numbers:
+                yield Placed(number, place, episode)
+
+    def _placed(self) -> Iterator[tuple[str, RawEpisode]]:
         for first_row, steps, entries, finals in self._pieces():
             start = 0
             for number, entry in enumerate(entries):

@@ -9,7 +9,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.formats.dataset import PIECE_BYTES
+from rwrl_data.formats.files import Location
+from rwrl_data.formats.reader import PIECE_BYTES
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import nests
@@ -18,11 +19,19 @@ from rwrl_data.support.atomic import atomic_path
 from rwrl_data.support.errors import counted
 
 
-def write_d4rl(
-    episodes: Iterable[RawEpisode], layout: Layout, metadata: Mapping[str, Any], path: Path
+def write(
+    episodes: Iterable[RawEpisode],
+    layout: Layout,
+    metadata: Mapping[str, Any],
+    target: Location,
+    overwrite: bool,
 ) -> list[str]:
     """Holds a few episodes at a time. Returns a sentence for each kind of thing that was lost."""
-    rows = _Rows(layout)
+    if target.exists() and not overwrite:
+        raise FileExistsError(
+            f"{target} exists. Name another file, or pass overwrite=True (--overwrite)."
+        )
+    rows, path = _Rows(layout), Path(target.path)
     with atomic_path(path) as partial, _Shielded(partial) as raw, h5py.File(raw, "w") as file:
         pending: list[dict[str, Array]] = []
         size = 0

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.decoded import DecodedDataset, OnFault, read_object, wrap_errors
+from rwrl_data.formats.decoded import DecodedReader, OnFault, read_object, wrap_errors
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari import arrow as minari_arrow
+from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import Ending
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
@@ -23,13 +23,13 @@ _SPACES = ("observation_space", "action_space")
 _PACKAGES = {"hdf5": "h5py", "arrow": "pyarrow.dataset", "parquet": "pyarrow.dataset"}
 
 
-def find(given: Location) -> Dataset | None:
-    """The dataset, if `given` is its folder, its data/ folder or a file of that."""
+def _data_folder(given: Location) -> Location | None:
+    """That of the dataset, if `given` is its folder, its data/ folder or a file of that."""
     folders = [given.parent] if given.name in (_HDF5, _METADATA) else [given, given / "data"]
     for folder in folders:
         if (folder / _METADATA).exists():
             if _is_minari(folder):
-                return MinariDataset(folder)
+                return folder
         elif folder.is_local and folder.name == "data" and (folder / _HDF5).exists():
             raise DataError(f"{folder} lacks {_METADATA}, which Minari needs to read {_HDF5}.")
     return None
@@ -44,10 +44,17 @@ def _is_minari(folder: Location) -> bool:
         return False
 
 
-class MinariDataset(DecodedDataset):
-    format = "Minari"
+class Minari(DecodedReader):
+    name, title, boundaries = "minari", "Minari", "as Minari stores them"
 
-    def __init__(self, folder: Location) -> None:
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return request.arrays is None and _data_folder(request.single) is not None
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if (folder := _data_folder(request.single)) is None:
+            raise DataError(f"{request.name} is no Minari dataset: it lacks data/{_METADATA}.")
         if not folder.is_local:
             raise ValueError(f"{folder}: Minari reads only local files. Copy the dataset to disk.")
         stated = _checked_metadata(folder / _METADATA)
@@ -85,7 +92,7 @@ class MinariDataset(DecodedDataset):
             except DataError:
                 raise error from None
 
-    def stored(self, on_fault: OnFault) -> Iterator[tuple[str, int]]:
+    def encoded(self, on_fault: OnFault) -> Iterator[tuple[str, int]]:
         for number in range(self.num_episodes):
             file = self._folder / (_HDF5 if self._kind == "hdf5" else str(number))
             yield f"{file}, episode {number}", number

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.decoded import DecodedDataset, OnFault, wrap_errors
+from rwrl_data.formats.decoded import DecodedReader, OnFault, wrap_errors
 from rwrl_data.formats.files import Location, listing
+from rwrl_data.formats.request import Request
 from rwrl_data.formats.rlds.features import FEATURES, INFO, describe
 from rwrl_data.formats.tfrecord.records import RecordFile
 from rwrl_data.formats.tfrecord.shard_names import lacking
@@ -25,33 +25,38 @@ from rwrl_data.support.errors import DataError, counted, record_place, unknown_n
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
-def find(given: Location, *, split: str | None, allow_missing: bool) -> Dataset | None:
-    """The dataset, if `given` is its version folder, that folder's parent, or one of its files."""
-    shard = ".tfrecord-" in given.name
-    if shard or given.name in (INFO, FEATURES):
-        if not _is_described(given.parent) or not given.exists():
-            return None
-        return RldsDataset(given.parent, split, allow_missing, given if shard else None)
+def _version_folder(given: Location) -> Location | None:
+    """If `given` is a dataset's version folder, that folder's parent, or one of its files."""
+    if ".tfrecord-" in given.name or given.name in (INFO, FEATURES):
+        return given.parent if _is_described(given.parent) and given.exists() else None
     if _is_described(given):
-        return RldsDataset(given, split, allow_missing)
+        return given
     if not (given.exists() and given.is_folder()):
         return None
     versions = [x for x in given.children() if _VERSION.fullmatch(x.name) and _is_described(x)]
     if len(versions) > 1:
         raise DataError(f"{given} holds several versions: {listing(versions)}. Name one of them.")
-    return RldsDataset(versions[0], split, allow_missing) if versions else None
+    return versions[0] if versions else None
 
 
 def _is_described(folder: Location) -> bool:
     return (folder / INFO).exists()
 
 
-class RldsDataset(DecodedDataset):
-    format = "RLDS"
+class Rlds(DecodedReader):
+    name, title, boundaries = "rlds", "RLDS", "one a record"
+    takes = frozenset({"split"})
 
-    def __init__(
-        self, folder: Location, split: str | None, allow_missing: bool, only: Location | None = None
-    ) -> None:
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return request.arrays is None and _version_folder(request.single) is not None
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        if (folder := _version_folder(request.single)) is None:
+            raise DataError(f"{request.name} is no RLDS dataset: it lacks {INFO}.")
+        split, allow_missing = request.options.split, request.options.allow_missing
+        only = request.single if ".tfrecord-" in request.single.name else None
         if not (folder / FEATURES).exists():
             raise DataError(f"{folder} has {INFO} but lacks {FEATURES}, which gives the fields.")
         facts, splits, self._decoder = describe(folder)
@@ -69,7 +74,7 @@ class RldsDataset(DecodedDataset):
         self._trusts_terminal = facts["name"] != "rlu_rwrl"
         self.layout = self.first_layout(folder)
 
-    def stored(self, on_fault: OnFault) -> Iterator[tuple[str, bytes]]:
+    def encoded(self, on_fault: OnFault) -> Iterator[tuple[str, bytes]]:
         for location in self.files:
             with RecordFile(location) as file:
                 for record in file.records(on_fault):
@@ -91,7 +96,7 @@ class RldsDataset(DecodedDataset):
 
     def tolerated_faults(self) -> Iterator[str]:
         # Faults proper are reported by reading.
-        for place, record in self.stored(lambda _: None):
+        for place, record in self.encoded(lambda _: None):
             with contextlib.suppress(DataError), wrap_errors(place):
                 steps = self._decoder.parse(record)["steps"]
                 inner = {"is_first": (1, None), "is_last": (0, -1)}

@@ -1,13 +1,21 @@
 """Reading RWRL shards."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping
 
 from rwrl_data.formats.files import Location
+from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
 from rwrl_data.formats.tfrecord.example import Feature
+from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
-from rwrl_data.formats.tfrecord.sharded import FirstRecord, Shard, ShardedDataset
+from rwrl_data.formats.tfrecord.sharded import (
+    FirstRecord,
+    ShardedReader,
+    first_features,
+    shard_files,
+)
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support.errors import DataError, in_record
 from rwrl_data.support.json_values import merge_metadata
@@ -15,13 +23,19 @@ from rwrl_data.support.json_values import merge_metadata
 _PLAUSIBLE_ROW_BYTES = 2**22
 
 
-class RwrlShards(ShardedDataset):
+class RwrlShards(ShardedReader):
     """Opening reads the manifest, or where there is none the first record."""
 
-    format = "RWRL"
+    name, title = "shards", "RWRL"
 
-    def __init__(self, files: Sequence[Location], first: Callable[[], FirstRecord]) -> None:
-        self.files = files
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return bool(shard_files(request))
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        files, first = self.files, functools.partial(first_features, request)
+        self.sidecars = [folder / MANIFEST for folder in dict.fromkeys(x.parent for x in files)]
         manifests = {folder: Manifest.of_folder(folder) for folder in {f.parent for f in files}}
         entries = {folder: x.entries_by_shard() for folder, x in manifests.items() if x}
         shards = self.shards = []

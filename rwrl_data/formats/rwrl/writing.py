@@ -6,9 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
-from rwrl_data.core.episode import Episode
-from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.formats.files import Location
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.staging import staged
@@ -19,61 +17,8 @@ from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
 from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.progress import progress
 
 SHARD_BYTES = 16 * 2**20
-
-
-def save(
-    episodes: Episodes | Iterable[Episode],
-    path: PathLike,
-    *,
-    num_shards: int | None = None,
-    overwrite: bool = False,
-    compress: bool = False,
-    storage_options: Mapping[str, Any] | None = None,
-) -> None:
-    """Writes episodes, in order, as RWRL shards with a manifest. It happens whole or not at all.
-
-    Args:
-        episodes: what to write.
-        path: a folder, or the fsspec URL of one.
-        num_shards: by default, one for each 16 MiB.
-        overwrite: replace a dataset that is there. Other files in the folder are kept.
-        compress: gzip each shard.
-        storage_options: for the URL's fsspec file system.
-
-    Raises:
-        FileExistsError: a dataset is there, and `overwrite` is off.
-
-    Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
-        >>> rd.save(episodes, "shards", num_shards=2)
-        >>> len(rd.load("shards"))
-        2
-    """
-    if isinstance(episodes, str) or not isinstance(episodes, Iterable):
-        raise TypeError(
-            f"save takes Episodes or [episode, ...], and then the path; not {episodes!r}."
-        )
-    held = episodes if isinstance(episodes, Episodes) else Episodes.from_episodes(episodes)
-    with progress("Writing", len(held), unit=" episodes") as bar:
-
-        def raw_episodes() -> Iterator[RawEpisode]:
-            for index in range(len(held)):
-                yield episode_store(held).episode(index)
-                bar.update()
-
-        write_dataset(
-            raw_episodes(),
-            held.layout,
-            held.metadata,
-            Location.of(path, storage_options),
-            episodes_per_shard=None if num_shards is None else even_counts(len(held), num_shards),
-            overwrite=overwrite,
-            compress=compress,
-        )
 
 
 def even_counts(episodes: int, num_shards: int) -> list[int]:
@@ -109,6 +54,8 @@ def write_dataset(
                 written = write_shard(file, codec, group, compress=compress)
             entries += written
             counts.append(len(written))
+        if next(episodes, None) is not None:  # It also lets a reader finish its checks.
+            raise ValueError(f"Can't save {target}: there are more episodes than were counted.")
         with (stage / MANIFEST).open("wb") as file:
             file.write(Manifest(layout, counts, entries, metadata).encode())
         for number in range(len(counts)):

@@ -1,18 +1,16 @@
-"""Where each record of a sharded dataset is, so that any set of episodes can be read."""
+"""Where each record of some shards is, so that any set of them can be read."""
 
-import concurrent.futures
+import dataclasses
 import itertools
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.tfrecord.records import RecordFile
-from rwrl_data.formats.tfrecord.sharded import Shard, ShardedDataset
-from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.support.arrays import Array, offsets
-from rwrl_data.support.errors import DataError, in_record
-from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.errors import DataError
 from rwrl_data.support.threads import mapped
 
 # Remote files are read ahead by this much: little for headers, more for records.
@@ -22,40 +20,41 @@ _HEADER_READ, _RECORD_READ = 2**14, 2**20
 class RecordIndex:
     """Made from the records' headers alone. Records are numbered through all shards."""
 
-    def __init__(self, dataset: ShardedDataset) -> None:
-        self.dataset = dataset
-        threads = 0 if dataset.files[0].is_local else 16  # Threads only hide a network's latency.
-        walked, gzipped = zip(*mapped(_walk, dataset.shards, threads), strict=True)
-        self.lengths, self._checksums = np.concatenate(walked).T
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards = shards
+        threads = 0 if shards[0].location.is_local else 16  # They only hide a network's latency.
+        walked, gzipped = zip(*mapped(_walk, shards, threads), strict=True)
+        self.lengths, self.checksums = np.concatenate(walked).T
         self._first_records = offsets(np.array([len(records) for records in walked]))
         self._content_before = offsets(self.lengths)
         self.shard_of = np.repeat(np.arange(len(walked)), np.diff(self._first_records))
         self.is_gzipped: Array = np.array(gzipped)[self.shard_of]
 
-    def fingerprint(self) -> str:
-        catalogs = [[entry[:4] for entry in shard.entries or ()] for shard in self.dataset.shards]
-        leaves = [(leaf.path, leaf.describe()) for leaf in self.dataset.layout.leaves]
-        return fingerprint((leaves, catalogs), [self.lengths, self._checksums])
-
-    def episodes(self, records: Array, cancelled: threading.Event) -> Iterator[RawEpisode]:
-        """The episodes of these records, which ascend. One file is open at a time."""
+    def records(self, numbers: Array) -> Iterator[tuple[Shard, int, bytes]]:
+        """Each one's shard, its number there and its content. `numbers` ascend."""
         for number, group in itertools.groupby(
-            records.tolist(), lambda record: int(self.shard_of[record])
+            numbers.tolist(), lambda record: int(self.shard_of[record])
         ):
-            shard, first = self.dataset.shards[number], int(self._first_records[number])
-            with RecordFile(shard.location, block_size=_RECORD_READ) as file:
-                for record in group:
-                    if cancelled.is_set():
-                        raise concurrent.futures.CancelledError
-                    file.seek(
-                        record - first,
-                        int(self._content_before[record] - self._content_before[first]),
-                    )
-                    content = next(iter(file), None) if file.size == shard.size else None
-                    if content is None or file.checksum != self._checksums[record]:
-                        with in_record(file.name, record - first):
-                            raise DataError("the file has changed since the stream was opened.")
-                    yield self.dataset.decode(shard, record - first, content)
+            shard, first = self._shards[number], int(self._first_records[number])
+            try:
+                yield from self._records_of(shard, first, group)
+            except (DataError, FileNotFoundError):
+                shard.location.verify()  # Another file in its place is no damage.
+                raise
+
+    def _records_of(
+        self, shard: Shard, first: int, records: Iterable[int]
+    ) -> Iterator[tuple[Shard, int, bytes]]:
+        # The checksums tie each record to the index, so a long run outlives a `touch` or a copy.
+        unpinned = dataclasses.replace(shard.location, stamp=None)
+        with RecordFile(unpinned, block_size=_RECORD_READ) as file:
+            for record in records:
+                before = self._content_before[record] - self._content_before[first]
+                file.seek(record - first, int(before))
+                content = next(iter(file), None)
+                if content is None or file.checksum != self.checksums[record]:
+                    raise ChangedError.of(file.name)
+                yield shard, record - first, content
 
 
 def _walk(shard: Shard) -> tuple[Array, bool]:

@@ -82,6 +82,9 @@ class RecordFile(contextlib.ExitStack):
         """How far into the file, as stored, reading has come."""
         return self._raw.tell()
 
+    def begins_with_a_record(self) -> bool:
+        return self.gzipped or _is_header(self._opening)
+
     def skip(self) -> tuple[int, int] | None:
         """Passes over a record, unverified. Returns its length and checksum; None at the end."""
         length = self._read_length()

@@ -1,64 +1,41 @@
 """Datasets of TFRecord shards, with one episode in each record."""
 
 import abc
-import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.rwrl.manifest import MANIFEST
+import numpy as np
+
+from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.request import Request
 from rwrl_data.formats.tfrecord.example import Feature, decode_example
+from rwrl_data.formats.tfrecord.record_index import RecordIndex
 from rwrl_data.formats.tfrecord.records import RecordFile
+from rwrl_data.formats.tfrecord.shard import Shard
+from rwrl_data.formats.tfrecord.shard_names import ShardName, choose_shards, is_shard
+from rwrl_data.formats.unrecognised import no_dataset
 from rwrl_data.store.catalog import Entry, RawEpisode
-from rwrl_data.support.errors import DataError, counted, in_record, record_place
-from rwrl_data.support.limits import LimitError
+from rwrl_data.support import limits
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError, in_record, record_place
+from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.progress import progress
 
 FirstRecord = tuple[str, int, Mapping[str, Feature]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Shard:
-    """A file, and what its manifest says of it, if it has one."""
-
-    location: Location
-    size: int
-    num_episodes: int | None = None
-    entries: Sequence[Entry] | None = None
-
-    def entry(self, number: int) -> Entry | None:
-        if self.num_episodes is not None and number >= self.num_episodes:
-            raise DataError(
-                f"{MANIFEST} gives this shard only {counted(self.num_episodes, 'episode')}. "
-                "The shards and the manifest don't belong together."
-            )
-        return None if self.entries is None else self.entries[number]
-
-    def check_count(self, found: int) -> None:
-        if found:
-            with in_record(str(self.location), found - 1):
-                self.entry(found - 1)
-        if self.num_episodes is not None and found < self.num_episodes:
-            with in_record(str(self.location), found):
-                raise DataError(
-                    f"the file ends here, but {MANIFEST} gives it "
-                    f"{counted(self.num_episodes, 'episode')}, so it is cut short. Fetch it again."
-                )
-
-    def records_from(self, number: int) -> int | None:
-        """How many records the manifest expects from this one on."""
-        return None if self.num_episodes is None else max(self.num_episodes - number, 0)
-
-    def count_episodes(self) -> int:
-        """From the manifest, or else from the records' headers."""
-        if self.num_episodes is not None:
-            return self.num_episodes
-        with RecordFile(self.location) as file:
-            return file.skip_to_end()
-
-
-class ShardedDataset(Dataset):
+class ShardedReader(Reader):
+    takes = frozenset({"split"})
+    boundaries = "one a record"
     shards: Sequence[Shard]
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.files = shard_files(request)
+        if not self.files:
+            raise no_dataset(request)
 
     @abc.abstractmethod
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
@@ -68,10 +45,30 @@ class ShardedDataset(Dataset):
         with in_record(str(shard.location), number):
             return self.episode(decode_example(record), shard.entry(number))
 
-    def placed_episodes(self) -> Iterator[tuple[str, RawEpisode]]:
-        with progress("Reading", sum(shard.size for shard in self.shards)) as bar:
-            for shard in self.shards:
-                yield from self.shard_episodes(shard, bar.update)
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
+        if numbers is None or self.request.on_fault:  # Past damage, only a pass finds the records.
+            yield from self._in_one_pass(numbers)
+            return
+        records = self._index.records(numbers)
+        for number, (shard, own, content) in zip(numbers.tolist(), records, strict=True):
+            place = record_place(str(shard.location), own)
+            yield Placed(number, place, self.decode(shard, own, content))
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        if self.request.on_fault:
+            found = super().contents
+            return Contents.of(found.numbers, found.sizes, is_sequential=True)
+        index = self._index
+        numbers = np.arange(len(index.lengths))
+        return Contents(numbers, index.lengths, index.shard_of, index.is_gzipped)
+
+    def fingerprint(self) -> str:
+        if self.request.on_fault:
+            return super().fingerprint()
+        catalogs = [[entry[:4] for entry in shard.entries or ()] for shard in self.shards]
+        leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
+        return fingerprint((leaves, catalogs), [self._index.lengths, self._index.checksums])
 
     def shard_episodes(
         self, shard: Shard, on_bytes: Callable[[int], object] = int
@@ -103,13 +100,55 @@ class ShardedDataset(Dataset):
     def expected_rows(self) -> int:
         return sum(shard.size for shard in self.shards) // self.layout.row_bytes
 
+    @functools.cached_property
+    def _index(self) -> RecordIndex:
+        return RecordIndex(self.shards)
 
-def first_features(files: Sequence[Location], *, lenient: bool = False) -> FirstRecord:
-    """The file, number and features of the first record; if `lenient`, of the first sound one."""
+    def _in_one_pass(self, numbers: Array | None) -> Iterator[Placed]:
+        """The sound records are numbered."""
+        wanted = None if numbers is None else set(numbers.tolist())
+        with progress("Reading", sum(shard.size for shard in self.shards)) as bar:
+            episodes = (self.shard_episodes(shard, bar.update) for shard in self.shards)
+            for number, (place, episode) in enumerate(itertools.chain.from_iterable(episodes)):
+                if wanted is None or number in wanted:
+                    yield Placed(number, place, episode)
+
+
+def shard_files(request: Request) -> list[Location]:
+    """The shards that the request names, pinned. A single file counts if it begins like one."""
+
+    def find() -> list[Location]:
+        given, options = request.given, request.options
+        files = choose_shards(
+            given,
+            request.files,
+            split=options.split,
+            num_shards=options.num_shards,
+            allow_missing=options.allow_missing,
+        )
+        for file in files:
+            if name := ShardName.parse(file.name):
+                limits.SHARDS.check(name.total, f"{file}: its set")
+        if files == [given] and not is_shard(given.name) and options.format is None:
+            with RecordFile(given) as records:
+                if not records.begins_with_a_record():
+                    return []
+        return [file.pinned() for file in files]
+
+    return request.once("shards", find) if request.arrays is None else []
+
+
+def first_features(request: Request) -> FirstRecord:
+    """The file, number and features of the first record; past damage, of the first sound one."""
+    find = functools.partial(_first_features, shard_files(request), bool(request.on_fault))
+    return request.once("first record", find)
+
+
+def _first_features(files: Sequence[Location], lenient: bool) -> FirstRecord:
     faults: list[DataError] = []
 
     def fault(error: DataError) -> None:
-        if not lenient or isinstance(error, LimitError):
+        if not lenient or isinstance(error, limits.LimitError | ChangedError):
             raise error
         faults.append(error)
 

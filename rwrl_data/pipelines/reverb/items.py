@@ -10,8 +10,7 @@ import tree
 
 from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.source import GraphSource
 from rwrl_data.support.arguments import real_number
@@ -31,7 +30,7 @@ def table_signature(
     """The signature for a Reverb table of your own that holds a dataset's transitions.
 
     Args:
-        source: a path or `Episodes`.
+        source: a path, a `Dataset` or `Episodes`.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
@@ -45,7 +44,8 @@ def table_signature(
         >>> rd.table_signature(episodes, flat=True).observation.shape.as_list()
         [1]
     """
-    layout = opened(source, split=split, allow_missing=allow_missing).layout
+    source = opened(source, split=split, allow_missing=allow_missing)
+    layout = (source if isinstance(source, Episodes) else reader_of(source)).layout
     no_samples = transitions(no_episodes(layout), **options)[:]
     signature: Transition = tree.map_structure_with_path(
         lambda path, x: tf.TensorSpec(x.shape[1:], tf.as_dtype(x.dtype), "/".join(map(str, path))),
@@ -68,7 +68,7 @@ def fill_table(
     """Adds one item for each transition to a Reverb table, whose own rules decide what stays.
 
     Args:
-        source: a path or `Episodes`.
+        source: a path, a `Dataset` or `Episodes`.
         address: the server's, such as 'localhost:8000'.
         table: the table's name.
         priority: of every item.
@@ -146,12 +146,12 @@ def describe_table(address: str, table: str, timeout: float) -> Any:
 
 
 def opened(source: GraphSource, **options: Any) -> Episodes | Dataset:
-    """Unlike for a graph, a path may be any fsspec URL, and no format is read into memory."""
-    return source if isinstance(source, Episodes | Dataset) else open_dataset(source, **options)
+    """Unlike for a graph, a path may be any fsspec URL."""
+    return source if isinstance(source, Episodes) else Dataset(reader_of(source, **options))
 
 
 def pieces(source: Episodes | Dataset) -> Iterator[Episodes]:
-    return iter([source]) if isinstance(source, Episodes) else source.pieces()
+    return iter([source]) if isinstance(source, Episodes) else reader_of(source).pieces()
 
 
 def _columns(source: Episodes | Dataset, options: dict[str, Any]) -> Iterator[list[Array]]:

@@ -22,7 +22,7 @@ from rwrl_data.pipelines.reverb.items import (
 )
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.datasets import tf_dataset
-from rwrl_data.pipelines.tfdata.source import GraphSource, streamable
+from rwrl_data.pipelines.tfdata.source import GraphSource
 from rwrl_data.support.arguments import real_number, whole_number
 
 _ROOM_FOR_ACTORS = 1_000_000
@@ -47,11 +47,10 @@ def serve(
 
     By default the table gets one item for each transition, and actors may add more. With
     `batch_size` it is instead a queue of shuffled batches, refilled from the source without end:
-    faster, and for data of any size, but it takes no actors' writes. For that, another format than
-    RWRL shards is first copied to a temporary folder.
+    faster, and for data of any size, but it takes no actors' writes.
 
     Args:
-        source: a path or `Episodes`.
+        source: a path, a `Dataset` or `Episodes`.
         port: by default a free one.
         table: the table's name.
         priority_exponent: makes sampling prioritized; every item starts with priority 1.
@@ -81,28 +80,20 @@ def serve(
     signature = table_signature(source, **options)
     if port is not None:
         _check_free(port)
-    with contextlib.ExitStack() as cleanup:
-        batches = None
-        if batch_size is None:
-            made = _table_of_items(source, table, signature, priority_exponent, capacity)
-        elif priority_exponent is not None or capacity is not None:
-            raise ValueError(
-                "A queue of batches has neither priorities nor a capacity. Leave them out."
-            )
-        else:
-            whole_number("batch_size", batch_size)  # Before a long copy.
-            batches = tf_dataset(
-                cleanup.enter_context(streamable(source)),
-                batch_size,
-                seed=seed,
-                shuffle_buffer_size=shuffle_buffer_size,
-                **options,
-            )
-            made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
-        if port is not None:
-            _check_free(port)  # Again, since preparing may have taken long.
-        running = reverb.Server([made], port=port)
-        server = Server(running, table, cleanup.pop_all())
+    batches = None
+    if batch_size is None:
+        made = _table_of_items(source, table, signature, priority_exponent, capacity)
+    elif priority_exponent is not None or capacity is not None:
+        raise ValueError(
+            "A queue of batches has neither priorities nor a capacity. Leave them out."
+        )
+    else:
+        order: dict[str, Any] = {"seed": seed, "shuffle_buffer_size": shuffle_buffer_size}
+        batches = tf_dataset(source, batch_size, **order, **options)
+        made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
+    if port is not None:
+        _check_free(port)  # Again, since preparing may have taken long.
+    server = Server(reverb.Server([made], port=port), table)
     print(
         f"Reverb listens on port {server.port} of every interface, without authentication: "
         "anyone who can reach it can read and change the table.",
@@ -159,10 +150,10 @@ class Server(contextlib.AbstractContextManager["Server"]):
         True
     """
 
-    def __init__(self, server: Any, table: str, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, server: Any, table: str) -> None:
         self.port: int = server.port
         self.address, self.table = f"localhost:{self.port}", table
-        self._server, self._cleanup, self._stopping = server, cleanup, threading.Event()
+        self._server, self._stopping = server, threading.Event()
         self._feeder: threading.Thread | None = None
         self._failure: Exception | None = None
         atexit.register(self.stop)  # This also keeps a server alive that nothing refers to.
@@ -202,7 +193,6 @@ class Server(contextlib.AbstractContextManager["Server"]):
             self._feeder.join()
         atexit.unregister(self.stop)
         self._server.stop()
-        self._cleanup.close()
 
     def __exit__(self, *_: object) -> None:
         self.stop()

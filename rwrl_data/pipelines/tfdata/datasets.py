@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from rwrl_data.formats.files import PathLike
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import Chunks, chunks
@@ -31,14 +32,15 @@ def tf_dataset(
     epochs: int | None = None,
     shard: tuple[int, int] = (0, 1),
     drop_remainder: bool = False,
+    cache: PathLike | None = None,
     split: str | None = None,
     allow_missing: bool = False,
 ) -> tf.data.Dataset:
     """Batches of `ReplaySample(info, Transition)`, made by TensorFlow ops alone.
 
     Args:
-        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, which
-            are shuffled whole.
+        source: a path of any format, a URL that TensorFlow reads, or a `Dataset`; or `Episodes`,
+            which are shuffled whole.
         batch_size: samples in each of this reader's batches.
         shuffle_buffer_size: shards are mixed at least as well as by `Dataset.shuffle` of this size.
         memory: the most that the graph holds, in bytes or as text such as '512MiB'. A warning says
@@ -58,6 +60,7 @@ def tf_dataset(
         shard: (i, n) gives reader i of n whole episodes that no other gets. It may be a
             `tf.distribute.InputContext`.
         drop_remainder: only full batches.
+        cache: a local folder for the packed episodes, as in `open_dataset`. The graph maps them.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
 
@@ -87,7 +90,7 @@ def tf_dataset(
         history=history,
     )
     budget = Budget(memory, shuffle_buffer_size)
-    opened = open_source(source, split=split, allow_missing=allow_missing)
+    opened = open_source(source, budget, cache=cache, split=split, allow_missing=allow_missing)
     samples = chunks(opened, options, TransitionSpan(), order, budget, as_replay_sample())
     return _batched(samples, order, budget)
 
@@ -111,6 +114,7 @@ def tf_sequences(
     epochs: int | None = None,
     shard: tuple[int, int] = (0, 1),
     drop_remainder: bool = False,
+    cache: PathLike | None = None,
     split: str | None = None,
     allow_missing: bool = False,
 ) -> tf.data.Dataset:
@@ -119,8 +123,8 @@ def tf_sequences(
     An episode supplies T + 1 rows, the last holding its final observation and zeros.
 
     Args:
-        source: a folder of shards, a glob, or a URL that TensorFlow reads; or `Episodes`, which
-            are shuffled whole.
+        source: a path of any format, a URL that TensorFlow reads, or a `Dataset`; or `Episodes`,
+            which are shuffled whole.
         batch_size: samples in each of this reader's batches.
         shuffle_buffer_size: shards are mixed at least as well as by `Dataset.shuffle` of this size.
         memory: the most that the graph holds, in bytes or as text such as '512MiB'. A warning says
@@ -142,6 +146,7 @@ def tf_sequences(
         shard: (i, n) gives reader i of n whole episodes that no other gets. It may be a
             `tf.distribute.InputContext`.
         drop_remainder: only full batches.
+        cache: a local folder for the packed episodes, as in `open_dataset`. The graph maps them.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
 
@@ -165,7 +170,7 @@ def tf_sequences(
         gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
     budget, span = Budget(memory, shuffle_buffer_size), SequenceSpan(length, stride)
-    opened = open_source(source, split=split, allow_missing=allow_missing)
+    opened = open_source(source, budget, cache=cache, split=split, allow_missing=allow_missing)
     return _batched(chunks(opened, options, span, order, budget), order, budget)
 
 

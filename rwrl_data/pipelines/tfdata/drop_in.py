@@ -35,7 +35,7 @@ def sarsa_dataset(
     folder: Location, budget: Budget, seed: int | None, **options: Any
 ) -> tf.data.Dataset:
     """Endless and shuffled. `options` are those of `open_dataset`."""
-    order, source = Order(_ASSUMED_BATCH_SIZE, seed), open_source(folder, **options)
+    order, source = Order(_ASSUMED_BATCH_SIZE, seed), open_source(folder, budget, **options)
     sarsa = SampleOptions(extras="next_action")
     samples = chunks(source, sarsa, TransitionSpan(), order, budget, as_replay_sample(_as_sarsa))
     return SingleSamples(samples.dataset, max(samples.size, 2), budget)

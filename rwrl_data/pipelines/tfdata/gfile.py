@@ -12,7 +12,7 @@ from rwrl_data.formats.files import Location, PathLike
 
 def tensorflow_location(path: PathLike) -> Location:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"Expected a path or Episodes, not a {type(path).__name__}.")
+        raise TypeError(f"Expected a path, a Dataset or Episodes, not a {type(path).__name__}.")
     text = os.fspath(path)
     if "://" not in text or text.startswith("file://"):
         return Location.of(text)
@@ -21,9 +21,13 @@ def tensorflow_location(path: PathLike) -> Location:
     except tf.errors.UnimplementedError:
         raise ValueError(
             f"TensorFlow has no file system for {text}. Copy the shards to a local folder, "
-            "or pass rd.load(path) in the path's place."
+            "or pass rd.open_dataset(path) in the path's place."
         ) from None
     return Location(_GFileSystem(), text.rstrip("/"))
+
+
+def is_read_by_tensorflow(file: Location) -> bool:
+    return file.is_local or isinstance(file.filesystem, _GFileSystem)
 
 
 class _GFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
@@ -41,7 +45,8 @@ class _GFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             raise FileNotFoundError(path)
         if tf.io.gfile.isdir(path):
             return {"name": path, "type": "directory", "size": 0}
-        return {"name": path, "type": "file", "size": tf.io.gfile.stat(path).length}
+        status = tf.io.gfile.stat(path)
+        return {"name": path, "type": "file", "size": status.length, "mtime": status.mtime_nsec}
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         paths = [posixpath.join(path, name.strip("/")) for name in tf.io.gfile.listdir(path)]

@@ -1,51 +1,66 @@
-"""What a graph reads from."""
+"""What a graph reads from: episodes in memory or in a cache, or shards that it parses itself."""
 
-import contextlib
+import atexit
+import itertools
+import os
+import shutil
 import tempfile
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import Location, PathLike
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import write_dataset
-from rwrl_data.pipelines.tfdata.gfile import tensorflow_location
+from rwrl_data.pipelines.tfdata.budget import Budget
+from rwrl_data.pipelines.tfdata.gfile import is_read_by_tensorflow, tensorflow_location
+from rwrl_data.store.packing import Packer
 
 GraphSource: TypeAlias = PathLike | Episodes | Dataset
 
-
-def open_source(source: GraphSource | Location, **options: Any) -> Episodes | RwrlShards:
-    """What a pipeline reads. `options` are those of `open_dataset`."""
-    if not isinstance(source, Episodes | Dataset):
-        location = source if isinstance(source, Location) else tensorflow_location(source)
-        source = open_dataset(location, **options)
-    if isinstance(source, RwrlShards) and source.on_fault:
-        raise ValueError(
-            "tf.data can't skip damaged records. Make a sound copy with `rwrl-data convert`."
-        )
-    # The graph parses only RWRL shards; any other format goes through memory.
-    return source if isinstance(source, Episodes | RwrlShards) else source.read()
+_SHARE_HELD_WHOLE = 1 / 8  # Of the budget. Packing and the graph's copies take several times that.
 
 
-def graph_streams(dataset: Dataset) -> bool:
-    """Whether a graph can read the files itself."""
-    return isinstance(dataset, RwrlShards) and not dataset.on_fault
+def open_source(
+    source: GraphSource | Location, budget: Budget, **options: Any
+) -> Episodes | RwrlShards:
+    """`options` are those of `open_dataset`."""
+    if isinstance(source, Episodes):
+        return source
+    is_cached = options.get("cache") is not None
+    if not isinstance(source, Dataset | Location) and not is_cached:
+        source = tensorflow_location(source)
+    reader = reader_of(source, **options)
+    if reader.request.options.cache is not None:
+        return reader.load()
+    is_parsed = isinstance(reader, RwrlShards) and not reader.request.on_fault
+    if is_parsed and is_read_by_tensorflow(reader.files[0]):
+        assert isinstance(reader, RwrlShards)
+        return reader
+    return _held_or_copied(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
 
 
-@contextlib.contextmanager
-def streamable(source: Episodes | Dataset) -> Iterator[GraphSource]:
-    """`source`, or a temporary copy as shards of what a graph would refuse or read into memory."""
-    if isinstance(source, Episodes) or graph_streams(source):
-        yield source
-        return
-    try:
-        RecordCodec.for_writing(source.layout)
-    except ValueError:  # Shards can't hold every name.
-        yield source.read()
-        return
-    with tempfile.TemporaryDirectory(prefix="rwrl_data-") as folder:
-        write_dataset(source.raw_episodes(), source.layout, {}, Location.of(folder))
-        yield folder
+def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
+    """In memory if that is small, and otherwise as shards that last as long as the process."""
+    layout, rest = reader.layout, reader.raw_episodes()
+    packer = Packer(layout)
+    for leaves, entry in rest:
+        packer.append(leaves, entry)
+        if packer.rows * layout.row_bytes > most_bytes:
+            break
+    else:
+        return Episodes(packer.finish(), reader.metadata)
+    held, folder = packer.finish(), tempfile.mkdtemp(prefix="rwrl_data-")
+    atexit.register(_remove, folder, os.getpid())
+    episodes = itertools.chain(map(held.episode, range(len(held.catalog))), rest)
+    bare = ((leaves, entry._replace(info={})) for leaves, entry in episodes)
+    write_dataset(bare, layout, {}, Location.of(folder))
+    copied = reader_of(folder)
+    assert isinstance(copied, RwrlShards)
+    return copied
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child inherits the hook.
+        shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from rwrl_data.environments.making import environment
-from rwrl_data.formats.opening import load
+from rwrl_data.formats.dataset import load
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.atomic import atomic_file
 from rwrl_data.workflows.rollouts.evaluation import evaluate

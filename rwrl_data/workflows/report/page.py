@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from rwrl_data.core.display import number, spread_table, table, text
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.tfrecord.shard_names import is_shard
 from rwrl_data.store.layout import Leaf
@@ -39,7 +39,7 @@ td, th { padding: 3px 20px 3px 0; border-bottom: 1px solid #dde; min-width: 5em 
 """
 
 
-def write_report(dataset: Dataset, path: str | os.PathLike[str], *, title: str) -> None:
+def write_report(dataset: Reader, path: str | os.PathLike[str], *, title: str) -> None:
     """Reads the dataset twice, and replaces `path` with the page."""
     target = Path(path).expanduser().resolve()
     is_data = target.name == MANIFEST or is_shard(target.name)
@@ -51,7 +51,7 @@ def write_report(dataset: Dataset, path: str | os.PathLike[str], *, title: str) 
             file.write(f"{part}\n".encode())
 
 
-def _page(dataset: Dataset, found: Survey, title: str) -> Iterator[str]:
+def _page(dataset: Reader, found: Survey, title: str) -> Iterator[str]:
     yield '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
     yield f"<title>{text(title)}</title><style>{charts.STYLE}{_STYLE}</style></head><body>"
@@ -71,12 +71,12 @@ def _page(dataset: Dataset, found: Survey, title: str) -> Iterator[str]:
     yield "</body></html>"
 
 
-def _sizes(dataset: Dataset, found: Survey) -> str:
+def _sizes(dataset: Reader, found: Survey) -> str:
     endings = ", ".join(f"{n:,} {x}" for x, n in collections.Counter(found.endings).items())
     megabytes = sum(file.size() for file in dataset.files) / 1e6
     return (
         f"{counted(len(found.lengths), 'episode')}{f' ({endings})' if endings else ''}, "
-        f"{counted(found.transitions, 'transition')}. Format {dataset.format}, "
+        f"{counted(found.transitions, 'transition')}. Format {dataset.title}, "
         f"{counted(len(dataset.files), 'file')}, {megabytes:,.2f} MB."
     )
 

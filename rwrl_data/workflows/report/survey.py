@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Entry
 from rwrl_data.store.layout import FIELDS, Layout, Leaf
 from rwrl_data.support.arrays import TEXT, Array
@@ -42,7 +42,7 @@ class Survey:
     trajectories: list[Trajectory]
 
 
-def survey(dataset: Dataset) -> Survey:
+def survey(dataset: Reader) -> Survey:
     leaves = [leaf for leaf in dataset.layout.leaves if leaf.width]
     histograms = _empty_histograms([leaf for leaf in leaves if leaf.dtype != TEXT])
     texts = {leaf: TextCounts() for leaf in leaves if leaf.dtype == TEXT}

@@ -5,9 +5,9 @@ from typing import Any
 
 from rwrl_data.environments.making import environment
 from rwrl_data.environments.settings import Seed, Settings
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import PathLike
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.published import names_of_folder
 from rwrl_data.store.layout import Leaf, Names, select
 from rwrl_data.support import nests
@@ -18,7 +18,7 @@ _CODE = "<code>"
 
 
 def environment_for(
-    path: PathLike,
+    path: PathLike | Dataset,
     *,
     flat: bool = False,
     keys: Names | None = None,
@@ -51,11 +51,14 @@ def environment_for(
     """
     from rwrl_data.environments.wrappers import Conformed, History
 
-    dataset, flat = open_dataset(path, allow_missing=True), flag("flat", flat)
+    reading = {} if isinstance(path, Dataset) else {"allow_missing": True}
+    dataset, flat = reader_of(path, **reading), flag("flat", flat)
     made = environment(**_arguments(dataset, changes), seed=seed)
     leaves = select(dataset.layout.under("observation"), keys, flat)
     specs = nests.flatten({"observation": made.observation_spec(), "action": made.action_spec()})
-    _check_fit(str(path), [*leaves, *dataset.layout.under("action")], specs, made.settings)
+    _check_fit(
+        dataset.request.name, [*leaves, *dataset.layout.under("action")], specs, made.settings
+    )
     conformed = Conformed(made, leaves, flat)
     return (
         conformed if history is None else History(conformed, whole_number("history", history), flat)
@@ -75,8 +78,8 @@ def described(settings: Settings) -> dict[str, Any]:
     return dict(without_code(settings.arguments()))
 
 
-def _arguments(dataset: Dataset, changes: Mapping[str, Any]) -> dict[str, Any]:
-    folder = dataset.files[0].parent
+def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
+    folder = dataset.files[0].parent if dataset.files else dataset.request.given
     stored = dataset.metadata.get("environment") or names_of_folder(folder) or {}
     if not isinstance(stored, Mapping) or {"log_output", "seed"} & stored.keys():
         raise DataError(f"{folder}: the metadata's 'environment' is not an environment's settings.")

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rwrl_data as rd
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.dataset import reader_of
 from tests.support import assert_same_episodes, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -132,9 +132,9 @@ def test_bad_episode_is_named_and_can_be_passed_over(tmp_path, key, shortened):
             del file["episode_1"][key]
     with pytest.raises(rd.DataError, match=r"main_data.hdf5, episode 1: .*(rows|missing)"):
         rd.load(folder)
-    dataset, faults = open_dataset(folder), []
-    dataset.on_fault = faults.append
-    assert (list(dataset.read().lengths), len(faults)) == ([3, 1], 1)
+    dataset, faults = reader_of(folder), []
+    dataset.request.on_fault = faults.append
+    assert (list(dataset.load().lengths), len(faults)) == ([3, 1], 1)
 
 
 def test_missing_episode_folder(tmp_path):

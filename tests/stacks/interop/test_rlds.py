@@ -12,7 +12,7 @@ from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.rl_unplugged.rlu_rwrl import rlu_rwrl
 
 import rwrl_data as rd
-from rwrl_data.formats.opening import open_dataset
+from rwrl_data.formats.dataset import reader_of
 from tests.support import assert_same, assert_same_episodes, run_python
 
 F = tfds.features
@@ -174,9 +174,9 @@ def test_truncated_shard_is_named_and_can_be_passed_over(tmp_path, size, cause):
     file.write_bytes(file.read_bytes()[:size])
     with pytest.raises(rd.DataError, match=f"{file.name}.*{cause}"):
         rd.load(folder)
-    dataset, faults = open_dataset(folder), []
-    dataset.on_fault = faults.append
-    assert (list(dataset.read().lengths), len(faults)) == ([2], 1)
+    dataset, faults = reader_of(folder), []
+    dataset.request.on_fault = faults.append
+    assert (list(dataset.load().lengths), len(faults)) == ([2], 1)
 
 
 @pytest.mark.parametrize("shortened", [True, False])
@@ -196,7 +196,7 @@ def test_missing_or_short_field(tmp_path, shortened):
 def test_flag_inside_an_episode_is_an_oddity(tmp_path):
     odd = episode(4)
     odd["steps"][1]["is_last"] = True
-    [found] = open_dataset(write(tmp_path, {"train": [odd, episode(2)]})).tolerated_faults()
+    [found] = reader_of(write(tmp_path, {"train": [odd, episode(2)]})).tolerated_faults()
     assert found.endswith("record 0: 'is_last' is set inside the episode, in row 1.")
 
 

@@ -66,7 +66,7 @@ def test_keys_and_probabilities_are_the_tables():
 
 
 def test_a_table_of_the_users_own(tmp_path, monkeypatch):
-    monkeypatch.setattr("rwrl_data.formats.dataset.PIECE_BYTES", 1)
+    monkeypatch.setattr("rwrl_data.formats.reader.PIECE_BYTES", 1)
     rd.save(EPISODES, tmp_path)
     options = {"flat": True, "extras": "episode_index"}
     server = reverb.Server(

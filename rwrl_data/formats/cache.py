@@ -1,0 +1,180 @@
+"""A dataset's packed rows on disk, which any number of processes map.
+
+A cache folder has a subfolder for each dataset and set of options. That holds a file for each slab,
+and a header with all else. Nothing is promised about its format: what doesn't fit is rebuilt.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.formats.files import ChangedError, Location, Stamp
+from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.request import Request
+from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
+from rwrl_data.support import atomic
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.json_values import from_json, to_json
+from rwrl_data.support.version import VERSION
+
+# Raise the number when the files change, or when a reader gives other episodes than before.
+_VERSION = f"1 of rwrl_data {VERSION}"
+_FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
+
+
+def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "Cached":
+    cache = request.options.cache
+    if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
+        raise TypeError(f"cache must be the path of a local folder, not {cache!r}.")
+    root = Path(cache).expanduser().resolve()
+    # The cache may lie in the dataset's folder.
+    request.files = [x for x in request.files if not (x.is_local and root.is_relative_to(x.path))]
+    folder = root / _entry_name(request)
+    with contextlib.suppress(_Unusable):
+        return Cached(request, folder)
+    root.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(f"{folder}.lock"):
+        with contextlib.suppress(_Unusable):  # Another process may have written it meanwhile.
+            return Cached(request, folder)
+        _write(open_source(request), folder)
+        try:
+            return Cached(request, folder)
+        except _Unusable as error:
+            raise ChangedError.of(request.name) from error
+
+
+class _Unusable(Exception):
+    """The entry is absent, stale, cut short or of another version."""
+
+
+class Cached(Reader):
+    """It answers for the format that it was made from, and repeats that one's warnings."""
+
+    def __init__(self, request: Request, folder: Path) -> None:
+        super().__init__(request)
+        try:
+            self._files = SlabFiles(folder)
+            source = self._files.notes
+            self.files, self.sidecars = (
+                _located(request, source[x]) for x in ("files", "sidecars")
+            )
+            is_current = source["version"] == _VERSION and source["listing"] == _listing(request)
+            if not is_current or source["stamps"] != _stamps([*self.files, *self.sidecars]):
+                raise _Unusable
+        except (ConnectionError, PermissionError):
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise _Unusable from error
+        vars(self).update({name: source[name] for name in _FACTS})
+        stamps = (Stamp(*stamp[0]) for stamp in source["stamps"])
+        pairs = zip(self.files, stamps, strict=False)
+        self.files = [dataclasses.replace(file, stamp=stamp) for file, stamp in pairs]
+        self.layout, self.metadata = self._files.layout, from_json(source["metadata"])
+        request.skipped.records = source["skipped"]
+        for message in source["warnings"]:
+            request.warn(message)
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        return request.options.cache is not None
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        sizes = (self._files.catalog.lengths + 1) * self.layout.row_bytes
+        return Contents.of(np.arange(len(sizes)), sizes)
+
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
+        for number in range(len(self._files.catalog)) if numbers is None else numbers.tolist():
+            yield Placed(number, f"{self.request.name}, episode {number}", self._files.read(number))
+
+    def load(self) -> Episodes:
+        return Episodes(MappedStore(self._files), self.metadata)
+
+    def fingerprint(self) -> str:
+        return self._files.fingerprint
+
+    def verify(self) -> None:
+        """The rows stay as they were opened, whatever becomes of the files."""
+
+
+def _entry_name(request: Request) -> str:
+    options = request.options.changed()
+    for name in ("cache", "storage_options"):
+        options.pop(name, None)
+    given = request.given
+    place = os.path.realpath(given.path) if given.is_local else str(given)
+    readable = "".join(x if x.isascii() and x.isalnum() else "_" for x in os.path.basename(place))
+    return f"{readable[:40]}-{fingerprint([place, json.dumps(options, sort_keys=True)], [])[:16]}"
+
+
+def _write(source: Reader, folder: Path) -> None:
+    """The caller holds the entry's lock."""
+    request, watched = source.request, [*source.files, *source.sidecars]
+    stamps = _stamps(watched)
+
+    def notes() -> dict[str, Any]:
+        return {
+            "version": _VERSION,
+            "listing": _listing(request),
+            "files": _relative(request, source.files),
+            "sidecars": _relative(request, source.sidecars),
+            "stamps": stamps,
+            "metadata": to_json(source.metadata, "metadata"),
+            "warnings": request.warnings,
+            "skipped": request.skipped.records,
+            **{name: getattr(source, name) for name in _FACTS},
+        }
+
+    partial = folder.with_name(atomic.partial_name(folder.name, "0" * 8))
+    for old in (partial, folder):  # The first is what a killed writer leaves.
+        shutil.rmtree(old, ignore_errors=True)
+    try:
+        with atomic.naming_full_disk(folder):
+            write_slab_files(partial, source.layout, map(episode_store, source.pieces()), notes)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _listing(request: Request) -> list[str]:
+    """A new file may belong to the dataset."""
+    return _relative(request, request.files)
+
+
+def _relative(request: Request, files: Any) -> list[str]:
+    """So that the dataset may be named by way of a link."""
+    start = request.given.path
+    return [x.path[len(start) :] if x.path.startswith(start) else f"\0{x.path}" for x in files]
+
+
+def _located(request: Request, names: list[str]) -> list[Location]:
+    paths = (name[1:] if name.startswith("\0") else request.given.path + name for name in names)
+    return [Location(request.given.filesystem, path) for path in paths]
+
+
+def _stamps(files: list[Location]) -> list[Any]:
+    return [_strict_stamp(file) for file in files]
+
+
+def _strict_stamp(file: Location) -> Any:
+    """Beyond a stamp, what shows a change whose size and time of writing are as before."""
+    try:
+        stamp = file.current_stamp()
+        if file.is_local:
+            return [list(stamp), os.stat(file.path).st_ctime_ns]
+        ends = (0, min(4096, stamp.size)), (max(stamp.size - 4096, 0), stamp.size)
+        content = b"".join(file.filesystem.cat_file(file.path, *end) for end in ends if stamp.size)
+        return [list(stamp), fingerprint("ends", [np.frombuffer(content, np.uint8)])]
+    except FileNotFoundError:
+        return None

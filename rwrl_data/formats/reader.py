@@ -1,0 +1,178 @@
+"""What a format has to write: whether a path is its own, and how to read episodes by number."""
+
+import abc
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.formats.request import Request
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
+from rwrl_data.store.packing import Packer
+from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.limits import LimitError
+
+PIECE_BYTES = 32 * 2**20
+
+
+class Placed(NamedTuple):
+    number: int  # Among the stored episodes, of which reading may leave some out.
+    place: str  # The words that say where it is.
+    episode: RawEpisode
+
+
+class Contents(NamedTuple):
+    """A value for each episode that reading gives.
+
+    Attributes:
+        numbers: among the stored episodes. They ascend.
+        sizes: in bytes, as stored or as rows.
+        files: which file it is in.
+        is_sequential: reading it means reading its file from the start, as with gzip.
+    """
+
+    numbers: Array
+    sizes: Array
+    files: Array
+    is_sequential: Array
+
+    @classmethod
+    def of(cls, numbers: Any, sizes: Any, is_sequential: bool = False) -> "Contents":
+        """For episodes in one file, or in files that can be read in any order."""
+        numbers, sizes = np.asarray(numbers, np.int64), np.asarray(sizes, np.int64)
+        return cls(numbers, sizes, np.zeros_like(numbers), np.full(len(numbers), is_sequential))
+
+
+class Reader(abc.ABC):
+    """One opened dataset. Its constructor finds the files and the layout, and reads little more.
+
+    Attributes:
+        name: what `format=` calls the format.
+        title: what people call it.
+        takes: which of `split`, `rename`, `time_limit` and `last_step` it obeys.
+        files: that hold the steps. They are `pinned` before any of them is read.
+        sidecars: all other files that the result depends on, also ones that may yet appear.
+        boundaries: where episodes are cut, in a few words: "one a record".
+        losses: what reading changes as a matter of course, in sentences.
+        allows_inner_terminals: in this format an episode may go on after a discount of 0.
+    """
+
+    name: ClassVar[str]
+    takes: ClassVar[frozenset[str]] = frozenset()
+
+    title: str
+    files: Sequence[Location]
+    sidecars: Sequence[Location] = ()
+    layout: Layout
+    metadata: Mapping[str, Any]
+    boundaries: str
+    losses: Sequence[str] = ()
+    allows_inner_terminals = False
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    @classmethod
+    @abc.abstractmethod
+    def claims(cls, request: Request) -> bool:
+        """Whether the path is of this format. With `format=`, the constructor is called anyway."""
+
+    @abc.abstractmethod
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
+        """These episodes, whose numbers ascend, or all. Each is checked against `layout`.
+
+        It holds one episode or a few megabytes at a time, and may be called from several threads.
+        A damaged episode goes to `fault`, and a guess or a loss to `request.warn`.
+        """
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        """From a pass over all episodes. A format that can tell it sooner overrides this."""
+        found = [(number, self._size_of(episode)) for number, _, episode in self.placed_episodes()]
+        return Contents.of(*np.reshape(found, (-1, 2)).T)
+
+    def tolerated_faults(self) -> Iterator[str]:
+        """Faults that reading copes with, and that validation reports; each with its place."""
+        return iter(())
+
+    def expected_rows(self) -> int:
+        """A guess at the number of rows in memory. One too high costs nothing."""
+        return 0
+
+    def load(self) -> Episodes:
+        packer = Packer(self.layout, self.expected_rows())
+        packer.extend(self.raw_episodes())
+        return Episodes(packer.finish(), self.metadata)
+
+    def fingerprint(self) -> str:
+        """By which a stream's state knows its data: the sizes, and a few episodes' values."""
+        sizes = self.contents.sizes
+        some = np.unique(np.linspace(0, len(sizes) - 1, min(len(sizes), 4)).astype(np.int64))
+        values = (x for leaves, _ in self.episodes_at(some) for _, x in sorted(leaves.items()))
+        leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
+        return fingerprint((leaves, fingerprint("sizes", [sizes])), values)
+
+    # The rest is the same for all formats.
+
+    def fault(self, error: DataError) -> None:
+        """Raises `error`, unless damaged episodes are to be left out."""
+        on_fault = self.request.on_fault
+        is_final = isinstance(error, LimitError | ChangedError)
+        if is_final or (on_fault is None and error.records_lost == 0):
+            raise error
+        if on_fault is None:
+            hint = "To read the rest, load with skip_damaged=True (--skip-damaged)."
+            raise DataError(f"{error} {hint}") from error.__cause__
+        on_fault(error)
+
+    def verify(self) -> None:
+        """Refuses to go on if a file on disk isn't the one that was opened."""
+        for file in self.files:
+            if file.is_local:
+                file.verify()
+
+    def finish_pass(self) -> None:
+        """After all episodes are read."""
+        self.verify()
+        if faults := (skipped := self.request.skipped).faults:
+            first = next(iter(faults))
+            self.request.warn(f"Skipped {skipped} of {self.request.name}. The first fault: {first}")
+
+    def placed_episodes(self) -> Iterator[Placed]:
+        yield from self.stored(None)
+        self.finish_pass()
+
+    def raw_episodes(self) -> Iterator[RawEpisode]:
+        return (placed.episode for placed in self.placed_episodes())
+
+    def episodes_at(self, positions: Array) -> Iterator[RawEpisode]:
+        """By their positions in `contents`, which ascend."""
+        numbers = self.contents.numbers[positions]
+        found = self.stored(numbers)
+        for number in numbers.tolist():
+            if (placed := next(found, None)) is None or placed.number != number:
+                raise ChangedError.of(self.request.name)
+            yield placed.episode
+            del placed  # The next episode can then have its memory.
+
+    def pieces(self) -> Iterator[Episodes]:
+        """All episodes in order, a few tens of megabytes at a time."""
+        rows = max(1, PIECE_BYTES // self.layout.row_bytes)
+        packer = Packer(self.layout, rows)
+        for leaves, entry in self.raw_episodes():
+            if packer.rows and packer.rows + entry.length >= rows:
+                yield Episodes(packer.finish(), self.metadata)
+                packer = Packer(self.layout, rows)
+            packer.append(leaves, entry)
+        yield Episodes(packer.finish(), self.metadata)
+
+    def _size_of(self, episode: RawEpisode) -> int:
+        leaves, entry = episode
+        text = sum(len(item) for x in leaves.values() if x.dtype == TEXT for item in x.flat)
+        return (entry.length + 1) * self.layout.row_bytes + text

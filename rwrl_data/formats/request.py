@@ -1,0 +1,108 @@
+"""What a user has asked to read: the place, the options, and where faults and warnings go."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.formats.skipping import Skipped
+from rwrl_data.support.arguments import flag, optional_whole_number, settle
+from rwrl_data.support.errors import DataError, DataWarning, printable, unknown_name, warn
+
+Found = TypeVar("Found")
+OnFault = Callable[[DataError], None]
+
+LAST_STEPS = ("drop", "keep")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """See `rd.open_dataset`. `num_shards` picks among a folder's sets, for `rwrl.dataset`."""
+
+    format: str | None = None
+    cache: PathLike | None = None
+    rename: Mapping[str, str] | None = None
+    time_limit: int | None = None
+    last_step: str = "drop"
+    split: str | None = None
+    allow_missing: bool = False
+    skip_damaged: bool = False
+    storage_options: Mapping[str, Any] | None = None
+    num_shards: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.last_step not in LAST_STEPS:
+            raise unknown_name("last_step", self.last_step, LAST_STEPS)
+        rename = {} if self.rename is None else self.rename
+        if not isinstance(rename, Mapping) or not all(
+            isinstance(name, str) for pair in rename.items() for name in pair
+        ):
+            raise TypeError(
+                "rename must be a dict from the file's keys to new names, such as "
+                f"{{'dones': 'terminals'}}, not {self.rename!r}."
+            )
+        settle(
+            self,
+            rename=dict(rename) or None,
+            time_limit=optional_whole_number("time_limit", self.time_limit),
+            allow_missing=flag("allow_missing", self.allow_missing),
+            skip_damaged=flag("skip_damaged", self.skip_damaged),
+        )
+
+    def changed(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        defaults = vars(ReadOptions())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
+
+class Request:
+    """Every format is shown the same one, and the format that claims it keeps it.
+
+    Attributes:
+        name: for messages.
+        given: the path as the user named it. For a dict of arrays it is a name with nothing there.
+        files: the file itself, the folder's content, or what the pattern matches.
+        arrays: the dict, if one was given in place of a path.
+        on_fault: if set, a damaged episode is reported to this and left out.
+        warnings: all that were given so far.
+    """
+
+    def __init__(
+        self,
+        given: Location,
+        files: Sequence[Location],
+        options: ReadOptions,
+        arrays: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.given, self.files, self.options, self.arrays = given, list(files), options, arrays
+        self.name = str(given) if arrays is None else "The dict"
+        self.skipped = Skipped()
+        self.on_fault: OnFault | None = self.skipped if options.skip_damaged else None
+        self.on_warning: Callable[[str], None] = _warn
+        self.warnings: list[str] = []
+        self._found: dict[object, Any] = {}
+
+    @property
+    def single(self) -> Location:
+        """`given`, or the one file that it matches as a pattern."""
+        return self.files[0] if len(self.files) == 1 and self.is_pattern else self.given
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.once("is_pattern", lambda: bool(self.files) and not self.given.exists())
+
+    def once(self, key: object, find: Callable[[], Found]) -> Found:
+        """For what several formats look at, such as a file's keys."""
+        if key not in self._found:
+            self._found[key] = find()
+        return cast(Found, self._found[key])
+
+    def warn(self, message: str) -> None:
+        """Says what reading guessed or lost, and which option settles it. Each text comes once."""
+        if (message := printable(message)) not in self.warnings:
+            self.on_warning(message)  # If it raises, it must do so again on the next try.
+            self.warnings.append(message)
+
+
+def _warn(message: str) -> None:
+    warn(message, DataWarning)
