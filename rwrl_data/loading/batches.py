@@ -11,7 +11,9 @@ import numpy as np
 from rwrl_data.loading.chunks import read_batches, sample_bytes
 from rwrl_data.loading.loader import Loader, check_state
 from rwrl_data.loading.order import DRAWS, Order
+from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.locks import Lock
 from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.steps import StepView
 from rwrl_data.views.view import Sample, View, checked_view, example_batch, layers_of
@@ -60,6 +62,8 @@ def batches(
         >>> [len(batch.reward) for batch in rd.batches(rd.transitions(episodes), 3, epochs=1)]
         [3, 3, 2]
     """
+    if isinstance(view, Prioritized):
+        raise TypeError("For batches by priority, use rd.mix([sampler], [1], batch_size).")
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
     is_endless_shuffle = order.shuffle and order.epochs is None and order.shard[1] == 1
     if not checked_view(view).is_fixed and is_endless_shuffle:
@@ -104,12 +108,16 @@ class ViewLoader(Loader[Sample]):
 class Draws(ViewLoader[Any]):
     """Each batch is drawn afresh, from what the view has then."""
 
+    @property
+    def lock(self) -> Lock:
+        return self._view._space.lock
+
     def __next__(self) -> Any:
         return self.draw(self._order.batch_size)
 
     def draw(self, count: int) -> Any:
         """The next batch, with so many rows."""
-        with self._view._space.lock:
+        with self.lock:
             rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
             drawn = self._sample(count, rng)
             self._delivered += 1

@@ -1,5 +1,6 @@
 """Batches from several views or streams, by their weights."""
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, real_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
+from rwrl_data.support.locks import Lock
 from rwrl_data.views.view import View, checked_view
 
 _PRIORITIES = "key", "weight"
@@ -128,9 +130,12 @@ class _ByPriority(Draws):
         self._sampler = sampler
         self._beta = beta if callable(beta) else real_number("beta", beta)
 
+    @property
+    def lock(self) -> Lock:
+        return self._sampler._lock
+
     def get_state(self) -> dict[str, Any]:
-        with self._view._space.lock:
-            return {**super().get_state(), "sampler": self._sampler.get_state()}
+        return {**super().get_state(), "sampler": self._sampler.get_state()}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         super().set_state({name: x for name, x in state.items() if name != "sampler"})
@@ -235,6 +240,7 @@ class Mixture(Loader[Any]):
         self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
         self._counts = _nearest_counts(shares, order.batch_size) if exact else None
         self._delivered = 0
+        self._shared = [loader for loader in loaders.values() if isinstance(loader, Draws)]
         self._has_priorities = any(isinstance(x, _ByPriority) for x in loaders.values())
         added = [
             *([] if label is None else [label]),
@@ -245,6 +251,33 @@ class Mixture(Loader[Any]):
         self._taken: list[list[Any]] = []  # For the next batch, from the first sources.
 
     def __next__(self) -> Any:
+        with self._turn():
+            return self._next_batch()
+
+    def close(self) -> None:
+        with self._turn():
+            for part in self._parts:
+                part.loader.close()
+
+    def get_state(self) -> dict[str, Any]:
+        with self._turn():
+            return self._state()
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        with self._turn():
+            self._resume(state)
+
+    def _turn(self) -> contextlib.ExitStack:
+        """Threads take turns by the locks of the buffers and samplers.
+
+        A lock of its own would deadlock with a thread that calls it within `with buffer.lock:`.
+        """
+        with contextlib.ExitStack() as held:
+            for lock in sorted((loader.lock for loader in self._shared), key=id):
+                held.enter_context(lock)
+            return held.pop_all()
+
+    def _next_batch(self) -> Any:
         counts = self._counts
         if counts is None:
             rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
@@ -267,18 +300,14 @@ class Mixture(Loader[Any]):
             return {**batch, **added}
         return batch._replace(extras={**dict(batch.extras), **added})
 
-    def close(self) -> None:
-        for part in self._parts:
-            part.loader.close()
-
-    def get_state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         parts = [part.get_state() for part in self._parts]
         for state, (counters, used) in zip(parts, self._marks if self._taken else (), strict=False):
             state.update(counters, rows=used)
         own = {**self._identity(self._order), "batches": self._delivered}
         return {"parts": parts, **({} if self._is_settled_by_parts() else {"mixture": own})}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def _resume(self, state: Mapping[str, Any]) -> None:
         saved = state.get("parts") if isinstance(state, Mapping) else None
         if not isinstance(saved, list) or len(saved) != len(self._parts):
             raise ValueError("This is not what get_state() of such a mixture returned.")
@@ -321,5 +350,8 @@ def _check_names(added: Sequence[str], batch: Any) -> None:
     taken = batch if isinstance(batch, dict) else getattr(batch, "extras", None)
     for name in added:
         if taken is None or name in taken or added.count(name) > 1:
-            what = f"label={name!r}" if name not in _PRIORITIES else f"The extra {name!r}"
-            raise ValueError(f"{what} needs dicts, or samples with extras, without that name.")
+            what = "a prioritized source" if name in _PRIORITIES else "label="
+            raise ValueError(
+                f"For {what}, the mixture adds the extra {name!r}. That needs dicts, or samples "
+                "with extras, without that name."
+            )

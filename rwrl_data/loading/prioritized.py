@@ -274,10 +274,10 @@ class Prioritized(Generic[Sample]):
         if self._space.is_fixed:
             is_own &= keys - self._base < self._seating.seats
         if len(strangers := keys[~is_own & (keys != NO_KEY)]):
-            raise ValueError(
-                f"The key {strangers[0]} is not from this sampler. Pass the keys that its sample() "
-                "gave, with all their 64 bits: JAX cuts them to 32."
-            )
+            hint = "In a mixture of two samplers, hand each its own rows, by label=."
+            if abs(strangers[0]) < 2**32:
+                hint = "Pass the keys with all their 64 bits: JAX cuts them to 32."
+            raise ValueError(f"The key {strangers[0]} is not from this sampler. {hint}")
         return keys
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import time
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ from rwrl_data.support.nests import Nest
 from rwrl_data.views.keys import Rng
 from rwrl_data.views.options import extra_name
 from rwrl_data.views.steps import transitions
+
+_TURN_SECONDS = 0.001
 
 
 class ReplayBuffer(Source):
@@ -232,8 +235,9 @@ class ReplayBuffer(Source):
             if len(self) < min(episodes.num_transitions, self.capacity):
                 warn(
                     f"The buffer holds only {len(self):,} of these {episodes.num_transitions:,} "
-                    "transitions, since an episode stays in one lane, and some lanes are full. "
-                    "Give it a larger capacity."
+                    "transitions, since some lanes are full. An episode stays in one lane, which "
+                    f"is that of its info's {ENVIRONMENT!r} if it has one. Give the buffer a "
+                    "larger capacity."
                 )
 
     def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
@@ -324,6 +328,7 @@ class ReplayBuffer(Source):
             environments = [*range(ring.lanes)] if self.num_envs else [self._environment]
             pieces = saved_buffer.pieces_of(ring, environments, PIECE_BYTES)
             saved_buffer.write_buffer(pieces, self.layout, self.metadata, settings, path, overwrite)
+        time.sleep(_TURN_SECONDS)  # Locks aren't fair: a thread that saves in a loop would keep it.
 
     @classmethod
     def load(cls, path: PathLike | Dataset) -> "ReplayBuffer":

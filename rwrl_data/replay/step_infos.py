@@ -82,7 +82,8 @@ def stored_columns(infos: Sequence[Mapping[str, Any]], leaves: Mapping[Path, Lea
         elif not is_present.all():
             raise ValueError(
                 f"{name!r} is missing. If some steps lack it, give the buffer's example the extra "
-                f"{mask_path(path)[-1]!r}: False beside it."
+                f"{mask_path(path)[-1]!r}: False beside it. If this is a vector environment's "
+                "reset, pass its autoreset= mode."
             )
         column = columns[path] = _blank((len(infos), *leaf.shape), leaf.dtype)
         for row in np.flatnonzero(is_present).tolist():

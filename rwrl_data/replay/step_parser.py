@@ -7,6 +7,7 @@ import numpy as np
 
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay import vector_steps
+from rwrl_data.replay.reset_watch import ResetWatch
 from rwrl_data.replay.step_fields import (
     FLOAT32,
     Field,
@@ -17,7 +18,7 @@ from rwrl_data.replay.step_fields import (
     floats,
 )
 from rwrl_data.replay.step_infos import POLICY_STATE, savable_copy
-from rwrl_data.replay.vector_steps import NEXT_STEP, SAME_STEP, Infos
+from rwrl_data.replay.vector_steps import DISABLED, NEXT_STEP, SAME_STEP, Infos
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
 from rwrl_data.store.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.support.arguments import flag, optional_whole_number
@@ -51,12 +52,15 @@ class StepParser:
         self.autoreset = vector_steps.autoreset_mode(autoreset)
         self.width = self.num_envs or 1
         self.resetting: Array | None = None
+        self._watch: ResetWatch | None = None
         self._all = np.arange(self.width, dtype=np.int64)
         self._ones = np.ones(self.width, FLOAT32)
 
     def expect(self, leaves: Iterable[Leaf]) -> None:
         """Sets the leaves that steps must fit."""
         given = by_given_path(leaves)
+        if self.num_envs and self.autoreset == DISABLED:
+            self._watch = ResetWatch(dict.fromkeys(given.values()))
 
         def field(*prefix: str) -> Field:
             return Field(prefix[-1], prefix, given, self.num_envs)
@@ -124,6 +128,8 @@ class StepParser:
     def commit(self, steps: Steps) -> None:
         if self.autoreset == NEXT_STEP:
             self.resetting = None if steps.resets is None else steps.resets.copy()
+        elif self._watch and not self._watch.is_done:
+            self._watch.see(steps.envs, steps.values, steps.resets)
 
     def reset(self, mask: Any) -> Array:
         """Notes that the user has reset these environments, and gives their numbers."""

@@ -35,7 +35,12 @@ def reserve(shape: tuple[int, ...], dtype: np.dtype[Any], dense_rows: int) -> Ar
     size = int(np.prod(shape, dtype=object)) * dtype.itemsize
     if dtype == TEXT or size < 16 * mmap.PAGESIZE or sys.platform == "win32":
         return np.zeros(shape, dtype)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(
+            f"{size / 2**30:,.0f} GiB of address space can't be reserved. Lower the capacity."
+        ) from error
     # As NumPy does: with small pages, random reads are far slower.
     if sys.platform == "linux" and dense_rows:
         with contextlib.suppress(OSError):

@@ -17,6 +17,8 @@ from rwrl_data.support.arguments import flag
 from rwrl_data.support.arrays import TEXT, Array, as_array, cast
 from rwrl_data.support.nests import Path
 
+_SAMPLER_KEYS = ("key", "extras:key")  # They only go back to their sampler.
+
 
 def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
     """`data` with a tensor for each array, of the same dtype. Text stays in NumPy.
@@ -66,8 +68,9 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
 def to_jax(data: Any, *, device: Any = None) -> Any:
     """`data` with a JAX array for each array. Text stays in NumPy.
 
-    Unless JAX has 64-bit types enabled, floats are rounded to 32 bits. JAX may share the memory of
-    an array, so don't write to that afterwards.
+    Unless JAX has 64-bit types enabled, floats are rounded to 32 bits, and the `key` that `rd.mix`
+    adds stays in NumPy too. JAX may share the memory of an array, so don't write to that
+    afterwards.
 
     Args:
         data: an array or a batch; a view or a table, which gives all its samples as one batch; an
@@ -95,6 +98,8 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
         try:
             fitted = cast(array, array.shape, jax.dtypes.canonicalize_dtype(array.dtype), name)
         except ValueError as error:
+            if name in _SAMPLER_KEYS:
+                return array
             raise ValueError(
                 f"In JAX, {error} Allow 64 bits with jax.config.update('jax_enable_x64', True)."
             ) from None

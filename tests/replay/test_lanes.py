@@ -441,3 +441,43 @@ def test_every_row_is_true_under_threads_that_add_sample_update_and_save(tmp_pat
     for thread in adders:
         thread.join()
     assert errors == [] and min(times.values()) > 2
+
+
+@pytest.mark.parametrize("collects", [False, True])
+def test_a_reset_that_is_stored_as_a_step_gets_a_warning(collects):
+    def feed(start, reward):
+        buffer = rd.ReplayBuffer(rd.Transition(0.0, 0, 0.0, 1.0, 0.0), 100, num_envs=2)
+        add = rd.Collector(num_envs=2).add if collects else buffer.add_step
+        add([1.0, 1.0], [0, 0], [1, 1], [2.0, 2.0], truncated=[False, True])
+        add([2.0, start], [0, 0], [1, reward], [3.0, 0.5])
+
+    with pytest.warns(UserWarning, match="autoreset="):
+        feed(start=2.0, reward=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        feed(start=0.0, reward=0)
+        feed(start=2.0, reward=1)
+
+
+def test_threads_share_a_mixture_while_another_holds_the_buffers_lock():
+    buffer = rd.ReplayBuffer(counters(9, 9), 100)
+    sampler = rd.Prioritized(rd.transitions(buffer))
+    mixture, sizes = rd.mix([rd.transitions(counters(5)), sampler], [1, 1], 8), []
+
+    def draw():
+        sizes.extend(len(next(mixture).reward) for _ in range(400))
+
+    threads = [threading.Thread(target=draw, daemon=True) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for _ in range(50):
+        with buffer.lock:
+            mixture.set_state(mixture.get_state())
+    for thread in threads:
+        thread.join()
+    assert sizes == [8] * 1200
+
+
+def test_a_capacity_beyond_the_address_space_is_named():
+    with pytest.raises(MemoryError, match="Lower the capacity"):
+        rd.ReplayBuffer(rd.Transition(0.0, 0, 0.0, 1.0, 0.0), 10**16)

@@ -131,3 +131,10 @@ def test_the_manual_runs(page):
     snippets = re.findall(r"^```(python|py)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert "py" in dict(snippets)
     exec("\n".join(code for _, code in snippets), {"__name__": "snippet"})
+
+
+def test_a_mixtures_keys_come_through_to_jax():
+    sampler = rd.Prioritized(rd.transitions(rd.ReplayBuffer(counters(4), 10)))
+    batch = rd.to_jax(next(rd.mix([sampler], [1], 64)))
+    sampler.update(batch.extras["key"], batch.reward == batch.reward[0])
+    assert set(sampler.sample(16)[0].reward.tolist()) == {float(batch.reward[0])}
