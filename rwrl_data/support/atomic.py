@@ -77,21 +77,51 @@ def flush_to_disk(path: str | os.PathLike[str]) -> None:
         os.fsync(file.fileno())
 
 
+def flush_folder(path: str) -> None:
+    for folder, _, names in os.walk(path):
+        for name in names:
+            flush_to_disk(os.path.join(folder, name))
+
+
 def exchange(first: str, second: str) -> None:
-    """Swaps two folders: in one step where Linux can, elsewhere by three renames."""
-    if sys.platform == "linux" and (
-        swap := getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    ):
-        paths = _AT_CURRENT_FOLDER, os.fsencode(first), _AT_CURRENT_FOLDER, os.fsencode(second)
-        if swap(*paths, _RENAME_EXCHANGE) == 0:
-            return
-        if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
-            raise OSError(code, os.strerror(code), second)
-    aside = f"{second}.replaced-{secrets.token_hex(4)}"
-    os.rename(second, aside)
+    """Swaps two folders in one step. Only Linux can, and not on every file system."""
+    swap = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    paths = _AT_CURRENT_FOLDER, os.fsencode(first), _AT_CURRENT_FOLDER, os.fsencode(second)
+    if swap is None or swap(*paths, _RENAME_EXCHANGE) != 0:
+        code = errno.ENOSYS if swap is None else ctypes.get_errno()
+        raise OSError(code, os.strerror(code), second)
+
+
+@contextlib.contextmanager
+def writers_lock(folder: str, name: str) -> Iterator[None]:
+    """One writer of `name` at a time. A kill frees the lock, and only a kill leaves its file."""
+    path = os.path.join(folder, partial_name(name, "f" * 8))
+    if sys.platform == "win32":
+        import filelock  # Elsewhere it would leave its file behind.
+
+        with filelock.FileLock(path):
+            yield
+        return
+    import fcntl
+
+    while True:
+        with open(path, "ab") as file:
+            with contextlib.suppress(OSError):  # A file system without locks can still be written.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if _is_at(file, path):  # Or else the holder before has removed it.
+                    try:
+                        yield
+                    finally:
+                        Path(path).unlink(missing_ok=True)
+                    return
+            finally:
+                with contextlib.suppress(OSError):  # A forked child would keep it past closing.
+                    fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def _is_at(file: BinaryIO, path: str) -> bool:
     try:
-        os.rename(first, second)
-    except BaseException:
-        os.rename(aside, second)
-        raise
-    os.rename(aside, first)
+        return os.path.samestat(os.fstat(file.fileno()), os.stat(path))
+    except FileNotFoundError:
+        return False

@@ -13,6 +13,7 @@ import shutil
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import dm_env
 import numpy as np
@@ -61,13 +62,10 @@ def _write(writer, first, target):
         rd.ReplayBuffer(_episodes(first), 100).save(target)
     elif writer in ("convert", "hdf5"):
         rd.save(rd.open_dataset(target.parents[1] / f"source{first}"), target, overwrite=True)
-    elif writer == "in place":  # The working directory can't be swapped, so files move one by one.
+    elif writer == "in place":  # A mount point can't be swapped, so files move one by one.
         target.mkdir(parents=True, exist_ok=True)
-        os.chdir(target)
-        try:
-            rd.save(_episodes(first), ".", num_shards=2, overwrite=True)
-        finally:
-            os.chdir("/")
+        with mock.patch("os.path.ismount", return_value=True):
+            rd.save(_episodes(first), target, num_shards=2, overwrite=True)
     else:
         rd.save(_episodes(first), target, num_shards=2, overwrite=True)
 

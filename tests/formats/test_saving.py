@@ -7,12 +7,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+import tree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rwrl_data as rd
 from benchmarks.plain_loader import episode_transitions, feature_widths
-from tests.support import assert_same, assert_same_episodes, counter, counters, random_episodes
+from tests.support import (
+    assert_same,
+    assert_same_episodes,
+    counter,
+    counters,
+    from_tf,
+    random_episodes,
+)
 
 
 def names(folder):
@@ -81,8 +89,6 @@ def test_a_failed_save_leaves_what_was_there(tmp_path):
     for name in ("data", "new"):
         with pytest.raises(TypeError, match=r"info\['policy'\] is a object"):
             rd.save(unsaveable, tmp_path / name, overwrite=True)
-    with pytest.raises(ValueError, match="Rename the key"):
-        rd.save(counters(2).replace(observation=lambda o: {"a:b": o["x"]}), tmp_path / "new")
     assert names(tmp_path) == ["data"]
     assert_same_episodes(rd.load(tmp_path / "data"), counters(2))
 
@@ -121,7 +127,7 @@ def test_shards_that_disagree_with_their_manifest_are_refused(tmp_path, read):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2 of the format.*Upgrade"),
+        ('"version": 1', '"version": 3', "version 3 of the format.*Upgrade"),
         ('"leaves"', '"leafs"', "'leaves' is missing"),
         ("float32", "V8", "'V8' is not one of the dtypes"),
         ("truncated", "ended", "damaged"),
@@ -165,3 +171,31 @@ def test_an_interrupted_overwrite_in_place_is_undone(tmp_path, monkeypatch, fail
         rd.save(counters(3, 4), ".", num_shards=2, overwrite=True)
     assert names(tmp_path) == before
     assert_same_episodes(rd.load("."), counters(1, 2))
+
+
+ODD_NAMES = ["tag:placed", ":", "", "a/b", "50%3A", "a\0", "é\n", "step_type", "`x'"]
+
+
+@pytest.mark.parametrize(
+    ("more", "version"),
+    [({}, 1), ({"tag": {"placed": 20}, "50:": 21}, 2), ({"caf\udce9": 20}, 2)],
+)
+def test_any_key_comes_back(tmp_path, more, version):
+    def nest(rows):
+        numbers = {name: number for number, name in enumerate(ODD_NAMES)} | more
+        return tree.map_structure(lambda x: np.arange(rows, dtype=np.float32) + 10 * x, numbers)
+
+    extras = {"tag:placed": np.arange(2) > 0, "seen:at": np.arange(3)}
+    episodes = [rd.Episode(nest(3), nest(2), [1, 2], [1, 1], extras=extras)]
+    rd.save(episodes, tmp_path)
+    assert json.loads((tmp_path / "rwrl_data.json").read_text())["version"] == version
+    assert_same_episodes(rd.load(tmp_path), episodes)
+    for options in ({"extras": list(extras)}, {"flat": True}, {"keys": ["a/b", ":"]}):
+        graph = rd.tf_dataset(tmp_path, 2, epochs=1, shuffle=False, **options)
+        assert_same(from_tf(graph), rd.transitions(rd.load(tmp_path), **options)[:])
+
+
+def test_stored_shards_with_escaped_keys():
+    [episode] = rd.load(Path(__file__).parents[1] / "stored/escaped_keys")
+    expected = {"a:b": np.float32([1, 2]), "a": {"b": np.float32([3, 4])}}
+    assert_same(episode.observation, expected)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.formats.files import Location
+from rwrl_data.formats.rwrl.record import needs_escapes
 from rwrl_data.store.catalog import Ending, Entry
 from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
 from rwrl_data.support import limits, nests
@@ -18,7 +19,8 @@ from rwrl_data.support.documents import versioned_document
 from rwrl_data.support.json_values import from_json, parse_dtype, to_json
 
 MANIFEST = "rwrl_data.json"
-_FORMAT, _VERSION = "rwrl_data.shards", 1
+_FORMAT = "rwrl_data.shards"
+_PLAIN_KEYS, _ESCAPED_KEYS = 1, 2  # The versions.
 _MOST_DIMENSIONS = 63 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 31  # Beside time.
 _MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more steps.
 
@@ -39,7 +41,7 @@ class Manifest:
     def encode(self) -> bytes:
         document = {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": _ESCAPED_KEYS if needs_escapes(self.layout) else _PLAIN_KEYS,
             "metadata": to_json(self.metadata, "metadata"),
             "leaves": _layout_to_json(self.layout),
             "episodes_per_shard": list(self.episodes_per_shard),
@@ -54,7 +56,7 @@ class Manifest:
     def decode(cls, content: bytes, name: str) -> "Manifest":
         remedy = "Restore it from where the dataset came."
         limits.RECORD_BYTES.check(len(content), name)
-        with versioned_document(content, name, _FORMAT, _VERSION, remedy) as document:
+        with versioned_document(content, name, _FORMAT, _ESCAPED_KEYS, remedy) as document:
             limits.SHARDS.check(len(document["episodes_per_shard"]), name)
             counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
             listed = document["episodes"]

@@ -5,6 +5,8 @@ step t is in row t + 1, and row 0 is free. An episode whose last step has no nex
 has no row for that step, so that no reader can make a transition of it: the step goes in row 0.
 """
 
+import re
+import urllib.parse
 from collections.abc import Mapping
 
 import numpy as np
@@ -23,6 +25,7 @@ FIRST, MIDDLE, LAST = 0, 1, 2
 ROW_COUNTERS = (STEP_TYPE, "reward", "discount")
 
 _ALIGNED_EXTRAS = "observation_extras"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # As in a file's name that isn't UTF-8.
 _STEP_TYPE_BYTES = [np.float32(value).tobytes() for value in (FIRST, MIDDLE, LAST)]
 
 
@@ -31,18 +34,13 @@ class RecordCodec:
 
     def __init__(self, layout: Layout, keys: Mapping[Path, str] | None = None) -> None:
         self.layout = layout
-        self.keys = {leaf.path: _key(leaf) for leaf in layout.leaves} | dict(keys or {})
+        is_escaped = needs_escapes(layout)
+        self.keys = {leaf.path: _key(leaf, is_escaped) for leaf in layout.leaves} | dict(keys or {})
         self._known = {STEP_TYPE, *self.keys.values()}
         self._described = [(x, x.path, self.keys[x.path], x.width, x.dtype) for x in layout.leaves]
 
     @classmethod
     def for_writing(cls, layout: Layout) -> "RecordCodec":
-        for leaf in layout.leaves:
-            if any(DELIMITER in part for part in leaf.path):
-                raise ValueError(
-                    f"Can't save {leaf.path}: in the files {DELIMITER!r} separates the levels of a "
-                    "name. Rename the key, for example with episodes.replace."
-                )
         codec = cls(layout)
         limits.FEATURES.check(len(codec._known), "Can't save an episode: its record")
         check_key_depths(codec._known)
@@ -160,10 +158,19 @@ def stored_kind(dtype: np.dtype[np.generic]) -> str:
     return "int64 list" if dtype == np.int64 else "bytes list"
 
 
-def _key(leaf: Leaf) -> str:
-    if leaf.path[0] == "extras" and leaf.per_observation:
-        return nests.path_name((_ALIGNED_EXTRAS, *leaf.path[1:]))
-    return leaf.name
+def needs_escapes(layout: Layout) -> bool:
+    """Whether two leaves would share a key, as 'a:b' and 'b' within 'a' do, or UTF-8 lacks one."""
+    keys = [_key(leaf, is_escaped=False) for leaf in layout.leaves]
+    return len(set(keys)) < len(keys) or any(map(_SURROGATE.search, keys))
+
+
+def _key(leaf: Leaf, is_escaped: bool) -> str:
+    field, *names = leaf.path
+    if field == "extras" and leaf.per_observation:
+        field = _ALIGNED_EXTRAS
+    if is_escaped:
+        names = [urllib.parse.quote(name, safe="", errors="surrogatepass") for name in names]
+    return nests.path_name((field, *names))
 
 
 def _to_feature(values: Array) -> Feature:

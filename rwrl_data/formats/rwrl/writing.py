@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
-from rwrl_data.formats.files import Location
+from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.record import RecordCodec
-from rwrl_data.formats.rwrl.staging import staged
+from rwrl_data.formats.staging import staged
 from rwrl_data.formats.tfrecord.example import encode_example
 from rwrl_data.formats.tfrecord.records import write_record
-from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
+from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName, is_shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
@@ -48,7 +48,7 @@ def write_dataset(
         groups = _by_size(episodes, layout)
     else:
         groups = (itertools.islice(episodes, count) for count in episodes_per_shard)
-    with staged(target, overwrite) as stage:
+    with staged(target, overwrite, dataset_files) as stage:
         for number, group in enumerate(groups):
             with (stage / str(number)).open("wb") as file:
                 written = write_shard(file, codec, group, compress=compress)
@@ -60,6 +60,15 @@ def write_dataset(
             file.write(Manifest(layout, counts, entries, metadata).encode())
         for number in range(len(counts)):
             (stage / str(number)).move_to(stage / str(ShardName(STEM, number, len(counts))))
+
+
+def dataset_files(folder: Location) -> list[Location]:
+    files = [file for file in folder.children() if file.name == MANIFEST or is_shard(file.name)]
+    if others := [file for file in files if not file.name.startswith((MANIFEST, f"{STEM}-"))]:
+        raise FileExistsError(
+            f"{folder} holds shards of another name ({listing(others, 3)}). Name another folder."
+        )
+    return files
 
 
 def write_shard(
