@@ -1,11 +1,15 @@
 """All formats, and which of them a path is."""
 
+from rwrl_data.formats.d3rlpy import D3rlpy
 from rwrl_data.formats.d4rl.reading import D4rl
 from rwrl_data.formats.minari.reading import Minari
+from rwrl_data.formats.npz_episodes import NpzEpisodes
+from rwrl_data.formats.ogbench import Ogbench
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rl_unplugged import RlUnplugged
 from rwrl_data.formats.rlds.reading import Rlds
+from rwrl_data.formats.robomimic import Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.formats.unrecognised import no_dataset
 from rwrl_data.support.errors import unknown_name
@@ -14,6 +18,10 @@ from rwrl_data.support.errors import unknown_name
 FORMATS: tuple[type[Reader], ...] = (
     Rlds,
     Minari,
+    NpzEpisodes,
+    Robomimic,
+    D3rlpy,
+    Ogbench,
     D4rl,
     RlUnplugged,
     RwrlShards,

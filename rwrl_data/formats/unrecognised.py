@@ -29,10 +29,7 @@ _MOST_LISTED, _MOST_SEARCHED, _DEEPEST = 8, 200, 6
 
 def no_dataset(request: Request) -> Exception:
     if request.files == [file := request.single]:
-        with file.open() as stream:
-            opening = stream.read(64)
-        kinds = (words for start, words in _OPENINGS.items() if opening.startswith(start))
-        return DataError(f"{file} is {next(kinds, 'of an unknown format')}. {_READ}")
+        return DataError(f"{file} is {kind_of_file(file) or 'of an unknown format'}. {_READ}")
     found = [str(x) for x in itertools.islice(_datasets_below(request.files), _MOST_LISTED + 1)]
     more = " and more" if len(found) > _MOST_LISTED else ""
     hint = f"Name one of the datasets below it: {', '.join(found[:_MOST_LISTED])}{more}."
@@ -40,6 +37,13 @@ def no_dataset(request: Request) -> Exception:
         f"{request.given} holds no dataset, only: {listing(request.files)}. "
         f"{hint if found else _READ}"
     )
+
+
+def kind_of_file(file: Location) -> str | None:
+    """What its first bytes show it to be, and what to do about that."""
+    with file.open() as stream:
+        opening = stream.read(64)
+    return next((words for start, words in _OPENINGS.items() if opening.startswith(start)), None)
 
 
 def _datasets_below(files: list[Location]) -> Iterator[Location]:

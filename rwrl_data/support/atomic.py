@@ -48,8 +48,11 @@ def naming_full_disk(target: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write a file at, which replaces `path` if the block succeeds."""
+def atomic_path(path: str | os.PathLike[str], overwrite: bool = True) -> Iterator[Path]:
+    """Yields a path to write a file at, which becomes `path` if the block succeeds.
+
+    Without `overwrite`, a file that is there by then stays, and it is a `FileExistsError`.
+    """
     target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder. Name a file.")
@@ -59,9 +62,22 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
         with naming_full_disk(target):
             yield partial
             flush_to_disk(partial)
-        partial.replace(target)
+        if overwrite:
+            partial.replace(target)
+        else:
+            _create_from(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _create_from(partial: Path, target: Path) -> None:
+    try:
+        os.link(partial, target)  # Unlike a rename, it fails if the name is taken.
+    except FileExistsError:
+        raise
+    except OSError:  # The file system has no links, so an empty file takes the name first.
+        target.touch(exist_ok=False)
+        partial.replace(target)
 
 
 @contextlib.contextmanager

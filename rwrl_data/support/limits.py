@@ -42,4 +42,5 @@ class Limit:
 RECORD_BYTES = Limit("RWRL_DATA_MAX_RECORD_BYTES", 10**9, "bytes")
 DEPTH = Limit("RWRL_DATA_MAX_DEPTH", 100, "levels of nesting")
 FEATURES = Limit("RWRL_DATA_MAX_FEATURES", 10_000, "features")
+EXPANSION = Limit("RWRL_DATA_MAX_EXPANSION", 2_000, "bytes for each byte of the file")
 SHARDS = Limit("RWRL_DATA_MAX_SHARDS", 100_000, "shards")

@@ -95,7 +95,7 @@ def test_episodes_dont_depend_on_how_much_is_read_at_once(monkeypatch, read_byte
     )
     arrays = {"observations": values, "next_observations": values + 1, "actions": values}
     expected = rd.Episodes.from_arrays(values, values, values, values + 1, terminals, timeouts)
-    monkeypatch.setattr("rwrl_data.formats.d4rl.reading._CACHED_BYTES", read_bytes)
+    monkeypatch.setattr("rwrl_data.formats.arrays.flat._CACHED_BYTES", read_bytes)
     found = rd.load({**arrays, "rewards": values, "terminals": terminals, "timeouts": timeouts})
     assert_same_episodes(found, expected)
 
@@ -103,7 +103,6 @@ def test_episodes_dont_depend_on_how_much_is_read_at_once(monkeypatch, read_byte
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"timeouts": None, "truncations": np.zeros(6)}, "need the key 'timeouts'"),
         ({"actions": None}, "has no 'actions'"),
         ({"actions": np.zeros(5)}, "'actions' has 5 rows, but 'rewards' has 6"),
         ({"infos/qpos": np.zeros(7)}, "'infos/qpos' has 7 rows"),
@@ -171,12 +170,13 @@ def test_an_npz_file_is_read_piece_by_piece(tmp_path, monkeypatch, write):
         "actions": np.asfortranarray(rng.random((steps, 2))),
         "rewards": rng.random(steps).astype(">f4"),
         "terminals": (rng.random(steps) < 0.02) & (np.arange(steps) > 700),
+        "timeouts": np.zeros(steps, bool),
         "infos/name": np.arange(steps).astype(str),
         "metadata/weights": np.ones((3, 2)),
         "metadata/policy": np.array("expert"),
     }
     write(tmp_path / "a.npz", **arrays)
-    monkeypatch.setattr("rwrl_data.formats.d4rl.reading.PIECE_BYTES", 100_000)
+    monkeypatch.setattr("rwrl_data.formats.arrays.flat.PIECE_BYTES", 100_000)
     found, expected = rd.load(tmp_path / "a.npz"), rd.load(arrays)
     assert_same_episodes(found, expected)
     assert found.metadata["policy"] == "expert" and found.metadata["weights"].shape == (3, 2)

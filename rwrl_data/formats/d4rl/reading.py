@@ -1,245 +1,144 @@
-"""D4RL: arrays with one row for each step, in HDF5, in an npz file or in a dict."""
+"""D4RL, and flat arrays under other usual names: a row for each step, and flags for the endings."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.d4rl.array_files import hdf5_arrays, npz_arrays
-from rwrl_data.formats.decoded import wrap_errors
-from rwrl_data.formats.reader import PIECE_BYTES, Placed, Reader
-from rwrl_data.formats.request import Request
-from rwrl_data.store.catalog import Ending, Entry, RawEpisode
-from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.store.packing import Packer
-from rwrl_data.support import nests
-from rwrl_data.support.arrays import Array, as_array, rows_differ
-from rwrl_data.support.errors import DataError, counted
-from rwrl_data.support.nests import Path
-from rwrl_data.support.progress import progress
+from rwrl_data.formats.arrays.columns import Columns
+from rwrl_data.formats.arrays.cuts import Cuts
+from rwrl_data.formats.arrays.flags import flagged_rows
+from rwrl_data.formats.arrays.flat import FlatFile
+from rwrl_data.formats.arrays.names import rename_advice, standard_names
+from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
+from rwrl_data.formats.arrays.sources import ArraySource
+from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
+from rwrl_data.store.layout import DISCOUNT
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError
 
-HDF5_SUFFIXES = (".hdf5", ".h5")
+# An attribute of the files that we write. It says that `infos/` holds nothing but extras.
+OWN_MARK = "written_by_rwrl_data"
 
-_REQUIRED = ("observations", "actions", "rewards", "terminals")
-_SCALARS = ("rewards", "terminals", "timeouts")
-_FIELDS = {
-    "observations": "observation",
-    "actions": "action",
-    "next_observations": "next",
-    "infos": "extras",
+MEANINGS = {
+    "terminals": "is 1 on the steps that terminate an episode",
+    "timeouts": "is 1 on the steps at which a time limit ends an episode",
+    "episode_starts": "is 1 on each episode's first step",
+    "discounts": "holds each step's discount, without γ",
 }
-_LIKE_TIMEOUTS = {"timeout", "time_outs", "truncated", "truncateds", "truncation", "truncations"}
-_CACHED_BYTES = 2**22
-
-Opener = Callable[[], contextlib.AbstractContextManager[Mapping[str, Any]]]
-
-
-class _Piece(NamedTuple):
-    """Whole episodes, as `Packer.append_steps` takes them."""
-
-    first_row: int
-    steps: dict[Path, Array]
-    entries: list[Entry]
-    finals: dict[Path, Array]
+_FLAGS = {
+    "terminals": "terminals",
+    "timeouts": "timeouts",
+    "dones": "dones",
+    "episode_starts": "episode starts",
+}
+# They flag rows of observations. Some programs store an action before its row, and some after.
+_ROW_TYPES = {"is_first", "is_last", "is_terminal", "step_type"}
+_SHORTEST_TIME_LIMIT = 50  # Of Gymnasium's tasks. No shorter episode is likely to hide one.
 
 
-class D4rl(Reader):
-    """Episodes end at a terminal, a timeout, and where a next observation isn't the next row's."""
-
-    name, title, boundaries = "d4rl", "D4RL", "at terminals and timeouts"
+class D4rl(ArrayReader):
+    name, title = "d4rl", "D4RL"
+    takes = frozenset({"rename", "time_limit"})
 
     @classmethod
-    def claims(cls, request: Request) -> bool:
-        is_named = request.single.name.lower().endswith((*HDF5_SUFFIXES, ".npz"))
-        return request.arrays is not None or (is_named and request.files == [request.single])
+    def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
+        return True  # It is asked last, and its errors say which arrays are missing.
 
-    def __init__(self, request: Request) -> None:
-        super().__init__(request)
-        self._opener: Opener
-        if request.arrays is None:
-            file = request.single.pinned()
-            opener = npz_arrays if file.name.lower().endswith(".npz") else hdf5_arrays
-            self._name, self._opener, self.files = str(file), lambda: opener(file), [file]
-        else:
-            flat = {"/".join(path): x for path, x in nests.flatten(request.arrays).items()}
-            converted = {key: as_array(value, key) for key, value in flat.items()}
-            self._name, self.files = request.name, []
-            self._opener = lambda: contextlib.nullcontext(converted)
-        self._wrong_flags: set[tuple[str, int]] = set()
-        with self._opened() as arrays:
-            self._rows = self._count_rows(arrays)
-            self._paths = {key: path for key in arrays if (path := self._path(key, arrays[key]))}
-            for key in [key for key in self._paths if key.startswith("infos/")]:
-                if self._paths.get(key.removeprefix("infos/")) == self._paths[key]:
-                    self._paths[key] = ("extras", *key.split("/"))
-            rest = (
-                (key.removeprefix("metadata/"), x)
-                for key, x in arrays.items()
-                if key not in self._paths
+    def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]:
+        self._cut_at: dict[str, None] = {}
+        parts = [self._part(source) for source in sources]
+        if time_limit := self.request.options.time_limit:
+            self._cut_at[f"a time limit of {time_limit:,} steps"] = None
+        self.boundaries = f"at {', '.join(self._cut_at) or 'the end of the arrays'}"
+        return parts
+
+    def _part(self, source: ArraySource) -> FlatFile:
+        request, place = self.request, source.name
+        roles = standard_names(top_names(source, request), place, request)
+        if "discounts" in (request.options.rename or {}).values():
+            roles["discounts"] = "discounts"
+            self.allows_inner_terminals = True
+        with source.open() as container:
+            arrays = container.arrays()
+            columns = Columns(arrays, roles, place, request, _FLAGS)
+            doubtful = columns.doubtful_keys()
+            if OWN_MARK in container.attributes():
+                doubtful = [key for key in doubtful if not key.startswith("infos/")]
+            self._refuse_unclear_endings(columns, doubtful)
+            flagged = {
+                role: flagged_rows(arrays[key], key, place, self.fault)
+                for role, key in columns.by_role.items()
+            }
+            if columns.by_role.get("terminals") == "terminals":
+                columns.keep_as_extras(arrays, ("dones", "episode_starts"))
+            cuts = _cuts(flagged, columns.rows, has_discounts=DISCOUNT in columns.paths.values())
+            part = FlatFile(source, arrays, columns, cuts, request)
+        self._cut_at |= {words: None for role, words in _FLAGS.items() if role in flagged}
+        if columns.has_next_observations:
+            self._cut_at["breaks in the next observations"] = None
+        columns.warn_of(doubtful, place, MEANINGS)
+        self._warn_of_guessed_endings(columns, cuts)
+        return part
+
+    def _refuse_unclear_endings(self, columns: Columns, doubtful: Sequence[str]) -> None:
+        flags, place = columns.by_role, columns.place
+        if flags.keys() & {"terminals", "timeouts"} or DISCOUNT in columns.paths.values():
+            return
+        if key := flags.get("dones"):
+            terminals, timeouts = (
+                rename_advice(self.request, key, name) for name in ("terminals", "timeouts")
             )
-            self.metadata = nests.unflatten((tuple(k.split("/")), _value(x, k)) for k, x in rest)
-            self.layout = self._layout(
-                {p: as_array(arrays[k][:1], k) for k, p in self._paths.items()}
-            )
-            if arrays["rewards"].dtype == np.float64:
-                self.losses = ("The float64 rewards are rounded to float32.",)
-
-    def expected_rows(self) -> int:
-        return self._rows + self._rows // 8
-
-    def load(self) -> Episodes:
-        packer = Packer(self.layout, self.expected_rows())
-        with packer.touching_ahead():
-            for piece in self._pieces():
-                packer.append_steps(piece.steps, piece.entries, piece.finals)
-        self.finish_pass()
-        return Episodes(packer.finish(), self.metadata)
-
-    def stored(self, numbers: Array | None) -> Iterator[Placed]:
-        for number, (place, episode) in enumerate(self._placed()):
-            if numbers is None or number in numbers:
-                yield Placed(number, place, episode)
-
-    def _placed(self) -> Iterator[tuple[str, RawEpisode]]:
-        for first_row, steps, entries, finals in self._pieces():
-            start = 0
-            for number, entry in enumerate(entries):
-                leaves = {path: x[start : start + entry.length] for path, x in steps.items()}
-                for path, values in finals.items():
-                    leaves[path] = np.concatenate([leaves[path], values[number : number + 1]])
-                yield f"{self._name}, the episode from row {first_row + start}", (leaves, entry)
-                start += entry.length
-
-    def tolerated_faults(self) -> Iterator[str]:
-        for piece in self._pieces():
-            row = piece.first_row - 1
-            for entry in piece.entries:
-                row += entry.length
-                if entry.ending == Ending.UNFINISHED and row < self._rows - 1:
-                    yield (
-                        f"{self._name}, row {row}: the next observation isn't the next row's, but "
-                        "no terminal or timeout is flagged. A new episode is taken to start "
-                        "after it."
-                    )
-
-    def _pieces(self) -> Iterator[_Piece]:
-        with self._opened() as arrays, progress("Reading", self._rows, unit=" steps") as bar:
-            # Compressed chunks are dear to read twice; plain rows are best handled in the cache.
-            is_packed = any(getattr(arrays[key], "compression", None) for key in self._paths)
-            size = max((PIECE_BYTES if is_packed else _CACHED_BYTES) // self.layout.row_bytes, 2)
-            start = 0
-            while start < self._rows:
-                columns = {
-                    p: as_array(arrays[k][start : start + size], k) for k, p in self._paths.items()
-                }
-                terminals, timeouts = (self._flags(columns, name, start) for name in _SCALARS[1:])
-                columns[REWARD] = columns[REWARD].reshape(-1).astype(np.float32, copy=False)
-                ends = terminals | timeouts
-                ends[-1] |= start + size >= self._rows
-                for path in [path for path in columns if path[0] == "next"]:
-                    own = columns[("observation", *path[1:])]
-                    narrower = min(own.dtype, columns[path].dtype, key=lambda x: x.itemsize)
-                    pair = (x.astype(narrower, copy=False) for x in (columns[path][:-1], own[1:]))
-                    ends[:-1] |= rows_differ(*pair)
-                    columns[path] = columns[path].astype(own.dtype, copy=False)
-                last_rows = np.flatnonzero(ends)
-                done = int(last_rows[-1]) + 1 if len(last_rows) else 0
-                if done:
-                    yield _piece(start, columns, last_rows, terminals, timeouts)
-                start += done
-                bar.update(done)
-                if done < size * 0.9:  # Most of an unended episode would be read again.
-                    size *= 2
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[Mapping[str, Any]]:
-        unreadable = f"{self._name} can't be read as D4RL data"
-        with wrap_errors(unreadable, DataError, FileNotFoundError), self._opener() as arrays:
-            yield arrays
-
-    def _count_rows(self, arrays: Mapping[str, Any]) -> int:
-        fields = {key.split("/")[0] for key in arrays}
-        for name in _REQUIRED:
-            if name not in (arrays if name in _SCALARS else fields):
-                raise DataError(
-                    f"{self._name} has no {name!r}, so it is no D4RL data. "
-                    f"Its keys are: {', '.join(sorted(fields)[:20]) or 'none'}."
-                )
-        for name in sorted(fields & _LIKE_TIMEOUTS) if "timeouts" not in arrays else ():
-            raise DataError(f"{self._name} has {name!r}, but time limits need the key 'timeouts'.")
-        for name in _SCALARS:
-            if name in arrays and (
-                not arrays[name].shape or arrays[name].shape[1:] not in ((), (1,))
-            ):
-                raise DataError(
-                    f"{self._name}: {name!r} must be [N] or [N, 1], not {list(arrays[name].shape)}."
-                )
-        return int(arrays["rewards"].shape[0])
-
-    def _path(self, key: str, array: Any) -> Path | None:
-        """Where an array of steps goes; None for one that is about the whole set."""
-        field, *rest = key.split("/")
-        has_rows = array.shape[:1] == (self._rows,)
-        if not has_rows and (field in _FIELDS or key in _SCALARS):
-            found = counted(array.shape[0], "row") if array.shape else "no rows"
-            raise DataError(f"{self._name}: {key!r} has {found}, but 'rewards' has {self._rows:,}.")
-        if key in _SCALARS:
-            return REWARD if key == "rewards" else (key,)
-        if field in _FIELDS and key != "infos":
-            return (_FIELDS[field], *rest)
-        return ("extras", field, *rest) if has_rows and field != "metadata" else None
-
-    def _layout(self, examples: Mapping[Path, Array]) -> Layout:
-        own, following = (
-            {p[1:]: (x.shape, x.dtype.kind) for p, x in examples.items() if p[0] == f}
-            for f in ("observation", "next")
-        )
-        if following and following != own:
             raise DataError(
-                f"{self._name}: 'next_observations' and 'observations' differ in shape or kind."
+                f"{place} has {key!r} alone, which doesn't tell a termination from a time limit. "
+                f"If each is a termination, pass {terminals}. If each is a time limit, pass "
+                f"{timeouts}. If there are both, add an array 'timeouts' and pass a dict."
             )
-        leaves = [
-            Leaf(path, x.shape[1:], x.dtype, per_observation=path[0] == "observation")
-            for path, x in examples.items()
-            if path[0] in ("observation", "action", "extras")
-        ]
-        return Layout([*leaves, *(Leaf(p, (), np.dtype("f4"), False) for p in (REWARD, DISCOUNT))])
+        if row_types := [key for key in doubtful if key.lower() in _ROW_TYPES]:
+            raise DataError(
+                f"{place} marks its episodes by {row_types[0]!r}, which doesn't tell whether a "
+                "row's action and reward come before its observation or after it. Build "
+                "rd.Episode objects from the arrays, and pass them to rd.save."
+            )
 
-    def _flags(self, columns: dict[Path, Array], name: str, start: int) -> Array:
-        values = columns.pop((name,), np.zeros(len(columns[REWARD]), bool)).reshape(-1)
-        if values.dtype == bool:
-            return values
-        wrong = np.flatnonzero((values != 0) & (values != 1))
-        for row in wrong.tolist():
-            if (name, start + row) not in self._wrong_flags:  # A row may be read more than once.
-                error = DataError(
-                    f"{self._name}, row {start + row}: {name!r} is {values[row]}, not 0 or 1."
+    def _warn_of_guessed_endings(self, columns: Columns, cuts: Cuts) -> None:
+        flags, options = columns.by_role, self.request.options
+        is_flagged = len(cuts.last_rows) > 0
+        is_settled = is_flagged and any(key in (options.rename or ()) for key in flags.values())
+        counts = Cuts.merged(cuts, Cuts.at([columns.rows - 1], UNFINISHED)).row_counts()
+        if options.time_limit is not None:
+            is_regular = (counts[:-1] == options.time_limit).all()
+        else:
+            is_regular = len(counts) > 1 and (counts[:-1] == counts.max()).all()
+        if is_settled:
+            return
+        shows_limits = flags.keys() - {"terminals"} or columns.has_next_observations
+        if not shows_limits and options.time_limit is None:
+            if not is_flagged or counts.max() > _SHORTEST_TIME_LIMIT:
+                self.request.warn(
+                    f"{columns.place} has neither 'timeouts' nor 'next_observations', so nothing "
+                    "shows where time limits fell, and its longest episode is taken to have "
+                    f"{counts.max():,} steps. Give the task's limit with time_limit=STEPS "
+                    f"(--time-limit STEPS); if it has none, any number above {counts.max():,}."
                 )
-                error.records_lost = 0
-                self.fault(error)
-                self._wrong_flags.add((name, start + row))
-        flags: Array = values != 0
-        return flags
+        elif not (
+            is_regular or flags.keys() & {"terminals", "dones"} or self.allows_inner_terminals
+        ):
+            self.request.warn(
+                f"{columns.place} has no 'terminals', so no episode is taken to terminate. Name "
+                "them with rename= (--rename), or add that array and pass a dict."
+            )
 
 
-def _piece(
-    first_row: int, columns: dict[Path, Array], last_rows: Array, terminals: Array, timeouts: Array
-) -> _Piece:
-    columns[DISCOUNT] = (~terminals).astype(np.float32)
-    steps = {p: x[: last_rows[-1] + 1] for p, x in columns.items() if p[0] != "next"}
-    finals = {("observation", *p[1:]): x[last_rows] for p, x in columns.items() if p[0] == "next"}
-    entries, before = [], -1
-    for last in last_rows.tolist():
-        ending = Ending.TRUNCATED if timeouts[last] else Ending.UNFINISHED
-        ending = Ending.TERMINATED if terminals[last] else ending
-        entries.append(Entry(last - before, ending, has_final_observation=bool(finals)))
-        before = last
-    return _Piece(first_row, steps, entries, finals)
-
-
-def _value(array: Any, key: str) -> Any:
-    """A scalar as a Python value, and anything else as an array."""
-    values = as_array(array[()], key)
-    return values.item() if values.ndim == 0 else values
+def _cuts(flagged: dict[str, Array], rows: int, has_discounts: bool) -> Cuts:
+    none = np.zeros(0, np.int64)
+    terminals, timeouts, dones, starts = (flagged.get(role, none) for role in _FLAGS)
+    if "terminals" not in flagged and not has_discounts:
+        terminals = np.setdiff1d(dones, timeouts)
+    before_starts = starts[starts > 0] - 1
+    if flagged.keys() == {"episode_starts"} and len(before_starts):
+        # Nothing starts after the last episode. It is whole if all have one length.
+        all_ends = np.append(before_starts, rows - 1)
+        if np.ptp(np.diff(all_ends, prepend=-1)) == 0:
+            before_starts = all_ends
+    truncated = (Cuts.at(ends, TRUNCATED) for ends in (timeouts, dones, before_starts))
+    return Cuts.merged(Cuts.at(terminals, TERMINATED), *truncated)

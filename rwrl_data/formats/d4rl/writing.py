@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from rwrl_data.formats.d4rl.reading import OWN_MARK
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.reader import PIECE_BYTES
 from rwrl_data.store.catalog import Ending, RawEpisode
@@ -27,12 +28,24 @@ def write(
     overwrite: bool,
 ) -> list[str]:
     """Holds a few episodes at a time. Returns a sentence for each kind of thing that was lost."""
+    taken = f"{target} exists. Name another file, or pass overwrite=True (--overwrite)."
     if target.exists() and not overwrite:
-        raise FileExistsError(
-            f"{target} exists. Name another file, or pass overwrite=True (--overwrite)."
-        )
-    rows, path = _Rows(layout), Path(target.path)
-    with atomic_path(path) as partial, _Shielded(partial) as raw, h5py.File(raw, "w") as file:
+        raise FileExistsError(taken)
+    try:
+        with atomic_path(target.path, overwrite) as partial:
+            return _write_file(episodes, layout, metadata, partial)
+    except FileExistsError as error:
+        if error.filename and target.exists():  # Another writer was sooner.
+            raise FileExistsError(taken) from None
+        raise
+
+
+def _write_file(
+    episodes: Iterable[RawEpisode], layout: Layout, metadata: Mapping[str, Any], path: Path
+) -> list[str]:
+    rows = _Rows(layout)
+    with _Shielded(path) as raw, h5py.File(raw, "w") as file:
+        file.attrs[OWN_MARK] = True
         pending: list[dict[str, Array]] = []
         size = 0
         for episode in episodes:
@@ -46,7 +59,8 @@ def write(
                 _append(file, pending)
                 raw.raise_failure()
                 pending, size = [], 0
-            pending.append(arrays)
+            # The caller may write to its arrays again for the next episode.
+            pending.append({key: array.copy() for key, array in arrays.items()})
             size += sum(array.nbytes + 128 for array in arrays.values())
         if not pending:
             raise ValueError("The dataset has no transitions, so there is nothing to write.")
@@ -56,7 +70,9 @@ def write(
         *rows.notes,
         *(text.format(counted(n, "episode")) for text, n in rows.lost.items() if n),
     ]
-    return notes + [f"The metadata {', '.join(unwritten)} is left out."] * bool(unwritten)
+    if unwritten:
+        notes.append(f"The metadata {', '.join(unwritten)} is left out.")
+    return notes
 
 
 class _Shielded(io.FileIO):

@@ -1,0 +1,135 @@
+"""HDF5 files. Nothing in one leads to another file being read."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import h5py
+import numpy as np
+
+from rwrl_data.formats.arrays.container import (
+    Container,
+    StoredArray,
+    check_expansion,
+    claimed_bytes,
+)
+from rwrl_data.formats.files import Location
+from rwrl_data.support import limits
+from rwrl_data.support.arrays import Array, as_array
+from rwrl_data.support.errors import DataError
+
+
+@contextlib.contextmanager
+def open_hdf5(location: Location) -> Iterator[Container]:
+    with contextlib.ExitStack() as stack:
+        source = location.path if location.is_local else stack.enter_context(location.open())
+        file = stack.enter_context(h5py.File(source, "r"))
+        if location.is_local:
+            location.verify()
+        yield _Hdf5(file, location)
+
+
+class _Hdf5(Container):
+    """It uses h5py's low-level objects, since the others cost more than reading a small array."""
+
+    def __init__(self, file: Any, location: Location) -> None:
+        self._file, self._name, self._size = file, str(location), location.size()
+        self._groups = {"": file.id}
+        self._claimed: dict[tuple[str, str], int] = {}
+        self._total_claimed = 0
+        # A soft link uses up this allowance, and so can't go on through an external link.
+        self._one_link = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
+        self._one_link.set_nlinks(1)
+
+    def names(self, group: str = "") -> list[str]:
+        found = self._group(group)
+        return _names(found) if isinstance(found, h5py.h5g.GroupID) else []
+
+    def arrays(
+        self, group: str = "", names: Collection[str] | None = None
+    ) -> dict[str, StoredArray]:
+        parent, found = self._group(group), {}
+        if not isinstance(parent, h5py.h5g.GroupID):
+            raise DataError(f"{self._name}: {group!r} is an array, where a group is expected.")
+        waiting = [(parent, name, name) for name in (_names(parent) if names is None else names)]
+        most, deepest = limits.FEATURES.value, limits.DEPTH.value
+        for parent, name, key in waiting:  # It grows. The limits also end a circle of links.
+            if len(waiting) > most:
+                raise limits.FEATURES.error(self._name)
+            if key.count("/") >= deepest:
+                raise limits.DEPTH.error(self._name)
+            item = self._child(parent, name, key)
+            if isinstance(item, h5py.h5g.GroupID):
+                waiting += [(item, inner, f"{key}/{inner}") for inner in _names(item)]
+            elif isinstance(item, h5py.h5d.DatasetID) and item.shape is not None:
+                found[key] = array = _Hdf5Array(item, self._name, key)
+                self._total_claimed += claimed_bytes(array) - self._claimed.get((group, key), 0)
+                self._claimed[group, key] = claimed_bytes(array)
+        check_expansion(self._name, self._total_claimed, self._size)
+        return dict(sorted(found.items()))
+
+    def attributes(self, group: str = "", but: Collection[str] = ()) -> dict[str, Any]:
+        attached, found = h5py.Group(self._group(group)).attrs, {}
+        for name in attached:
+            if name not in but:
+                with contextlib.suppress(TypeError):  # References and compound values.
+                    values = as_array(attached[name], name)
+                    found[name] = values.item() if values.ndim == 0 else values
+        return found
+
+    def _group(self, path: str) -> Any:
+        if path in self._groups:
+            return self._groups[path]
+        parent, _, name = path.rpartition("/")
+        found = self._child(self._group(parent), name, path)
+        if not parent:
+            self._groups[path] = found
+        return found
+
+    def _child(self, parent: Any, name: str, key: str) -> Any:
+        encoded = name.encode("utf-8", "surrogateescape")
+        if not parent.links.exists(encoded):
+            raise DataError(f"{self._name} has no {key!r}.")
+        if parent.links.get_info(encoded).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            raise _elsewhere(self._name, key)
+        return h5py.h5o.open(parent, encoded, lapl=self._one_link)
+
+
+class _Hdf5Array:
+    def __init__(self, dataset: Any, file_name: str, key: str) -> None:
+        self._dataset, self.rows_inflated_together = dataset, 0
+        self.shape: tuple[int, ...] = dataset.shape
+        self.dtype: np.dtype[Any] = dataset.dtype
+        creation = dataset.get_create_plist()
+        storage = creation.get_layout()
+        if storage == h5py.h5d.VIRTUAL or creation.get_external_count():
+            raise _elsewhere(file_name, key)
+        if storage == h5py.h5d.CHUNKED and creation.get_nfilters():
+            chunk = creation.get_chunk()
+            self.rows_inflated_together = chunk[0]
+            size = math.prod(chunk) * self.dtype.itemsize
+            limits.RECORD_BYTES.check(size, f"{file_name}: a chunk of {key!r}")
+
+    def __getitem__(self, rows: slice | tuple[()]) -> Array:
+        is_whole = not isinstance(rows, slice) or rows == slice(0, self.shape[0])
+        if not is_whole or self.dtype.kind not in "biuf":
+            return np.asarray(self._sliceable[rows])
+        values = np.empty(self.shape, self.dtype)
+        self._dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+        return values
+
+    @functools.cached_property
+    def _sliceable(self) -> Any:
+        return h5py.Dataset(self._dataset, readonly=True)
+
+
+def _names(group: Any) -> list[str]:
+    found: list[bytes] = []
+    group.links.iterate(found.append)
+    return [name.decode("utf-8", "surrogateescape") for name in found]
+
+
+def _elsewhere(file_name: str, key: str) -> DataError:
+    return DataError(f"{file_name}: {key!r} is kept in another file, which is not followed.")

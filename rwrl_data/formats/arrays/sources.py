@@ -1,0 +1,114 @@
+"""The files of arrays, or the dict, that a request stands for."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rwrl_data.formats.arrays.container import Container, DictContainer
+from rwrl_data.formats.arrays.npz import open_npz
+from rwrl_data.formats.decoded import wrap_errors
+from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.formats.request import Request
+from rwrl_data.formats.tfrecord.shard_names import is_shard
+from rwrl_data.formats.unrecognised import kind_of_file
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import as_array
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.limits import LimitError
+
+_HDF5_SUFFIXES, _NPZ_SUFFIX = (".hdf5", ".h5"), ".npz"
+
+
+class ArraySource:
+    """A file, which is opened anew for each reading, so that threads and forks share no handle."""
+
+    def __init__(self, name: str, file: Location | None) -> None:
+        self.name, self.file = name, file
+
+    @functools.cached_property
+    def is_hdf5(self) -> bool:
+        if self.file is None or self.file.name.lower().endswith(_NPZ_SUFFIX):
+            return False
+        if self.file.name.lower().endswith(_HDF5_SUFFIXES):
+            return True
+        with self.file.open() as stream:
+            return stream.read(2) != b"PK"
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Of the arrays and groups at the top."""
+        with self.open() as container:
+            return container.names()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Container]:
+        """Whatever goes wrong within is taken for a fault of the file."""
+        passed_on = DataError, FileNotFoundError, ConnectionError
+        try:
+            with wrap_errors(f"{self.name} can't be read", *passed_on), self._open() as container:
+                yield container
+        except (ChangedError, LimitError):
+            raise
+        except (DataError, FileNotFoundError):
+            self.verify()
+            self._refuse_other_kinds()
+            raise
+
+    def verify(self) -> None:
+        """Call it after reading, since a file that is rewritten in place stays open."""
+        if self.file is not None and self.file.is_local:
+            self.file.verify()
+
+    def _open(self) -> contextlib.AbstractContextManager[Container]:
+        assert self.file is not None
+        if not self.is_hdf5:
+            return open_npz(self.file)
+        from rwrl_data.formats.arrays.hdf5 import open_hdf5  # h5py is slow to import.
+
+        return open_hdf5(self.file)
+
+    def _refuse_other_kinds(self) -> None:
+        kind = self.file and kind_of_file(self.file)
+        if kind and not (self.is_hdf5 and "HDF5" in kind):
+            raise DataError(f"{self.name} is {kind}.") from None
+
+
+class _DictSource(ArraySource):
+    def __init__(self, name: str, nest: Mapping[str, Any]) -> None:
+        super().__init__(name, None)
+        flat = {"/".join(path): values for path, values in nests.flatten(nest).items()}
+        self._container = DictContainer({key: as_array(x, key) for key, x in flat.items()})
+
+    def _open(self) -> contextlib.AbstractContextManager[Container]:
+        return contextlib.nullcontext(self._container)
+
+
+def sources_of(request: Request) -> list[ArraySource]:
+    """Pinned, and in the natural order of their paths."""
+    return request.once(ArraySource, lambda: _find(request))
+
+
+def is_folder(request: Request) -> bool:
+    return request.arrays is None and not request.is_pattern and request.files != [request.given]
+
+
+def natural_order(name: str) -> list[Any]:
+    """A key for sorting, by which 'episode_9' comes before 'episode_10'."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
+def _find(request: Request) -> list[ArraySource]:
+    if request.arrays is not None:
+        return [_DictSource(request.name, request.arrays)]
+    suffixes = (_NPZ_SUFFIX,) if is_folder(request) else (_NPZ_SUFFIX, *_HDF5_SUFFIXES)
+    files = [file for file in request.files if file.name.lower().endswith(suffixes)]
+    if request.options.format is not None:
+        if request.files == [request.single]:  # Then its name doesn't matter.
+            files = request.files
+    elif any(is_shard(file.name) for file in set(request.files) - set(files)):
+        return []
+    files = sorted(files, key=lambda file: natural_order(file.path))
+    return [ArraySource(str(file), file.pinned()) for file in files]
