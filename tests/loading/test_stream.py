@@ -1,9 +1,11 @@
 import gc
+import http.server
 import itertools
 import json
 import signal
 import threading
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -288,3 +290,54 @@ def test_ctrl_c_gets_through_while_a_read_has_stalled(folder):
     finally:
         signal.signal(signal.SIGINT, before)
     assert server.was_released
+
+
+class Counting(RangeHandler):
+    def copyfile(self, source, target):
+        self.server.sent.append(len(content := source.read()))
+        target.write(content)
+
+
+def fetched_by_an_epoch(folder, **options):
+    """The samples, and the bytes that the server sent for each one in the folder."""
+    with http_server(folder, Counting) as server:
+        server.sent = []
+        samples = sum(len(x.reward) for x in rd.stream(server.url, 64, epochs=1, **options))
+    return samples, sum(server.sent) / sum(file.stat().st_size for file in folder.iterdir())
+
+
+@pytest.mark.parametrize(("episodes", "steps", "memory"), [(400, 1000, "10MB"), (150, 60, "300kB")])
+def test_an_epoch_over_http_fetches_the_data_about_once(tmp_path, episodes, steps, memory):
+    rng = np.random.default_rng(0)
+    fields = (rng.random(x, np.float32) for x in [(steps + 1, 24), (steps, 6), steps, steps])
+    rd.save([rd.Episode(*fields)] * episodes, tmp_path)
+    samples, share = fetched_by_an_epoch(tmp_path, memory=memory)
+    assert samples == episodes * steps and share < 1.1
+
+
+def test_gzipped_shards_are_read_once_with_the_cache_that_a_warning_names(tmp_path):
+    noise = np.random.default_rng(0).random
+    noisy = counters(*[100] * 100).replace(observation=lambda o: noise((len(o["x"]), 30)))
+    rd.save(noisy, tmp_path / "data", compress=True)
+    with pytest.warns(UserWarning, match="gzip.*cache="):
+        rd.stream(tmp_path / "data", 64, memory="1MB")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        rd.stream(tmp_path / "data", 64)  # One block holds it all.
+        samples, share = fetched_by_an_epoch(tmp_path / "data", memory="1MB", cache=tmp_path / "c")
+    assert samples == 10_000 and share < 1.1
+
+
+def test_damage_over_http_is_placed(tmp_path):
+    rd.save(counters(*LENGTHS), tmp_path)
+    [path] = tmp_path.glob("episodes*")
+    path.write_bytes(path.read_bytes()[:-20] + b"\xff" + path.read_bytes()[-19:])
+    with http_server(tmp_path) as server, pytest.raises(rd.DataError, match=r"record 59: .*sum"):
+        list(rd.stream(server.url, 8, memory=SMALL, epochs=1))
+
+
+def test_small_shards_from_a_server_without_ranges(tmp_path):
+    rd.save(counters(200, 200, 200), tmp_path)
+    with http_server(tmp_path, http.server.SimpleHTTPRequestHandler) as server:
+        found = values(rd.stream(server.url, 8, memory="60kB", epochs=1))
+    assert sorted(found) == counter_values(200, 200, 200)

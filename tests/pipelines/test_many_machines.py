@@ -1,9 +1,11 @@
 """The graph on TensorFlow's own engines: the tf.data service, tf.distribute and checkpoints."""
 
 import collections
+import concurrent.futures
 import contextlib
 import itertools
 import json
+import socket
 import subprocess
 import sys
 
@@ -79,6 +81,31 @@ print([x.numpy().tolist() for _ in range(35) for x in strategy.experimental_loca
     batches = json.loads(run_python(code, folder))
     assert collections.Counter(map(len, batches)) == {10: 70}
     assert sorted(itertools.chain(*batches)) == counter_values(*LENGTHS)
+
+
+def test_a_strategy_with_two_workers_shares_out_a_whole_dataset(folder):
+    code = """
+import json, os, sys
+folder, index, *addresses = sys.argv[1:]
+task = {"type": "worker", "index": int(index)}
+os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+import tensorflow as tf, rwrl_data as rd
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+def share(source, **options):
+    dataset = rd.tf_dataset(source, 64, epochs=3, **options)
+    batches = strategy.experimental_distribute_dataset(dataset)
+    own = (strategy.experimental_local_results(x.data.observation["x"])[0] for x in batches)
+    return [x for batch in own for x in batch.numpy()[:, 0].tolist()]
+print(json.dumps([share(folder), share(rd.load(folder)), share(folder, shard=(int(index), 2))]))
+"""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        addresses = [f"127.0.0.1:{free.getsockname()[1]}" for free in (a, b)]
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        outputs = pool.map(lambda n: json.loads(run_python(code, folder, n, *addresses)), (0, 1))
+        shares = list(zip(*outputs, strict=True))
+    for first, second in shares:
+        assert sorted(first + second) == sorted(counter_values(*LENGTHS) * 3)
+    assert [list(map(len, pair)) for pair in shares[:2]] == [[1050, 1050]] * 2
 
 
 @pytest.mark.parametrize("in_memory", [False, True])

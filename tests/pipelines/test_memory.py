@@ -51,6 +51,22 @@ def test_frames_stay_within_the_memory(frames, options, source, most):
     assert megabytes < most
 
 
+def test_a_cache_is_mapped_and_not_copied(tmp_path):
+    episode = rd.Episode(np.ones((1001, 1000), np.float32), *np.ones((3, 1000)))
+    rd.save([episode] * 50, tmp_path / "data")
+    rd.open_dataset(tmp_path / "data", cache=tmp_path / "cache")
+    code = """
+import sys, rwrl_data as rd
+megabytes = lambda name: int(open("/proc/self/status").read().split(name)[1].split()[0]) // 1000
+next(iter(rd.tf_dataset(rd.Episodes.from_episodes([rd.Episode([0, 1], [0], [0], [1])]), 1)))
+before = megabytes("RssAnon:")
+batches = iter(rd.tf_dataset(sys.argv[1] + "/data", 8, cache=sys.argv[1] + "/cache"))
+next(batches)
+print(megabytes("VmHWM:") - megabytes("RssFile:") - before)
+"""
+    assert int(run_python(code, tmp_path)) < 60  # Of 200.
+
+
 def test_episodes_that_are_shared_give_the_same_samples():
     episodes, options = counters(5, 9, 30)[1:], {"epochs": 2, "extras": "return_to_go"}
     found = [from_tf(rd.tf_dataset(episodes, 4, memory=x, **options)) for x in (900, "2GB")]

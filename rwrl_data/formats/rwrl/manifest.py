@@ -19,6 +19,7 @@ from rwrl_data.support.documents import versioned_document
 from rwrl_data.support.json_values import from_json, parse_dtype, to_json
 
 MANIFEST = "rwrl_data.json"
+HEAD_LINES = 4  # Up to the checksum.
 _FORMAT = "rwrl_data.shards"
 _PLAIN_KEYS, _ESCAPED_KEYS = 1, 2  # The versions.
 _MOST_DIMENSIONS = 63 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 31  # Beside time.
@@ -27,12 +28,18 @@ _MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more st
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """`entries` is None where the records tell it all: complete episodes without info."""
+    """What is written, or what was read.
+
+    Attributes:
+        entries: None where the records tell it all: complete episodes without info.
+        checksum: of all records, to be written. It tells a dataset from another of the same shape.
+    """
 
     layout: Layout
     episodes_per_shard: Sequence[int]
     entries: Sequence[Entry] | None
     metadata: Mapping[str, Any]
+    checksum: str | None = None
 
     def entries_by_shard(self) -> list[Sequence[Entry] | None]:
         bounds = itertools.pairwise(itertools.accumulate(self.episodes_per_shard, initial=0))
@@ -42,6 +49,7 @@ class Manifest:
         document = {
             "format": _FORMAT,
             "version": _ESCAPED_KEYS if needs_escapes(self.layout) else _PLAIN_KEYS,
+            **({"checksum": self.checksum} if self.checksum else {}),
             "metadata": to_json(self.metadata, "metadata"),
             "leaves": _layout_to_json(self.layout),
             "episodes_per_shard": list(self.episodes_per_shard),
@@ -74,6 +82,15 @@ class Manifest:
         limits.RECORD_BYTES.check(location.size(), str(location))
         with location.open() as file:
             return cls.decode(file.read(), str(location))
+
+
+def head_of(manifest: Location) -> list[bytes] | None:
+    """Its first lines, as TensorFlow would read them; None if it isn't there."""
+    if not manifest.exists():
+        return None
+    with manifest.open(block_size=2**10) as file:
+        lines = itertools.islice(file, HEAD_LINES)
+        return [line.replace(b"\r", b"").removesuffix(b"\n") for line in lines]
 
 
 def _layout_to_json(layout: Layout) -> list[dict[str, Any]]:

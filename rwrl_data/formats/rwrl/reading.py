@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Mapping
 
-from rwrl_data.formats.files import Location
+from rwrl_data.formats.files import ChangedError, Location
 from rwrl_data.formats.request import Request
-from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
+from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest, head_of
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
 from rwrl_data.formats.tfrecord.example import Feature
 from rwrl_data.formats.tfrecord.shard import Shard
@@ -37,6 +37,7 @@ class RwrlShards(ShardedReader):
         files, first = self.files, functools.partial(first_features, request)
         self.sidecars = [folder / MANIFEST for folder in dict.fromkeys(x.parent for x in files)]
         manifests = {folder: Manifest.of_folder(folder) for folder in {f.parent for f in files}}
+        self.manifest_heads = {file: head_of(file) for file in self.sidecars}
         entries = {folder: x.entries_by_shard() for folder, x in manifests.items() if x}
         shards = self.shards = []
         described: list[tuple[Location, Manifest]] = []
@@ -58,6 +59,13 @@ class RwrlShards(ShardedReader):
             name, number, features = first()
             with in_record(name, number):
                 self.codec.stored_rows(features, count_rows(features))
+
+    def verify(self) -> None:
+        super().verify()
+        # A server may tell a file's age only to the second, or not at all.
+        for file, head in self.manifest_heads.items():
+            if not file.is_local and head_of(file) != head:
+                raise ChangedError.of(self.request.name)
 
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
         return self.codec.decode(features, entry)

@@ -2,11 +2,13 @@
 
 import contextlib
 import gzip
+import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
 from rwrl_data.formats.files import Location, listing
+from rwrl_data.formats.other_formats import refuse_other_formats
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.staging import staged
@@ -44,6 +46,7 @@ def write_dataset(
     codec = RecordCodec.for_writing(layout)
     entries: list[Entry] = []
     counts: list[int] = []
+    digest = hashlib.blake2b(digest_size=16)
     if episodes_per_shard is None:
         groups = _by_size(episodes, layout)
     else:
@@ -51,18 +54,20 @@ def write_dataset(
     with staged(target, overwrite, dataset_files) as stage:
         for number, group in enumerate(groups):
             with (stage / str(number)).open("wb") as file:
-                written = write_shard(file, codec, group, compress=compress)
+                written = write_shard(file, codec, group, compress=compress, tally=digest.update)
+            digest.update(b"end of shard")
             entries += written
             counts.append(len(written))
         if next(episodes, None) is not None:  # It also lets a reader finish its checks.
             raise ValueError(f"Can't save {target}: there are more episodes than were counted.")
         with (stage / MANIFEST).open("wb") as file:
-            file.write(Manifest(layout, counts, entries, metadata).encode())
+            file.write(Manifest(layout, counts, entries, metadata, digest.hexdigest()).encode())
         for number in range(len(counts)):
             (stage / str(number)).move_to(stage / str(ShardName(STEM, number, len(counts))))
 
 
 def dataset_files(folder: Location) -> list[Location]:
+    refuse_other_formats(folder, "shards")
     files = [file for file in folder.children() if file.name == MANIFEST or is_shard(file.name)]
     if others := [file for file in files if not file.name.startswith((MANIFEST, f"{STEM}-"))]:
         raise FileExistsError(
@@ -72,15 +77,21 @@ def dataset_files(folder: Location) -> list[Location]:
 
 
 def write_shard(
-    file: BinaryIO, codec: RecordCodec, episodes: Iterable[RawEpisode], *, compress: bool = False
+    file: BinaryIO,
+    codec: RecordCodec,
+    episodes: Iterable[RawEpisode],
+    *,
+    compress: bool = False,
+    tally: Callable[[bytes], object] = len,
 ) -> list[Entry]:
+    """`tally` is given each record's checksum."""
     entries = []
     with contextlib.ExitStack() as stack:
         if compress:
             zipped = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
             file = cast(BinaryIO, stack.enter_context(zipped))
         for leaves, entry in episodes:
-            write_record(file, encode_example(codec.encode(leaves, entry)))
+            tally(write_record(file, encode_example(codec.encode(leaves, entry))))
             entries.append(entry)
     return entries
 

@@ -1,20 +1,25 @@
 """Where each record of some shards is, so that any set of them can be read."""
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rwrl_data.formats.files import ChangedError
-from rwrl_data.formats.tfrecord.records import RecordFile
+from rwrl_data.formats.tfrecord.records import FRAME_BYTES, RecordFile, unframed
 from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError
-from rwrl_data.support.threads import mapped
+from rwrl_data.support.threads import Job, ReadAhead, mapped
 
-# Remote files are read ahead by this much: little for headers, more for records.
-_HEADER_READ, _RECORD_READ = 2**14, 2**20
+# How far a remote file is read ahead: to the next header alone, or where all of it must be read.
+_HEADER_READ, _BULK_READ = 64, 2**20
+# Less than this between two wanted parts of a remote file is cheaper to fetch than to skip.
+_SMALL_GAP = 2**11
+_RUN_BYTES, _BYTES_AHEAD, _MOST_REQUESTS = 2**18, 2**20, 6
 
 
 class RecordIndex:
@@ -36,8 +41,10 @@ class RecordIndex:
             numbers.tolist(), lambda record: int(self.shard_of[record])
         ):
             shard, first = self._shards[number], int(self._first_records[number])
+            is_fetched = not shard.location.is_local and not self.is_gzipped[first]
+            read = self._fetched_records if is_fetched else self._records_of
             try:
-                yield from self._records_of(shard, first, group)
+                yield from read(shard, first, group)
             except (DataError, FileNotFoundError):
                 shard.location.verify()  # Another file in its place is no damage.
                 raise
@@ -47,7 +54,7 @@ class RecordIndex:
     ) -> Iterator[tuple[Shard, int, bytes]]:
         # The checksums tie each record to the index, so a long run outlives a `touch` or a copy.
         unpinned = dataclasses.replace(shard.location, stamp=None)
-        with RecordFile(unpinned, block_size=_RECORD_READ) as file:
+        with RecordFile(unpinned, block_size=_BULK_READ) as file:
             for record in records:
                 before = self._content_before[record] - self._content_before[first]
                 file.seek(record - first, int(before))
@@ -56,10 +63,83 @@ class RecordIndex:
                     raise ChangedError.of(file.name)
                 yield shard, record - first, content
 
+    def _fetched_records(
+        self, shard: Shard, first: int, records: Iterable[int]
+    ) -> Iterator[tuple[Shard, int, bytes]]:
+        """By their exact ranges, several at once, since reading ahead would fetch other blocks'."""
+        runs = self._runs(records)
+
+        def start_of(record: int) -> int:
+            return self._bytes_between(first, record)
+
+        def job_for(number: int) -> Job[bytes] | None:
+            if number >= len(runs):
+                return None
+            bounds = start_of(runs[number][0]), start_of(runs[number][-1] + 1)
+            return functools.partial(_fetch, shard, *bounds)
+
+        largest = max(self._bytes_between(run[0], run[-1] + 1) for run in runs)
+        ahead = min(_BYTES_AHEAD // largest, _MOST_REQUESTS, len(runs) - 1)
+        with contextlib.closing(ReadAhead[bytes](ahead, depth=ahead)) as jobs:
+            for number, run in enumerate(runs):
+                fetched = memoryview(jobs.result(number, job_for) or b"")
+                for record in run:
+                    start, stop = (self._bytes_between(run[0], x) for x in (record, record + 1))
+                    content = unframed(fetched[start:stop], int(self.checksums[record]))
+                    if content is None:  # Reading it the slow way tells what is wrong.
+                        yield from self._records_of(shard, first, [record])
+                    else:
+                        yield shard, record - first, content
+
+    def _runs(self, records: Iterable[int]) -> list[list[int]]:
+        """Records that lie close enough to be fetched in one request."""
+        runs: list[list[int]] = []
+        for record in records:
+            is_close = runs and self._bytes_between(runs[-1][-1] + 1, record) < _SMALL_GAP
+            if is_close and self._bytes_between(runs[-1][0], record + 1) <= _RUN_BYTES:
+                runs[-1].append(record)
+            else:
+                runs.append([record])
+        return runs
+
+    def _bytes_between(self, first: int, record: int) -> int:
+        content = self._content_before[record] - self._content_before[first]
+        return int(content) + (record - first) * FRAME_BYTES
+
+
+def _fetch(shard: Shard, start: int, stop: int) -> bytes:
+    """Nothing if it fails: opening the file then tells an outage from a change."""
+    try:
+        content: bytes = shard.location.filesystem.cat_file(
+            shard.location.path, start=start, end=stop
+        )
+    except Exception:
+        return b""
+    return content
+
 
 def _walk(shard: Shard) -> tuple[Array, bool]:
     """Each record's length and checksum, and whether the file is gzipped."""
-    with RecordFile(shard.location, block_size=_HEADER_READ) as file:
+    try:
+        return _walk_with(shard, _read_ahead(shard))
+    except ValueError as error:
+        if isinstance(error, DataError):
+            raise
+        return _walk_with(shard, _BULK_READ)  # A server without ranges can give a small file whole.
+
+
+def _walk_with(shard: Shard, read_ahead: int) -> tuple[Array, bool]:
+    with RecordFile(shard.location, block_size=read_ahead) as file:
         records = np.fromiter(iter(file.skip, None), np.dtype((np.int64, 2)))
         shard.check_count(len(records))
         return records, file.gzipped
+
+
+def _read_ahead(shard: Shard) -> int:
+    if shard.location.is_local:
+        return _HEADER_READ
+    with RecordFile(shard.location, block_size=_HEADER_READ) as file:
+        if file.gzipped:
+            return _BULK_READ
+        length = shard.size // shard.num_episodes if shard.num_episodes else (file.skip() or [0])[0]
+    return _BULK_READ if length < _SMALL_GAP else _HEADER_READ

@@ -18,16 +18,26 @@ _Result = TypeVar("_Result")
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 
+FRAME_BYTES = _HEADER.size + _FOOTER.size
+
 _MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
 _REFETCH = "Fetch or copy the file again."
 
 
-def write_record(file: BinaryIO, record: bytes) -> None:
+def write_record(file: BinaryIO, record: bytes) -> bytes:
+    """Returns the record's checksum."""
     limits.RECORD_BYTES.check(len(record), "Can't save an episode: its record")
     length = len(record).to_bytes(8, "little")
     file.write(_HEADER.pack(len(record), _checksum(length)))
     file.write(record)
-    file.write(_FOOTER.pack(_checksum(record)))
+    file.write(footer := _FOOTER.pack(_checksum(record)))
+    return footer
+
+
+def unframed(framed: memoryview, checksum: int) -> bytes | None:
+    """The record in these bytes of a file, if it is sound and has this checksum."""
+    record = bytes(framed[_HEADER.size : -_FOOTER.size])
+    return record if _checksum(record) == checksum else None
 
 
 class RecordFile(contextlib.ExitStack):
@@ -97,7 +107,7 @@ class RecordFile(contextlib.ExitStack):
 
     def seek(self, number: int, content_before: int) -> None:
         """Goes to a record, given the lengths of those before it in all."""
-        self._guarded(self._stream.seek, content_before + number * (_HEADER.size + _FOOTER.size))
+        self._guarded(self._stream.seek, content_before + number * FRAME_BYTES)
         self.number = number
 
     def skip_to_end(self) -> int:

@@ -79,11 +79,16 @@ def choose_shards(
 
 def missing_shards(files: Sequence[Location]) -> Iterator[Location]:
     """What the sets of these files lack on disk. A pattern may leave shards out on purpose."""
-    names = ((file.parent, ShardName.parse(file.name)) for file in files)
-    for folder, first in dict.fromkeys((f, name._replace(number=0)) for f, name in names if name):
-        present = {ShardName.parse(file.name) for file in folder.children()}
-        wanted = (first._replace(number=number) for number in range(first.total))
-        yield from (folder / str(name) for name in wanted if name not in present)
+    return (file for file, is_there in _members(files) if not is_there)
+
+
+def whole_sets(files: Sequence[Location]) -> Iterator[Location]:
+    """All shards of the sets of these files."""
+    return (file for file, _ in _members(files))
+
+
+def count_in_sets(files: Sequence[Location]) -> int:
+    return sum(first.total for _, first in _sets(files))
 
 
 def lacking(folder: Location, missing: Sequence[Location], total: int) -> DataError:
@@ -92,8 +97,22 @@ def lacking(folder: Location, missing: Sequence[Location], total: int) -> DataEr
     return DataError(
         f"{folder} lacks {count} of its {counted(total, 'shard')}: {listing(missing, 3)}. "
         "Fetch what is missing, or read what is there with allow_missing=True (--allow-missing on "
-        "the command line)."
+        "the command line). If the dataset is being written or replaced, wait for that."
     )
+
+
+def _sets(files: Sequence[Location]) -> list[tuple[Location, ShardName]]:
+    """Each one's folder and first shard."""
+    names = ((file.parent, ShardName.parse(file.name)) for file in files)
+    return list(dict.fromkeys((f, name._replace(number=0)) for f, name in names if name))
+
+
+def _members(files: Sequence[Location]) -> Iterator[tuple[Location, bool]]:
+    for folder, first in _sets(files):
+        present = {ShardName.parse(file.name): file for file in folder.children()}
+        for number in range(first.total):
+            name = first._replace(number=number)
+            yield present.get(name) or folder / str(name), name in present
 
 
 def _check_one_set(folder: Location, names: Sequence[ShardName]) -> None:

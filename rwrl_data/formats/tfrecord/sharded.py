@@ -1,6 +1,7 @@
 """Datasets of TFRecord shards, with one episode in each record."""
 
 import abc
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,16 +15,25 @@ from rwrl_data.formats.tfrecord.example import Feature, decode_example
 from rwrl_data.formats.tfrecord.record_index import RecordIndex
 from rwrl_data.formats.tfrecord.records import RecordFile
 from rwrl_data.formats.tfrecord.shard import Shard
-from rwrl_data.formats.tfrecord.shard_names import ShardName, choose_shards, is_shard
+from rwrl_data.formats.tfrecord.shard_names import (
+    ShardName,
+    choose_shards,
+    count_in_sets,
+    is_shard,
+    whole_sets,
+)
 from rwrl_data.formats.unrecognised import no_dataset
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError, in_record, record_place
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.progress import progress
 
 FirstRecord = tuple[str, int, Mapping[str, Feature]]
+
+_PEEK_BYTES = 2**14  # By default a remote file is read megabytes ahead.
 
 
 class ShardedReader(Reader):
@@ -102,7 +112,9 @@ class ShardedReader(Reader):
 
     @functools.cached_property
     def _index(self) -> RecordIndex:
-        return RecordIndex(self.shards)
+        index = RecordIndex(self.shards)
+        self.verify()
+        return index
 
     def _in_one_pass(self, numbers: Array | None) -> Iterator[Placed]:
         """The sound records are numbered."""
@@ -130,12 +142,33 @@ def shard_files(request: Request) -> list[Location]:
             if name := ShardName.parse(file.name):
                 limits.SHARDS.check(name.total, f"{file}: its set")
         if files == [given] and not is_shard(given.name) and options.format is None:
-            with RecordFile(given) as records:
+            with RecordFile(given, block_size=_PEEK_BYTES) as records:
                 if not records.begins_with_a_record():
                     return []
-        return [file.pinned() for file in files]
+        try:
+            pinned = [file.pinned() for file in files]
+        except FileNotFoundError:
+            raise ChangedError.of(request.name) from None
+        if not options.allow_missing and files != [given] and len(files) < count_in_sets(files):
+            _verify_choice(request, files)
+        return pinned
 
     return request.once("shards", find) if request.arrays is None else []
+
+
+def _verify_choice(request: Request, files: Sequence[Location]) -> None:
+    """A pattern may leave shards out, but so does a listing made while they were being replaced."""
+    if not request.is_pattern:
+        raise ChangedError.of(request.name)
+    with contextlib.suppress(FileNotFoundError):
+        # If the whole sets stay as they are meanwhile, this second listing is a true one.
+        held = [file.pinned() for file in whole_sets(files) if file.is_local]
+        matched = {x for x in request.given.matches() if not is_partial(x.parent.name)}
+        for file in held:
+            file.verify()
+        if {x for x in matched if is_shard(x.name)} <= set(request.files):
+            return
+    raise ChangedError.of(request.name)
 
 
 def first_features(request: Request) -> FirstRecord:
@@ -153,7 +186,7 @@ def _first_features(files: Sequence[Location], lenient: bool) -> FirstRecord:
         faults.append(error)
 
     for location in files:
-        with RecordFile(location) as file:
+        with RecordFile(location, block_size=_PEEK_BYTES) as file:
             for record in file.records(fault):
                 try:
                     with in_record(file.name, file.number - 1):

@@ -11,6 +11,7 @@ import tree
 from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.formats.dataset import Dataset, reader_of
+from rwrl_data.formats.files import PathLike
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.source import GraphSource
 from rwrl_data.support.arguments import real_number
@@ -25,12 +26,18 @@ _ITEMS_AT_ONCE = 256
 
 
 def table_signature(
-    source: GraphSource, *, split: str | None = None, allow_missing: bool = False, **options: Any
+    source: GraphSource,
+    *,
+    cache: PathLike | None = None,
+    split: str | None = None,
+    allow_missing: bool = False,
+    **options: Any,
 ) -> Transition:
     """The signature for a Reverb table of your own that holds a dataset's transitions.
 
     Args:
         source: a path, a `Dataset` or `Episodes`.
+        cache: a local folder for the packed episodes, as in `open_dataset`.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
@@ -44,7 +51,7 @@ def table_signature(
         >>> rd.table_signature(episodes, flat=True).observation.shape.as_list()
         [1]
     """
-    source = opened(source, split=split, allow_missing=allow_missing)
+    source = opened(source, cache=cache, split=split, allow_missing=allow_missing)
     layout = (source if isinstance(source, Episodes) else reader_of(source)).layout
     no_samples = transitions(no_episodes(layout), **options)[:]
     signature: Transition = tree.map_structure_with_path(
@@ -61,6 +68,7 @@ def fill_table(
     table: str = DEFAULT_TABLE,
     priority: float = 1.0,
     timeout: float = 30,
+    cache: PathLike | None = None,
     split: str | None = None,
     allow_missing: bool = False,
     **options: Any,
@@ -73,6 +81,7 @@ def fill_table(
         table: the table's name.
         priority: of every item.
         timeout: how many seconds the server may accept nothing.
+        cache: a local folder for the packed episodes, as in `open_dataset`.
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
@@ -93,7 +102,7 @@ def fill_table(
         8
     """
     reverb, priority = require_reverb(), real_number("priority", priority)
-    source = opened(source, split=split, allow_missing=allow_missing)
+    source = opened(source, cache=cache, split=split, allow_missing=allow_missing)
     theirs, ours = (
         describe_table(address, table, timeout).signature,
         table_signature(source, **options),

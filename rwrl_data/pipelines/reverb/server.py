@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.files import PathLike
 from rwrl_data.pipelines.reverb.items import (
     DEFAULT_TABLE,
     fill_table,
@@ -39,6 +40,7 @@ def serve(
     batch_size: int | None = None,
     seed: int | None = 0,
     shuffle_buffer_size: int = 100_000,
+    cache: PathLike | None = None,
     split: str | None = None,
     allow_missing: bool = False,
     **options: Any,
@@ -58,7 +60,7 @@ def serve(
         batch_size: serve batches of this size.
         seed: for the order of the batches.
         shuffle_buffer_size: for their mixing, as in `tf_dataset`.
-        split, allow_missing: as in `load`.
+        cache, split, allow_missing: as in `load`.
         options: those of `transitions`, such as `n_step`, `gamma`, `flat`, `keys` and `extras`.
 
     Returns:
@@ -76,7 +78,7 @@ def serve(
         'priority_table'
     """
     reverb = require_reverb()
-    source = opened(source, split=split, allow_missing=allow_missing)
+    source = opened(source, cache=cache, split=split, allow_missing=allow_missing)
     signature = table_signature(source, **options)
     if port is not None:
         _check_free(port)

@@ -27,6 +27,7 @@ from rwrl_data.views.plans import Span
 from rwrl_data.views.reader import SampleReader
 
 _COPIES_WHILE_OPTIMIZING = 2
+_FEW_BYTES = 2**21  # A cache is there to share its pages among processes, so no more is copied.
 
 
 class Chunks(NamedTuple):
@@ -84,7 +85,7 @@ def chunks(
     # To optimize a graph, TensorFlow copies its tensors, but not those of a dataset that is an
     # element. That it writes into every checkpoint, though, so small episodes are better copied.
     slab_bytes = sum(x.shape.num_elements() * x.dtype.size for x in whole.slabs if x is not None)
-    if slab_bytes * _COPIES_WHILE_OPTIMIZING > budget.bytes:
+    if slab_bytes * _COPIES_WHILE_OPTIMIZING > (_FEW_BYTES if share.is_shared else budget.bytes):
         dataset = tf.data.Dataset.from_tensors(dataset).flat_map(traced(lambda inner: inner))
     return Chunks(dataset, min(chunk_size, count))
 

@@ -6,7 +6,7 @@ from rwrl_data.formats.files import PathLike
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import Chunks, chunks
-from rwrl_data.pipelines.tfdata.graph import rebatch
+from rwrl_data.pipelines.tfdata.graph import Wrapped, rebatch
 from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
 from rwrl_data.pipelines.tfdata.source import GraphSource, open_source
 from rwrl_data.store.layout import Names
@@ -176,4 +176,12 @@ def tf_sequences(
 
 def _batched(samples: Chunks, order: Order, budget: Budget) -> tf.data.Dataset:
     drop_remainder = order.drop_remainder or order.epochs is None
-    return rebatch(samples.dataset, order.batch_size, drop_remainder, budget)
+    batches = rebatch(samples.dataset, order.batch_size, drop_remainder, budget)
+    options, policies = tf.data.Options(), tf.data.experimental.AutoShardPolicy
+    if order.shard[1] > 1:  # This is one reader's share already.
+        options.experimental_distribute.auto_shard_policy = policies.OFF
+    elif order.epochs is not None:  # Left to itself, tf.distribute would deal out whole epochs.
+        options.experimental_distribute.auto_shard_policy = policies.DATA
+    else:
+        return batches
+    return Wrapped(batches.with_options(options))

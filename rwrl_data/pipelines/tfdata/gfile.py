@@ -21,7 +21,7 @@ def tensorflow_location(path: PathLike) -> Location:
     except tf.errors.UnimplementedError:
         raise ValueError(
             f"TensorFlow has no file system for {text}. Copy the shards to a local folder, "
-            "or pass rd.open_dataset(path) in the path's place."
+            "or pass rd.open_dataset(path) or rd.load(path) in the path's place."
         ) from None
     return Location(_GFileSystem(), text.rstrip("/"))
 

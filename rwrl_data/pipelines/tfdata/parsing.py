@@ -5,15 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.rwrl.record import FIRST, LAST, MIDDLE, STEP_TYPE, RecordCodec, stored_kind
 from rwrl_data.pipelines.tfdata.backend import TENSORFLOW
 from rwrl_data.pipelines.tfdata.graph import traced
+from rwrl_data.pipelines.tfdata.identity import differ_from_hashes
 from rwrl_data.store.backend import Tensor
 from rwrl_data.store.fixed import EpisodeIndex
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support.arrays import TEXT
 
 _FEATURE_DTYPES = {"float list": tf.float32, "int64 list": tf.int64, "bytes list": tf.string}
+_CHANGED = str(ChangedError.of("the shard"))
 _STEP_TYPES = Leaf((STEP_TYPE,), (), np.dtype(np.float32), per_observation=True)
 
 
@@ -31,6 +34,7 @@ class RecordBatch(NamedTuple):
     path: Tensor
     number: Tensor
     index: Tensor
+    hash: Tensor
     steps: Tensor
     transitions: Tensor
     first_step: Tensor
@@ -105,8 +109,10 @@ def _parse_records(records: RecordBatch, codec: RecordCodec, layout: Layout) -> 
         "the episode has no step": ~listed & (rows < 2),
         "the length differs from that in the manifest": listed & (rows != records.transitions + 1),
     }
-    faults = tf.concat([wrong_sizes[:-1], tf.stack(list(others.values()))], axis=0)
-    with tf.control_dependencies([_refuse(records, [*causes, *others], faults)]):
+    causes = [_CHANGED, *(f"{x}. Fetch or write the shard again." for x in (*causes, *others))]
+    changed = differ_from_hashes(records.content, records.hash)
+    faults = tf.concat([[changed], wrong_sizes[:-1], tf.stack(list(others.values()))], axis=0)
+    with tf.control_dependencies([_refuse(records, causes, faults)]):
         rows = tf.identity(rows)
     total, ends = tf.reduce_sum(rows), tf.cumsum(rows)
     leaves = {x.path: _rows(v, x, total) for x, v in zip(layout.leaves, values, strict=False)}
@@ -168,7 +174,6 @@ def _refuse(records: RecordBatch, causes: list[str], faults: Tensor) -> Tensor:
             tf.strings.as_string(records.number[record]),
             ": ",
             tf.gather(causes, cause),
-            ". Fetch or write the shard again.",
         ]
     )
     return tf.raw_ops.Assert(condition=~tf.reduce_any(found), data=[message])

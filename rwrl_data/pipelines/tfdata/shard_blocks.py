@@ -19,6 +19,7 @@ from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.graph import traced
+from rwrl_data.pipelines.tfdata.identity import UNKNOWN_HASH, manifest_checks, record_hash
 from rwrl_data.pipelines.tfdata.parsing import RecordBatch, parse_blocks
 from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed, units
 from rwrl_data.store import kernel
@@ -50,6 +51,7 @@ class _Survey:
     transitions: float
     shortest: int  # Of the episodes that were read.
     sizes: Array  # In bytes, of each episode as a record or as rows, whichever is larger.
+    first_hash: int
 
 
 def shard_blocks(
@@ -103,6 +105,7 @@ def shard_blocks(
         "path": tf.constant([str(surveys[n].shard.location) for n in mine], tf.string),
         "compression": tf.constant(["GZIP" if surveys[n].gzipped else "" for n in mine], tf.string),
         "first_index": tf.constant([first_indices[n] for n in mine], tf.int64),
+        "first_hash": tf.constant([surveys[n].first_hash for n in mine], tf.int64),
         "listed": tf.constant([surveys[n].shard.num_episodes or 0 for n in mine], tf.int64),
         "episodes": tf.constant([surveys[n].episodes / stride for n in mine], tf.float64),
         "transitions": tf.constant([surveys[n].transitions / stride for n in mine], tf.float64),
@@ -122,7 +125,9 @@ def shard_blocks(
         def describe(number: Tensor, content: Tensor) -> RecordBatch:
             index = shard["first_index"] + number
             line = tf.where(number < shard["listed"], index, tf.constant(len(catalog), tf.int64))
-            return RecordBatch(content, shard["path"], number, index, *(x[line] for x in listing))
+            known = tf.where(number == 0, shard["first_hash"], tf.constant(UNKNOWN_HASH, tf.int64))
+            listed = (column[line] for column in listing)
+            return RecordBatch(content, shard["path"], number, index, known, *listed)
 
         contents = tf.data.TFRecordDataset(shard["path"], shard["compression"], buffer_size=2**18)
         records = contents.enumerate().map(describe)
@@ -145,8 +150,10 @@ def shard_blocks(
         )
         batches = records.batch((per_block - 1) // parts + 1)
         numbered = parse_blocks(batches, parts, dataset.codec, samples.layout).enumerate()
-        seed = derive(seed, group)
-        return numbered.map(traced(lambda number, block: (block, derive(seed, number))))
+        # The check after a block keeps a mix out. The one before says why a shard has gone.
+        checks, seed = manifest_checks(dataset), derive(seed, group)
+        checked = tf.data.Dataset.zip((checks, numbered, checks))
+        return checked.map(traced(lambda _, pair, __: (pair[1], derive(seed, pair[0]))))
 
     blocks = units(order, groups).flat_map(read_group).prefetch(1)
     return blocks, int(min(held, wanted) * length)
@@ -193,10 +200,12 @@ def _survey_all(dataset: RwrlShards) -> Sequence[_Survey]:
 
 def _survey(dataset: RwrlShards, shard: Shard, sampled_bytes: int) -> _Survey:
     with RecordFile(shard.location) as file:
-        lengths, record_sizes = [], []
+        lengths, record_sizes, first_hash = [], [], UNKNOWN_HASH
         for number, record in enumerate(itertools.islice(file, 64)):
             lengths.append(dataset.decode(shard, number, record)[1].num_transitions)
             record_sizes.append(len(record))
+            if number == 0:
+                first_hash = record_hash(record)
             if file.bytes_read > sampled_bytes:
                 break
         scale = shard.size / file.bytes_read if file.number else 0
@@ -214,4 +223,5 @@ def _survey(dataset: RwrlShards, shard: Shard, sampled_bytes: int) -> _Survey:
         transitions = rows.sum() - len(rows)
     count = shard.num_episodes or episodes
     sizes = np.resize(rows, math.ceil(count)) * row_bytes
-    return _Survey(shard, file.gzipped, count, transitions, min(lengths, default=0), sizes)
+    shortest = min(lengths, default=0)
+    return _Survey(shard, file.gzipped, count, transitions, shortest, sizes, first_hash)

@@ -165,3 +165,15 @@ def test_an_incomplete_set_is_served_only_on_request(tmp_path):
     with rd.serve(tmp_path, allow_missing=True) as server:
         assert rd.fill_table(tmp_path, server.address, allow_missing=True) == 8
         assert reverb.Client(server.address).server_info()[server.table].current_size == 16
+
+
+@pytest.mark.parametrize("batch_size", [None, 5])
+def test_another_format_from_a_dataset_and_a_cache(tmp_path, batch_size):
+    rd.save(EPISODES.replace(observation=lambda o: o["x"]), path := tmp_path / "flat.hdf5")
+    for source, cache in [(rd.open_dataset(path), None), (path, tmp_path / "cache")]:
+        with rd.serve(source, cache=cache, batch_size=batch_size) as server:
+            found = from_tf(rd.reverb_dataset(server.address, 10).take(60))
+            if batch_size is None:
+                assert rd.fill_table(source, server.address, cache=cache) == 20
+        assert list(np.unique(found.observation)) == counter_values(1, 7, 12)
+    assert any(cache.iterdir())
