@@ -1,61 +1,108 @@
-"""Datasets whose episodes another library decodes, one at a time."""
+"""What Minari and RLDS share: whole episodes, decoded one at a time by other libraries."""
 
 import abc
 import contextlib
-import json
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from rwrl_data.core.episode import Episode, raw_episode
+from rwrl_data.formats.arrays.names import rename_keys
 from rwrl_data.formats.files import ChangedError, Location
-from rwrl_data.formats.reader import Placed, Reader
+from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.request import OnFault
 from rwrl_data.store.layout import Layout
+from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
-from rwrl_data.support.limits import LimitError
+from rwrl_data.support.json_values import parse_json
+from rwrl_data.support.nests import Path
 from rwrl_data.support.progress import progress
 
-OnFault: TypeAlias = Callable[[DataError], None]
+
+class Encoded(NamedTuple):
+    number: int
+    place: str
+    content: Any  # What `decode` needs to read the episode.
 
 
 class DecodedReader(Reader):
     """The first sound episode gives the layout, and every other one must have it."""
 
-    num_episodes: int
+    num_stored: int
 
     @abc.abstractmethod
-    def encoded(self, on_fault: OnFault) -> Iterator[tuple[str, Any]]:
-        """Each episode's place, and what `decode` needs to read it."""
+    def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
+        """These episodes, or all. One's content lasts until the next is asked for."""
 
     @abc.abstractmethod
-    def decode(self, stored: Any) -> Episode:
-        """Whatever this raises is taken for a fault of the file."""
+    def decode(self, stored: Encoded) -> Episode | None:
+        """None leaves it out, after a warning. Whatever this raises is a fault of the file."""
+
+    @abc.abstractmethod
+    def undamaged_contents(self) -> Contents:
+        """`contents`, without decoding any episode."""
+
+    @functools.cached_property
+    def contents(self) -> Contents:
+        # Only decoding tells which episodes are damaged.
+        return super().contents if self.request.on_fault else self.undamaged_contents()
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
-        with progress("Reading", self.num_episodes, " episodes") as bar:
-            for number, (place, episode) in enumerate(self._episodes(self.fault)):
-                if difference := self.layout.difference(episode.layout()):
-                    self.fault(DataError(f"{place}: {difference}, unlike in the first episode."))
-                elif numbers is None or number in numbers:
-                    yield Placed(number, place, raw_episode(episode))
+        if numbers is not None:
+            yield from self._checked(numbers)
+            return
+        with progress("Reading", self.num_stored, " episodes") as bar:
+            for placed in self._checked(None):
+                yield placed
                 bar.update(1)
 
-    def first_layout(self, folder: Location) -> Layout:
+    def verify(self) -> None:
+        super().verify()
+        for file in self.sidecars:
+            if file.is_local:
+                file.verify()
+
+    def first_layout(self, remedy: str = "") -> Layout:
         # Faults wait until reading, so that validation can report them all.
         faults: list[DataError] = []
-        for _, episode in self._episodes(faults.append):
+        for _, episode in self._episodes(None, faults.append):
             return episode.layout()
-        raise faults[0] if faults else DataError(f"{folder} holds no episode.")
+        empty = DataError(f"{self.request.name} holds no episode with a step.{remedy}")
+        raise faults[0] if faults else empty
 
-    def _episodes(self, on_fault: OnFault) -> Iterator[tuple[str, Episode]]:
-        for place, stored in self.encoded(on_fault):
-            try:
-                with wrap_errors(place):
-                    episode = self.decode(stored)
-            except DataError as error:
-                on_fault(error)
+    def _checked(self, numbers: Array | None) -> Iterator[Placed]:
+        for (number, place, _), episode in self._episodes(numbers, self.fault):
+            if difference := self.layout.difference(episode.layout()):
+                error = DataError(f"{place}: {difference}, unlike in the first episode.")
+                if not self.request.on_fault:
+                    raise error  # It may well be sound, so skipping it is no advice to give.
+                self.fault(error)
             else:
-                yield place, episode
+                yield Placed(number, place, raw_episode(episode))
+
+    def _episodes(
+        self, numbers: Array | None, on_fault: OnFault
+    ) -> Iterator[tuple[Encoded, Episode]]:
+        for stored in self.encoded(numbers, on_fault):
+            episode = None
+            with self.reporting(stored.place, on_fault):
+                episode = self.decode(stored)
+            if episode is not None:
+                yield stored, episode
+
+    @contextlib.contextmanager
+    def reporting(self, place: str, on_fault: OnFault) -> Iterator[None]:
+        """Hands whatever goes wrong in the block to `on_fault`, with the place."""
+        try:
+            with wrap_errors(place):
+                yield
+        except ChangedError:
+            raise
+        except limits.LimitError as error:
+            raise limits.LimitError(f"{place}: {error}") from None
+        except DataError as error:
+            on_fault(error)
 
 
 @contextlib.contextmanager
@@ -63,9 +110,9 @@ def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
     """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
     try:
         yield
-    except (ImportError, MemoryError, PermissionError, ChangedError, LimitError, Warning):
+    except (ImportError, MemoryError, PermissionError, ConnectionError, Warning):
         raise
-    except passed_on:
+    except (ChangedError, limits.LimitError, *passed_on):
         raise
     except KeyError as error:
         raise DataError(f"{place}: a key is missing: {error}") from error
@@ -75,12 +122,30 @@ def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
 
 def read_object(file: Location) -> dict[str, Any]:
     """A file that holds one JSON object."""
+    limits.RECORD_BYTES.check(file.size(), str(file))
     with file.open() as stream:
         text = stream.read()
+    refuse_lfs_pointer(file, text)
     try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        content = parse_json(text, str(file))
+    except limits.LimitError:
+        raise
+    except ValueError as error:
         raise DataError(f"{file} is cut short or is not JSON: {error}") from None
     if not isinstance(content, dict):
         raise DataError(f"{file} holds a {type(content).__name__}, not a JSON object.")
     return content
+
+
+def refuse_lfs_pointer(file: object, opening: bytes) -> None:
+    if opening.startswith(b"version https://git-lfs"):
+        raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
+
+
+def renamed_paths(paths: Iterable[Path], rename: Mapping[str, str] | None) -> dict[Path, Path]:
+    """Each path's new one. In `rename`, '/' separates the levels."""
+    by_key = {"/".join(path): path for path in paths}
+    return {
+        by_key[old]: by_key[old] if new == old else tuple(new.split("/"))
+        for new, old in rename_keys(by_key, rename).items()
+    }

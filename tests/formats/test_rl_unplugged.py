@@ -62,3 +62,29 @@ def test_locomotion(tmp_path):
     write_with_tf(tmp_path, [sound, example.SerializeToString()])
     with pytest.raises(rd.DataError, match=r"record 1: .*egocentric_camera' has 24,576 values"):
         rd.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("reward", "discount", "step_type"),
+    [
+        ([0.5, 0.25], [1, 1], [0, 1]),
+        ([0, 0], [1, 1], [1, 1]),
+        ([0, 0], [0, 0], [1, 2]),
+        ([0, 1, 0], [1, 1, 0], [0, 1, 2]),
+        ([1], [1], [2]),
+    ],
+)
+@pytest.mark.parametrize("options", [{}, {"skip_damaged": True}, {"format": "rl_unplugged"}])
+def test_sequence_sets_are_refused(tmp_path, reward, discount, step_type, options):
+    rows = {"observation/position": reward, "action": reward, "reward": reward}
+    write_with_tf(tmp_path, [tf_example({**rows, "discount": discount, "step_type": step_type})])
+    with pytest.raises(rd.DataError, match=r"dm_control_suite_episodes.*dm_locomotion_episodes"):
+        rd.load(tmp_path, **options)
+
+
+def test_a_foreign_key_about_endings_is_not_passed_over(tmp_path):
+    rows = {"observation/x": [5, 6, 7], "action": [1, 2, 0], "step_type": [0, 1, 2]}
+    rows |= {"reward": [np.nan, 8, 9], "discount": [np.nan, 1, 1], "terminal": [0, 0, 1]}
+    write_with_tf(tmp_path, [tf_example(rows)])
+    with pytest.warns(rd.DataWarning, match="'terminal' may tell endings"):
+        assert rd.load(tmp_path).returns().tolist() == [17]

@@ -1,109 +1,205 @@
-"""RLDS folders of TensorFlow Datasets.
+"""RLDS folders of TensorFlow Datasets: which files there are, and their records by number."""
 
-Row t holds observation t, the action taken there, and the reward and discount that follow. So an
-episode of N rows has N - 1 steps.
-"""
-
-import contextlib
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.formats.decoded import DecodedReader, OnFault, wrap_errors
+from rwrl_data.formats.decoded import DecodedReader, Encoded, read_object, wrap_errors
 from rwrl_data.formats.files import Location, listing
-from rwrl_data.formats.request import Request
-from rwrl_data.formats.rlds.features import FEATURES, INFO, describe
+from rwrl_data.formats.notes import DatasetNotes
+from rwrl_data.formats.reader import Contents
+from rwrl_data.formats.request import OnFault, Request
+from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION, Description
+from rwrl_data.formats.rlds.features import fields_of
+from rwrl_data.formats.rlds.steps import D4RL_LOSS, KEEP, StepDecoder
+from rwrl_data.formats.tfrecord.example import decode_example
+from rwrl_data.formats.tfrecord.record_index import RecordIndex
 from rwrl_data.formats.tfrecord.records import RecordFile
+from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.formats.tfrecord.shard_names import lacking
-from rwrl_data.store.catalog import Ending
-from rwrl_data.support import nests
+from rwrl_data.support import limits
+from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError, counted, record_place, unknown_name
-
-_VERSION = re.compile(r"\d+\.\d+\.\d+")
-
-
-def _version_folder(given: Location) -> Location | None:
-    """If `given` is a dataset's version folder, that folder's parent, or one of its files."""
-    if ".tfrecord-" in given.name or given.name in (INFO, FEATURES):
-        return given.parent if _is_described(given.parent) and given.exists() else None
-    if _is_described(given):
-        return given
-    if not (given.exists() and given.is_folder()):
-        return None
-    versions = [x for x in given.children() if _VERSION.fullmatch(x.name) and _is_described(x)]
-    if len(versions) > 1:
-        raise DataError(f"{given} holds several versions: {listing(versions)}. Name one of them.")
-    return versions[0] if versions else None
-
-
-def _is_described(folder: Location) -> bool:
-    return (folder / INFO).exists()
 
 
 class Rlds(DecodedReader):
     name, title, boundaries = "rlds", "RLDS", "one a record"
-    takes = frozenset({"split"})
+    takes = frozenset({"split", "rename", "last_step"})
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        return request.arrays is None and _version_folder(request.single) is not None
+        return request.arrays is None and _version_folder(request) is not None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        if (folder := _version_folder(request.single)) is None:
+        if request.arrays is not None or (folder := _version_folder(request)) is None:
             raise DataError(f"{request.name} is no RLDS dataset: it lacks {INFO}.")
-        split, allow_missing = request.options.split, request.options.allow_missing
-        only = request.single if ".tfrecord-" in request.single.name else None
         if not (folder / FEATURES).exists():
             raise DataError(f"{folder} has {INFO} but lacks {FEATURES}, which gives the fields.")
-        facts, splits, self._decoder = describe(folder)
-        if only and split is None:
-            split = next((name for name in splits if only.name in splits[name]), None)
-        split = _choose_split(folder, list(splits), split)
-        self._counts = {folder / name: count for name, count in splits[split].items()}
-        if only and only not in self._counts:
-            raise DataError(f"{only} is not a shard of the split {split!r} in {INFO}.")
-        self.files = [only] if only else _present(folder, list(self._counts), allow_missing)
-        self.num_episodes = sum(self._counts[file] for file in self.files)
-        self.metadata = {"rlds": {**facts, "split": split}}
-        # This builder moves row 0's placeholder discount of 0 to the last row and derives
-        # is_terminal from it, which marks every time limit as a termination.
-        self._trusts_terminal = facts["name"] != "rlu_rwrl"
-        self.layout = self.first_layout(folder)
+        info, features, metadata = (
+            file.pinned() if file.exists() else file
+            for file in (folder / INFO, folder / FEATURES, folder / METADATA)
+        )
+        description = Description.read(info)
+        if description.file_format != "tfrecord":
+            raise DataError(
+                f"{info}: the files are {description.file_format!r}, and only 'tfrecord' is read."
+            )
+        split, counts = _chosen_shards(request, folder, description)
+        self.files = [file.pinned() for file in _present(request, folder, list(counts))]
+        self._counts = np.array([counts[file] for file in self.files], np.int64)
+        self.num_stored = int(self._counts.sum())
+        present = set(self.files)
+        self.sidecars = [info, features, metadata, *(x for x in counts if x not in present)]
+        self.sidecars += [x / INFO for x in _versions_among(request) if x != folder]
+        self._notes = _notes_in(metadata)
+        facts = {name: getattr(description, name) for name in ("name", "config", "version")}
+        saved = self._notes.metadata if self._notes else {}
+        self.metadata = {**saved, "rlds": {**facts, "split": split}}
+        self._decoder = self._step_decoder(features, description.name)
+        self.losses = [D4RL_LOSS] if self._decoder.is_d4rl else []
+        # Its `dones` mark success, which a demonstration may lose again.
+        self.allows_inner_terminals = description.name.startswith("robomimic")
+        self.layout = self.first_layout(f" If an episode's only row is a step, pass {KEEP}.")
 
-    def encoded(self, on_fault: OnFault) -> Iterator[tuple[str, bytes]]:
-        for location in self.files:
-            with RecordFile(location) as file:
-                for record in file.records(on_fault):
-                    yield record_place(file.name, file.number - 1), record
-            if not file.is_broken and file.number != self._counts[location]:
-                on_fault(
-                    DataError(
-                        f"{location} holds {counted(file.number, 'episode')}, but {INFO} gives it "
-                        f"{self._counts[location]:,}. Fetch it again."
-                    )
-                )
+    def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
+        if numbers is None:
+            yield from self._in_one_pass(on_fault)
+        elif self.request.on_fault:  # Past damage, only a pass finds the records.
+            wanted = set(numbers.tolist())
+            yield from (x for x in self._in_one_pass(on_fault) if x.number in wanted)
+        else:
+            records = self._index.records(numbers)
+            for number, (shard, own, content) in zip(numbers.tolist(), records, strict=True):
+                yield Encoded(number, record_place(str(shard.location), own), content)
 
-    def decode(self, stored: bytes) -> Episode:
-        parsed = self._decoder.parse(stored)
-        steps, info = self._decoder.steps(parsed), self._decoder.episode_fields(parsed)
-        if not self._trusts_terminal:
-            steps.pop("is_terminal", None)
-        return _episode(steps, info)
+    def decode(self, stored: Encoded) -> Episode | None:
+        record = decode_example(stored.content)
+        is_episode = self._decoder.gives_episode(record)
+        return self._decoder.episode(record, stored.place) if is_episode else None
+
+    def undamaged_contents(self) -> Contents:
+        index = self._index
+        numbers = np.arange(self.num_stored) if self._notes else self._episode_numbers()
+        columns = (index.lengths, index.shard_of, index.is_gzipped)
+        stored, files, is_gzipped = (column[numbers] for column in columns)
+        # Encoded images take far more memory than their records do.
+        sizes = np.ceil(stored * self._inflation).astype(np.int64)
+        return Contents(numbers, sizes, files, is_gzipped)
 
     def tolerated_faults(self) -> Iterator[str]:
-        # Faults proper are reported by reading.
-        for place, record in self.encoded(lambda _: None):
-            with contextlib.suppress(DataError), wrap_errors(place):
-                steps = self._decoder.parse(record)["steps"]
-                inner = {"is_first": (1, None), "is_last": (0, -1)}
-                for key, (start, stop) in inner.items():
-                    if len(rows := np.flatnonzero(np.ravel(steps.get(key, ()))[start:stop])):
-                        row = rows[0] + start
-                        yield f"{place}: {key!r} is set inside the episode, in row {row}."
+        return iter(list(self._decoder.inner_flags))
+
+    def _step_decoder(self, features: Location, builder: str) -> StepDecoder:
+        content = read_object(features)
+        with wrap_errors(features):
+            fields = list(fields_of(content))
+        limits.FEATURES.check(len(fields), str(features))
+        try:
+            decoder = StepDecoder(self.request, builder, fields, self._notes)
+        except DataError as error:
+            raise DataError(f"{features}: {error}") from None
+        if decoder.extents:  # Only a pass finds the longest of each sequence.
+            for _, place, record in self._in_one_pass(_left_for_reading):
+                with self.reporting(place, _left_for_reading):
+                    decoder.survey(decode_example(record))
+        decoder.warn_of_fields()
+        return decoder
+
+    def _episode_numbers(self) -> Array:
+        """Less those that are left out. It parses the records, but decodes no image."""
+        numbers = []
+        for number, place, record in self._in_one_pass(self.fault):
+            with self.reporting(place, self.fault):
+                if self._decoder.gives_episode(decode_example(record)):
+                    numbers.append(number)
+        return np.array(numbers, np.int64)
+
+    @functools.cached_property
+    def _inflation(self) -> float:
+        """The first episode's bytes in memory, over those of its record."""
+        for stored, episode in self._episodes(None, self.fault):
+            in_memory = (len(episode) + 1) * self.layout.row_bytes
+            return max(1.0, in_memory / len(stored.content))
+        return 1.0
+
+    @functools.cached_property
+    def _index(self) -> RecordIndex:
+        index = RecordIndex([Shard(file, file.size()) for file in self.files])
+        found = np.bincount(index.shard_of, minlength=len(self.files))
+        for number in np.flatnonzero(found != self._counts):
+            raise _miscounted(self.files[number], int(found[number]), int(self._counts[number]))
+        return index
+
+    def _in_one_pass(self, on_fault: OnFault) -> Iterator[Encoded]:
+        firsts = offsets(self._counts).tolist()
+        for location, count, first in zip(self.files, self._counts.tolist(), firsts, strict=False):
+            with RecordFile(location) as file:
+                for record in file.records(on_fault):
+                    if (own := file.number - 1) < count:
+                        yield Encoded(first + own, record_place(file.name, own), record)
+            if not file.is_broken and file.number != count:
+                on_fault(_miscounted(location, file.number, count))
+
+
+def _left_for_reading(_: DataError) -> None:
+    """Reading meets the fault again."""
+
+
+def _miscounted(shard: Location, found: int, stated: int) -> DataError:
+    error = DataError(
+        f"{shard} holds {counted(found, 'episode')}, but {INFO} gives it {stated:,}. "
+        "Fetch it again."
+    )
+    error.records_lost = abs(stated - found)
+    return error
+
+
+def _version_folder(request: Request) -> Location | None:
+    """If the path is a dataset's version folder, that folder's parent, or some of its files."""
+
+    def find() -> Location | None:
+        given = request.single
+        if files := _named_files(request):
+            return files[0].parent if (files[0].parent / INFO).exists() else None
+        if (given / INFO).exists():
+            return given
+        versions = [x for x in _versions_among(request) if (x / INFO).exists()]
+        if len(versions) > 1:
+            raise DataError(f"{given} holds several versions: {listing(versions)}. Name one.")
+        return versions[0] if versions else None
+
+    return request.once("RLDS folder", find)
+
+
+def _versions_among(request: Request) -> list[Location]:
+    return [file for file in request.files if VERSION.fullmatch(file.name)]
+
+
+def _named_files(request: Request) -> list[Location]:
+    """Those of one folder that the path or the pattern names, rather than the folder itself."""
+    files = request.files
+    if not (request.is_pattern or files == [request.given]) or len({x.parent for x in files}) != 1:
+        return []
+    return [x for x in files if ".tfrecord" in x.name or x.name in (INFO, FEATURES)]
+
+
+def _chosen_shards(
+    request: Request, folder: Location, description: Description
+) -> tuple[str, dict[Location, int]]:
+    """The split, and the number of episodes in each of its shards that is to be read."""
+    splits, split, named = description.splits, request.options.split, _named_files(request)
+    only = [] if folder / INFO in named else [x for x in named if ".tfrecord" in x.name]
+    if only and split is None:
+        split = next((name for name in splits if only[0].name in splits[name]), None)
+    split = _choose_split(folder, list(splits), split)
+    counts = {folder / name: count for name, count in splits[split].items()}
+    for file in only:
+        if file not in counts:
+            raise DataError(f"{file} is not a shard of the split {split!r} in {INFO}.")
+    return split, {file: counts[file] for file in only} or counts
 
 
 def _choose_split(folder: Location, names: list[str], split: str | None) -> str:
@@ -120,44 +216,21 @@ def _choose_split(folder: Location, names: list[str], split: str | None) -> str:
     raise DataError(f"{folder} holds several splits: {', '.join(names)}. Pick one by split=.")
 
 
-def _present(folder: Location, files: list[Location], allow_missing: bool) -> list[Location]:
-    there = {
-        x for parent in {f.parent for f in files} if parent.exists() for x in parent.children()
-    }
+def _present(request: Request, folder: Location, files: list[Location]) -> list[Location]:
+    if request.given.is_http:  # A server need not list its folders.
+        there = {file for file in files if file.exists()}
+    else:
+        parents = {file.parent for file in files}
+        there = {x for parent in parents if parent.exists() for x in parent.children()}
     missing = [file for file in files if file not in there]
-    if missing and (not allow_missing or len(missing) == len(files)):
+    if missing and len(missing) == len(files):
+        raise DataError(f"{folder} lacks all its shards, such as {missing[0].name}. Fetch them.")
+    if missing and not request.options.allow_missing:
         raise lacking(folder, missing, len(files))
     return [file for file in files if file in there]
 
 
-def _episode(steps: Mapping[str, Any], info: dict[str, Any]) -> Episode:
-    extras = dict(steps)
-    observation, action = extras.pop("observation"), extras.pop("action")
-    rows = len(next(iter(nests.flatten(steps).values())))
-
-    def scalars(key: str, default: float, dtype: type) -> Any:
-        column = extras.pop(key, np.full(rows, default))
-        if isinstance(column, dict) or column.size != rows:
-            raise DataError(f"{key!r} must hold one number in each row.")
-        return column.reshape(rows).astype(dtype)
-
-    reward, discount = scalars("reward", 0, np.float32), scalars("discount", 1, np.float32)[:-1]
-    is_first, is_last = scalars("is_first", True, bool), scalars("is_last", False, bool)
-    discount[scalars("is_terminal", False, bool)[1:]] = 0
-    # By RLDS no reward follows the last observation, yet some sets mark success there.
-    if reward[-1] != 0 and not np.isnan(reward[-1]):
-        key = "final_reward"
-        while key in info:
-            key += "_"
-        info[key] = float(reward[-1])
-    ending = Ending.TRUNCATED if is_last[-1] else Ending.UNFINISHED
-    return Episode(
-        observation,
-        nests.map_leaves(lambda leaf: leaf[:-1], action),
-        reward[:-1],
-        discount,
-        extras=extras,
-        info=info,
-        ending=Ending.TERMINATED if discount[-1] == 0 else ending,
-        first_step=0 if is_first[0] else 1,
-    )
+def _notes_in(metadata: Location) -> DatasetNotes | None:
+    if metadata.stamp is None:
+        return None
+    return DatasetNotes.within(read_object(metadata), str(metadata))

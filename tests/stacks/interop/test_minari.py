@@ -1,22 +1,25 @@
-"""Datasets that the minari package wrote."""
+"""Datasets that the minari package wrote, and ours as it reads them."""
 
+import dataclasses
 import json
 import shutil
+import warnings
 
 import fsspec
 import gymnasium as gym
 import h5py
 import minari
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 import rwrl_data as rd
-from rwrl_data.formats.dataset import reader_of
-from tests.support import assert_same_episodes, run_python
+from tests.support import assert_same, assert_same_episodes, counter, random_episodes, run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error::rwrl_data.DataWarning")
 
 OBSERVATION = spaces.Dict(
     arm=spaces.Dict(angle=spaces.Box(-1e6, 1e6, (2, 2))),
@@ -132,9 +135,11 @@ def test_bad_episode_is_named_and_can_be_passed_over(tmp_path, key, shortened):
             del file["episode_1"][key]
     with pytest.raises(rd.DataError, match=r"main_data.hdf5, episode 1: .*(rows|missing)"):
         rd.load(folder)
-    dataset, faults = reader_of(folder), []
-    dataset.request.on_fault = faults.append
-    assert (list(dataset.load().lengths), len(faults)) == ([3, 1], 1)
+    assert len(rd.validate(folder)) == 1
+    with pytest.raises(rd.DataError, match="episode 1"):
+        len(rd.open_dataset(folder))
+    with pytest.warns(rd.DataWarning, match="Skipped 1 damaged record"):
+        assert rd.load(folder, skip_damaged=True).lengths.tolist() == [3, 1]
 
 
 def test_missing_episode_folder(tmp_path):
@@ -162,7 +167,187 @@ def test_images_whose_encoding_is_not_stated(tmp_path, jpeg):
     assert_same_episodes(rd.load(file.parent), expected)
 
 
-def test_url_is_refused(tmp_path):
-    fsspec.filesystem("memory").put(str(write(tmp_path, "hdf5")), "/minari", recursive=True)
-    with pytest.raises(ValueError, match="only local files"):
-        rd.load("memory://minari")
+def test_url(tmp_path, kind):
+    fsspec.filesystem("memory").put(str(write(tmp_path, kind)), f"/{kind}", recursive=True)
+    assert_same_episodes(rd.load(f"memory://{kind}"), rd.load(tmp_path / "toy-v0"))
+
+
+def with_infos(tmp_path, kind, *infos, **changes):
+    """An episode of two steps for each."""
+    episode = dataclasses.replace(buffer(2, False, True), **changes)
+    return write(tmp_path, kind, [dataclasses.replace(episode, infos=x) for x in infos])
+
+
+def test_infos_are_widened_and_masked(tmp_path, kind):
+    folder = with_infos(
+        tmp_path,
+        kind,
+        {"cost": [0, 1, 2]},
+        {"cost": [0.5, 1.5, 2.5], "goal": {"xy": np.ones((3, 2), np.int8), "name": list("abc")}},
+        None,
+    )
+    dataset = rd.open_dataset(folder)
+    episodes = rd.load(dataset)
+    costs = np.stack([episode.extras["cost"] for episode in episodes])
+    assert_same(costs, np.array([[0, 1, 2], [0.5, 1.5, 2.5], [0, 0, 0]]))
+    assert [x.extras["cost_present"].tolist() for x in episodes] == [[True] * 3] * 2 + [[False] * 3]
+    assert [x.extras["goal"]["xy_present"].all() for x in episodes] == [False, True, False]
+    assert episodes[0].extras["goal"]["name"].tolist() == ["", "", ""]
+    assert_same_episodes([dataset[2]], [episodes[2]])
+    assert rd.validate(folder) == []
+    rd.save(dataset, tmp_path / "shards")
+    assert_same_episodes(rd.load(tmp_path / "shards"), episodes)
+
+
+def test_an_info_that_is_none_in_some_steps(tmp_path):
+    [episode] = rd.load(with_infos(tmp_path, "parquet", {"a": [None, 2, 3], "b": [None] * 3}))
+    assert_same(episode.extras, {"a": [0, 2, 3], "a_present": [False, True, True]})
+
+
+def test_infos_of_unlike_kinds_go_to_the_episode(tmp_path, kind):
+    first = {"shape": np.ones((3, 2)), "kind": [1, 2, 3], "level": [1, 2, 3]}
+    second = {"shape": np.ones((3, 4)), "kind": list("abc"), "level": {"a": [1, 2, 3]}}
+    with pytest.warns(rd.DataWarning, match="is put in each episode's info") as caught:
+        episodes = rd.load(with_infos(tmp_path, kind, first, second))
+    assert len([x for x in caught if x.category is rd.DataWarning]) == 3
+    assert [x["shape"].shape for x in episodes.info] == [(3, 2), (3, 4)]
+    assert episodes[1].extras["level"]["a"].tolist() == [1, 2, 3]
+
+
+def test_observations_are_widened_too(tmp_path):
+    flags = [False, True]
+    episodes = [
+        EpisodeBuffer(None, None, None, values, np.arange(2), [0, 0], flags, flags)
+        for values in (np.arange(3), np.arange(3) / 2)
+    ]
+    found = rd.load(write(tmp_path, "hdf5", episodes, spaces.Box(0, 9, ())))
+    assert [x.observation.tolist() for x in found] == [[0, 1, 2], [0, 0.5, 1]]
+
+
+def test_a_seed_of_none(tmp_path):
+    folder = write(tmp_path, "hdf5")
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        file["episode_0"].attrs["seed"] = "None"
+        file["episode_1"].attrs["seed"] = str(2**70)
+    assert [info["seed"] for info in rd.load(folder).info] == [None, 2**70, 1]
+
+
+def test_infos_about_endings(tmp_path, kind):
+    agreeing = {"TimeLimit.truncated": [False, False, True], "discount": [1, 1, 1]}
+    folder = with_infos(tmp_path, kind, agreeing, {**agreeing, "discount": [1, 0.5, 0.25]})
+    with pytest.warns(rd.DataWarning, match="'infos/discount' looks as if .* rename="):
+        assert rd.load(folder)[1].discount.tolist() == [1, 1]
+    assert rd.load(folder, rename={"infos/discount": "discount"})[1].discount.tolist() == [
+        0.5,
+        0.25,
+    ]
+    plain = rd.load(folder, rename={"infos/discount": "infos/discount_info"})
+    assert "discount_info" in plain[1].extras
+
+
+def test_a_truncation_inside_an_episode(tmp_path):
+    folder = with_infos(tmp_path, "hdf5", None, truncations=[True, False])
+    with pytest.warns(rd.DataWarning, match="'truncations' is set inside an episode"):
+        rd.load(folder)
+    assert rd.validate(folder)[-1].endswith("inside the episode, at step 0.")
+
+
+def test_a_cache_sees_an_episodes_new_metadata(tmp_path, kind):
+    folder, cache = write(tmp_path, kind), tmp_path / "cache"
+    rd.load(folder, cache=cache)
+    minari.load_dataset("toy-v0").storage.update_episode_metadata([{"grade": 7}], [1])
+    assert rd.load(folder, cache=cache).info[1]["grade"] == 7
+
+
+def test_a_git_lfs_pointer(tmp_path, kind):
+    folder = write(tmp_path, kind)
+    next(folder.rglob(f"*.{kind}")).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(rd.DataError, match="git lfs pull"):
+        rd.load(folder)
+
+
+@pytest.mark.parametrize("kind", ["arrow", "parquet"])
+@pytest.mark.parametrize("claim", ["nulls", "zeros", "text"])
+def test_small_tables_that_inflate_past_the_limit(tmp_path, monkeypatch, kind, claim):
+    folder = write(tmp_path, kind)
+    values = {"nulls": pa.nulls(10**6), "zeros": [[0] * 10**6], "text": ["x" * 10**4] * 400}[claim]
+    table, file = pa.table({"infos": values}), next(folder.rglob(f"*.{kind}"))
+    if kind == "parquet":
+        pa.parquet.write_table(table, file, compression="zstd")
+    else:
+        options = pa.ipc.IpcWriteOptions(compression="zstd")
+        with pa.ipc.new_file(file, table.schema, options=options) as writer:
+            writer.write(table)
+    assert file.stat().st_size < 50_000
+    monkeypatch.setenv("RWRL_DATA_MAX_RECORD_BYTES", "500000")
+    with pytest.raises(rd.DataError, match=f"{file.name}.*RWRL_DATA_MAX_RECORD_BYTES"):
+        rd.load(folder, skip_damaged=True)
+
+
+def as_ours(nest):
+    """Minari gives text as lists or as bytes."""
+    if isinstance(nest, dict):
+        return {key: as_ours(value) for key, value in nest.items()}
+    if np.asarray(nest).dtype.kind not in "OSU":
+        return nest
+    items = [x.decode() if isinstance(x, bytes) else x for x in np.array(nest, object).flat]
+    return np.array(items, object).reshape(np.shape(nest))
+
+
+def test_minari_loads_what_we_write(tmp_path):
+    t = np.arange(4)
+    observation = {
+        "arm": {"angle": t[:, None] / [3, 7], "is_open": t > 1, "gear": t},
+        "camera": np.random.default_rng(0).integers(0, 256, (4, 32, 40, 3), np.uint8),
+        "words": np.array(["go", "", "größer", "a\0b"], object),
+    }
+    extras = {"cost": t[:3] / 2, "state": {"name": observation["words"]}}
+    episodes = [
+        rd.Episode(observation, t[:3], [1, 2, 4], x, extras=extras, info={"seed": 5, "by": "me"})
+        for x in ([1, 1, 0], [1, 0.5, 1])
+    ]
+    with pytest.warns(rd.DataWarning, match="'infos/discount'"):
+        rd.save(episodes, tmp_path / "lab/arm/toy-v3", format="minari")
+    assert list(minari.list_local_datasets()) == ["lab/arm/toy-v3"]
+    theirs = minari.load_dataset("lab/arm/toy-v3")
+    assert (theirs.spec.namespace, theirs.total_episodes, theirs.total_steps) == ("lab/arm", 2, 6)
+    for found, saved in zip(theirs, episodes, strict=True):
+        assert_same(as_ours(found.observations), observation)
+        assert_same((found.actions, found.rewards), (saved.action, saved.reward))
+        assert_same(as_ours(found.infos), {**extras, "discount": saved.discount})
+        assert found.terminations.tolist() == [False, False, saved.ending == "terminated"]
+        assert found.truncations.tolist() == [False, False, saved.ending == "truncated"]
+    assert theirs.observation_space["words"].contains("größer")
+    assert theirs.observation_space["camera"].contains(observation["camera"][0])
+    [stated] = theirs.storage.get_episode_metadata([1])
+    assert (stated["id"], stated["seed"], stated["by"]) == (1, 5, "me")
+
+
+@pytest.mark.parametrize("seed", range(1, 24, 2))
+def test_minari_reads_any_nesting_and_dtype(tmp_path, seed):
+    episodes = random_episodes(seed, text=False)
+    with warnings.catch_warnings(action="ignore"):
+        rd.save(episodes, tmp_path / "any name", format="minari")
+    theirs = minari.MinariDataset(tmp_path / "any name/data")
+    assert theirs.spec.dataset_id == "any_name-v0"
+    for found, saved in zip(theirs, episodes, strict=True):
+        assert_same((found.observations, found.actions), (saved.observation, saved.action))
+        assert_same({key: found.infos[key] for key in saved.extras}, saved.extras)
+
+
+def test_a_dataset_of_minaris_is_replaced_and_can_grow(tmp_path, kind):
+    folder = write(tmp_path, kind)
+    episodes = rd.load(folder)
+    rd.save(rd.open_dataset(folder), tmp_path / "copy-v0", format="minari")
+    assert_same_episodes(rd.load(tmp_path / "copy-v0"), episodes)
+    rd.save([counter(0, 2)], folder, format="minari", overwrite=True)
+    assert sorted(x.name for x in (folder / "data").iterdir()) == [
+        "main_data.hdf5",
+        "metadata.json",
+    ]
+    more, flags = counter(1, 2), [False, True]
+    fields = more.observation, more.action, list(more.reward), [False, False], flags
+    minari.load_dataset("toy-v0").update_dataset_from_buffer(
+        [EpisodeBuffer(None, None, None, *fields)]
+    )
+    assert rd.load(folder).returns().tolist() == [1.5, 20_001.5]

@@ -1,19 +1,24 @@
-"""RLDS folders that TensorFlow Datasets wrote."""
+"""RLDS folders that TensorFlow Datasets wrote, and ours as it reads them."""
 
 import json
 import sys
+import warnings
 
 import fsspec
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.d4rl import dataset_utils as d4rl_builder
 from tensorflow_datasets.rl_unplugged.rlu_rwrl import rlu_rwrl
+from tensorflow_datasets.robomimic import dataset_utils as robomimic_builder
 
 import rwrl_data as rd
-from rwrl_data.formats.dataset import reader_of
-from tests.support import assert_same, assert_same_episodes, run_python
+from tests.support import assert_same, assert_same_episodes, random_episodes, run_python
+
+pytestmark = pytest.mark.filterwarnings("error::rwrl_data.DataWarning")
 
 F = tfds.features
 FLAGS = dict.fromkeys(["is_first", "is_last", "is_terminal"], np.bool_)
@@ -129,7 +134,9 @@ def test_rwrl_as_its_builder_converts_it(real_rwrl, tmp_path):
 
 def test_alignment_and_fields(tmp_path):
     written = [episode(4, terminal=True, final_reward=7), episode(3)]
-    episodes = rd.load(write(tmp_path, {"train": [*written, episode(2, first=False, last=False)]}))
+    folder = write(tmp_path, {"train": [*written, episode(2, first=False, last=False)]})
+    with pytest.warns(rd.DataWarning, match="final_reward"):
+        episodes = rd.load(folder)
     assert list(episodes.lengths) == [3, 2, 1]
     assert list(episodes.returns()) == [6, 3, 1]
     assert [e.ending for e in episodes] == ["terminated", "truncated", "unfinished"]
@@ -174,9 +181,11 @@ def test_truncated_shard_is_named_and_can_be_passed_over(tmp_path, size, cause):
     file.write_bytes(file.read_bytes()[:size])
     with pytest.raises(rd.DataError, match=f"{file.name}.*{cause}"):
         rd.load(folder)
-    dataset, faults = reader_of(folder), []
-    dataset.request.on_fault = faults.append
-    assert (list(dataset.load().lengths), len(faults)) == ([2], 1)
+    with pytest.raises(rd.DataError, match=f"{file.name}.*{cause}"):
+        len(rd.open_dataset(folder))
+    with pytest.warns(rd.DataWarning, match="Skipped 1 damaged record"):
+        dataset = rd.open_dataset(folder, skip_damaged=True)
+        assert (len(dataset), len(dataset[0])) == (1, 2)
 
 
 @pytest.mark.parametrize("shortened", [True, False])
@@ -193,10 +202,13 @@ def test_missing_or_short_field(tmp_path, shortened):
         rd.load(folder)
 
 
-def test_flag_inside_an_episode_is_an_oddity(tmp_path):
+def test_flag_inside_an_episode(tmp_path):
     odd = episode(4)
     odd["steps"][1]["is_last"] = True
-    [found] = reader_of(write(tmp_path, {"train": [odd, episode(2)]})).tolerated_faults()
+    folder = write(tmp_path, {"train": [odd, episode(2)]})
+    with pytest.warns(rd.DataWarning, match="'is_last' is set inside an episode"):
+        rd.load(folder)
+    found = rd.validate(folder)[-1]
     assert found.endswith("record 0: 'is_last' is set inside the episode, in row 1.")
 
 
@@ -216,3 +228,272 @@ def test_url(tmp_path):
     folder = write(tmp_path, {"train": [episode(3)]})
     fsspec.filesystem("memory").put(str(folder.parent), "/rlds", recursive=True)
     assert_same_episodes(rd.load("memory://rlds"), rd.load(folder))
+
+
+def plain(rows, **changes):
+    """The columns of a terminated episode that keeps to RLDS."""
+    t = np.arange(rows)
+    is_last = t == rows - 1
+    steps = {"observation": np.float32(t), "is_first": t == 0, "is_last": is_last}
+    steps |= {"action": np.float32(t + 1) * ~is_last, "reward": np.float32(~is_last)}
+    steps |= {"discount": np.float32(~is_last), "is_terminal": is_last}
+    return {key: values for key, values in (steps | changes).items() if values is not None}
+
+
+def features_of(nest, axes):
+    if isinstance(nest, dict):
+        return {key: features_of(value, axes) for key, value in nest.items()}
+    array = np.asarray(nest)
+    encoding = "zlib" if array.dtype == np.float64 else "none"
+    return F.Tensor(shape=array.shape[axes:], dtype=array.dtype, encoding=encoding)
+
+
+def write_columns(root, *episodes, name="toy", **step_features):
+    """Each episode is its columns, or has them under 'steps'."""
+    episodes = [x if "steps" in x else {"steps": x} for x in episodes]
+    first = dict(episodes[0])
+    steps = {key: x for key, x in first.pop("steps").items() if key not in step_features}
+    steps = F.Dataset({**features_of(steps, 1), **step_features})
+    features = F.FeaturesDict({"steps": steps, **features_of(first, 0)})
+    return write(root, {"train": episodes}, features, name)
+
+
+@pytest.mark.parametrize("reward", [0, 1])
+@pytest.mark.parametrize("rows", [2, 4])
+def test_open_x_embodiment_demonstrations(tmp_path, rows, reward):
+    ones, rewards = np.ones(rows, np.float32), np.float32([0] * (rows - 1) + [reward])
+    folder = write_columns(
+        tmp_path, plain(rows, action=ones, discount=ones, reward=rewards, n=ones)
+    )
+    with pytest.warns(rd.DataWarning, match='last_step="keep"'):
+        assert rd.load(folder).lengths.tolist() == [rows - 1]
+    episodes = rd.load(folder, last_step="keep")
+    [found] = episodes
+    assert (len(found), found.ending, found.info) == (rows, "terminated", {})
+    assert found.discount.tolist() == [1] * (rows - 1) + [0]
+    assert_same(rd.transitions(episodes)[:].reward, rewards)
+    assert rd.validate(folder, last_step="keep") == []
+    assert_survives_saving(episodes, tmp_path)
+
+
+def test_keeping_a_row_of_placeholders(tmp_path):
+    folder = write_columns(tmp_path, plain(3))
+    assert rd.validate(folder) == []
+    with pytest.warns(rd.DataWarning, match="only placeholders"):
+        rd.load(folder, last_step="keep")
+
+
+@pytest.mark.parametrize(
+    "file", ["hopper_medium-v2", "hopper_medium", "halfcheetah_medium", "pen-human-v1"]
+)
+def test_d4rl_as_its_builder_converts_it(real_data, tmp_path, file):
+    [source] = (real_data / "d4rl").rglob(f"{file}.hdf5")
+    built = [x["steps"] for _, x in d4rl_builder.generate_examples(str(source))]
+    folder = write_columns(tmp_path, *built, name="d4rl_mujoco_any")
+    episodes = rd.load(folder)
+    with warnings.catch_warnings(action="ignore"):
+        expected = rd.load(source)
+    for found, wanted in zip(episodes, expected, strict=True):
+        assert (found.ending, found.has_final_observation) == (wanted.ending, False)
+        assert_same(found.observation, wanted.observation[: len(wanted)])
+        for name in ("action", "reward", "discount"):
+            assert_same(getattr(found, name), getattr(wanted, name))
+    assert rd.validate(folder) == []
+
+
+def test_a_d4rl_timeout_does_not_bootstrap_from_the_appended_row(tmp_path):
+    t = np.arange(6, dtype=np.float32)
+    with h5py.File(tmp_path / "flat.hdf5", "w") as file:
+        file.update(
+            observations=t[:, None], next_observations=t[:, None] + 1, actions=t[:, None] + 1
+        )
+        file.update(rewards=t, terminals=t < 0, timeouts=t % 3 == 2)
+    built = [x for _, x in d4rl_builder.generate_examples(str(tmp_path / "flat.hdf5"))]
+    episodes = rd.load(write_columns(tmp_path, *built, name="d4rl_antmaze"))
+    assert episodes.returns().tolist() == [3, 12]
+    assert rd.transitions(episodes)[:].next_observation.ravel().tolist() == [1, 2, 4, 5]
+
+
+def test_robomimic_as_its_builder_converts_it(real_data, tmp_path):
+    with h5py.File(real_data / "robomimic/lift_low_dim.hdf5") as file:
+        built = [robomimic_builder.build_episode(demo) for demo in file["data"].values()]
+    folder = write_columns(tmp_path, *built, name="robomimic_ph")
+    episodes = rd.load(folder)
+    assert (episodes.lengths.tolist(), episodes.returns().tolist()) == ([59, 58], [5, 5])
+    for found in episodes:
+        assert found.discount.tolist() == [1] * (len(found) - 5) + [0] * 5
+    assert rd.validate(folder) == []
+    assert_survives_saving(episodes, tmp_path)
+
+
+def test_no_reward(tmp_path):
+    folder = write_columns(tmp_path, plain(3, reward=None, rewards=np.float32([1, 2, 0])))
+    with pytest.warns(rd.DataWarning, match="every reward is 0.*rename=.*rewards"):
+        episodes = rd.load(folder)
+    assert episodes.returns().tolist() == [0]
+    assert_survives_saving(episodes, tmp_path)
+    assert rd.load(folder, rename={"rewards": "reward"}).returns().tolist() == [3]
+    with pytest.raises(ValueError, match="Did you mean 'rewards'"):
+        rd.load(folder, rename={"rewardz": "reward"})
+
+
+@pytest.mark.parametrize("length", [None, 2])
+def test_a_sequence_of_one_length_within_a_step(tmp_path, length):
+    pairs = np.arange(12, dtype=np.int32).reshape(3, 2, 2)
+    frames = np.arange(24, dtype=np.uint8).reshape(3, 2, 2, 2, 1)
+    features = {
+        "pairs": F.Sequence(F.Tensor(shape=(2,), dtype=np.int32), length=length),
+        "frames": F.Sequence(F.Image(shape=(2, 2, 1)), length=length),
+    }
+    episodes = rd.load(write_columns(tmp_path, plain(3, pairs=pairs, frames=frames), **features))
+    assert_same(episodes[0].extras, {"pairs": pairs, "frames": frames})
+
+
+def test_sequences_of_several_lengths_are_padded(tmp_path):
+    features = {
+        "words": F.Sequence(F.Text()),
+        "grid": F.Sequence(F.Sequence(np.int64)),
+        "cloud": F.Tensor(shape=(None, 2), dtype=np.float32, encoding="bytes"),
+    }
+    one, two = np.ones((1, 2), np.float32), np.ones((2, 2), np.float32)
+    first = plain(2, words=[[], []], grid=[[[1], []], []], cloud=[one, one])
+    second = plain(2, words=[["a"], ["b", "c"]], grid=[[[2, 3, 4]], [[5]]], cloud=[two, one])
+    with pytest.warns(rd.DataWarning, match="varies in length, so it is padded"):
+        episodes = rd.load(write_columns(tmp_path, first, second, **features))
+    first, second = (x.extras for x in episodes)
+    assert (first["words"].tolist(), first["words_present"].any()) == ([["", ""]] * 2, False)
+    assert second["words"].tolist() == [["a", ""], ["b", "c"]]
+    assert second["words_present"].tolist() == [[True, False], [True, True]]
+    assert second["grid"].tolist() == [[[2, 3, 4], [0, 0, 0]], [[5, 0, 0], [0, 0, 0]]]
+    assert_same(second["grid_present"], second["grid"] > 0)
+    assert_same(first["cloud_present"], first["cloud"].all(axis=2))
+    assert_survives_saving(episodes, tmp_path)
+
+
+def test_episodes_of_one_row_and_invalid_ones(tmp_path):
+    rows_and_flags = [(1, False), (3, False), (4, True), (5, False)]
+    written = [{"steps": plain(rows), "invalid": flag} for rows, flag in rows_and_flags]
+    folder = write_columns(tmp_path, *written)
+    with pytest.warns(rd.DataWarning):
+        dataset = rd.open_dataset(folder)
+        assert (len(dataset), len(dataset[1])) == (2, 4)
+    one_row, invalid = dataset.warnings
+    assert "one row are left out" in one_row
+    assert "rename={'invalid': 'was_invalid'}" in invalid
+    assert_survives_saving(rd.load(dataset), tmp_path)
+    with pytest.warns(rd.DataWarning, match="one row"):
+        assert rd.load(folder, rename={"invalid": "was_invalid"}).lengths.tolist() == [2, 3, 4]
+
+
+def test_a_key_with_a_colon(tmp_path):
+    episodes = rd.load(write_columns(tmp_path, plain(3, **{"tag:placed": np.arange(3) == 1})))
+    assert episodes[0].extras["tag:placed"].tolist() == [False, True, False]
+    assert_survives_saving(episodes, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "disagrees"),
+    [
+        ("done", [0, 0, 1, 1], False),
+        ("done", [0, 1, 0, 0], True),
+        ("is_truncated", [1, 0, 0, 0], True),
+        ("discounts", [0.9, 0.9, 0.9, 0], True),
+        ("episode_id", [7, 7, 7, 7], False),
+        ("episode_id", [7, 7, 8, 8], True),
+    ],
+)
+def test_other_fields_about_endings(tmp_path, key, values, disagrees):
+    folder = write_columns(tmp_path, plain(4, **{key: np.float32(values)}))
+    assert [f"{key!r} looks as if" in fault for fault in rd.validate(folder)] == [True] * disagrees
+    assert rd.validate(folder, rename={key: f"{key}_info"}) == []
+
+
+def test_rarer_features_and_the_earlier_form_of_features_json(tmp_path):
+    box = F.BBox(0, 0.25, 0.5, 1)
+    features = {"box": F.BBoxFeature(), "label": F.ClassLabel(num_classes=3)}
+    folder = write_columns(tmp_path, plain(2, box=[box, box], label=[2, 1]), **features)
+    assert_same(rd.load(folder)[0].extras, {"box": np.float32([box, box]), "label": [2, 1]})
+
+    def earlier(kind, content):
+        return {"type": f"tensorflow_datasets.core.features.{kind}", "content": content}
+
+    scalar = earlier("feature.Tensor", {"shape": [], "dtype": "float32"})
+    step = dict.fromkeys(["observation", "action", "reward", "discount"], scalar)
+    step = earlier("features_dict.FeaturesDict", step)
+    steps = earlier("dataset_feature.Dataset", {"feature": step, "length": None})
+    content = earlier("features_dict.FeaturesDict", {"steps": steps})
+    (folder / "features.json").write_text(json.dumps(content))
+    assert rd.load(folder)[0].observation.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [F.Image(shape=(500, 500, 1)), F.Tensor(shape=(500, 500, 1), dtype=np.uint8, encoding="zlib")],
+)
+@pytest.mark.parametrize("limit", ["100000", "300000"])
+def test_small_records_that_decode_past_the_limit(tmp_path, monkeypatch, feature, limit):
+    folder = write_columns(tmp_path, plain(2, x=np.zeros((2, 500, 500, 1), np.uint8)), x=feature)
+    monkeypatch.setenv("RWRL_DATA_MAX_RECORD_BYTES", limit)
+    with pytest.raises(rd.DataError, match=r"record 0: .*RWRL_DATA_MAX_RECORD_BYTES"):
+        rd.load(folder, skip_damaged=True)
+
+
+def read_by_tfds(folder):
+    """Each episode, with its steps as columns and its text as str."""
+
+    def as_ours(tensor):
+        array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+        return np.vectorize(bytes.decode, [object])(array) if array.dtype == object else array
+
+    for found in tfds.builder_from_directory(folder).as_dataset(split="train"):
+        columns = next(iter(found["steps"].batch(1000)))
+        yield tf.nest.map_structure(as_ours, {**found, "steps": columns})
+
+
+def test_tfds_reads_what_we_write(tmp_path):
+    t, rng = np.arange(4), np.random.default_rng(0)
+    observation = {
+        "walker/arm": {"angle": t[:, None] / [3, 7], "is_open": t > 1, "gear": t, "time": t / 3},
+        "camera": {str(n): rng.integers(0, 256, (4, 5, 6, n), np.uint8) for n in (1, 3, 4, 9)},
+        "words": np.array(["go", "", "größer", "a\0"], object),
+    }
+    extras, info = {"cost": t[1:] / 2, "state": t}, {"by": {"name": "me"}, "rate": 0.1, "n": [1, 2]}
+    episodes = [
+        rd.Episode(observation, t[1:], [1, 2, 4], x, extras=extras, info=info)
+        for x in ([1, 1, 0], [1, 0.5, 1])
+    ]
+    rd.save(episodes, tmp_path / "My Set", format="rlds")
+    for found, saved in zip(read_by_tfds(tmp_path / "My Set"), episodes, strict=True):
+        is_terminated = saved.ending == "terminated"
+        steps = {"observation": observation, "action": [1, 2, 3, 0], "state": t}
+        steps |= {"reward": np.float32([1, 2, 4, 0]), "cost": [0.5, 1, 1.5, 0]}
+        steps |= {"discount": np.float32([*saved.discount, not is_terminated])}
+        steps |= {"is_first": t == 0, "is_last": t == 3, "is_terminal": (t == 3) & is_terminated}
+        assert_same(
+            found.pop("steps"),
+            {k: x if k == "observation" else np.array(x) for k, x in steps.items()},
+        )
+        assert (found["by"]["name"], found["rate"], found["n"].tolist()) == ("me", 0.1, [1, 2])
+    assert_same_episodes(rd.load(tmp_path / "My Set"), episodes)
+
+
+@pytest.mark.parametrize("seed", range(1, 16, 2))
+def test_tfds_reads_any_nesting_and_dtype(tmp_path, seed):
+    episodes = random_episodes(seed)[:2]
+    with warnings.catch_warnings(action="ignore"):
+        rd.save(episodes, tmp_path, format="rlds")
+    for found, saved in zip(read_by_tfds(tmp_path), episodes, strict=True):
+        steps = found["steps"]
+        assert_same(
+            (steps["observation"], steps["state"]), (saved.observation, saved.extras["state"])
+        )
+        assert_same(tf.nest.map_structure(lambda x: x[:-1], steps["action"]), saved.action)
+        assert_same((found["n"], found["weights"]), (saved.info["n"], saved.info["weights"]))
+
+
+def test_a_folder_of_tfds_is_replaced_with_all_its_splits(tmp_path):
+    folder = write(tmp_path, {"test": [episode(2)], "train": [episode(3), episode(4)]})
+    episodes = rd.load(folder)
+    rd.save(episodes, folder, format="rlds", overwrite=True)
+    assert len(list(folder.glob("*.tfrecord*"))) == 1
+    assert_same_episodes(rd.load(folder), episodes)

@@ -1,0 +1,68 @@
+"""What Minari's three kinds of storage have in common."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rwrl_data.formats.files import Location
+from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.nests import Path
+
+METADATA = "metadata.json"
+HDF5 = "main_data.hdf5"
+OBSERVATIONS, ACTIONS, INFOS = "observations", "actions", "infos"
+SCALARS = ("rewards", "terminations", "truncations")
+
+
+class Column(NamedTuple):
+    """One stored array.
+
+    Attributes:
+        dtype: of numbers or TEXT. None for any other kind, such as lists of unequal lengths.
+        pictures: gives each row as a string of bytes, if the rows may be encoded images.
+        present: which rows have a value, if some have none.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any] | None
+    read: Callable[[], Array]
+    pictures: Callable[[], Sequence[bytes]] | None = None
+    present: Array | None = None
+
+    @property
+    def claimed_bytes(self) -> int:
+        return math.prod(self.shape) * (TEXT if self.dtype is None else self.dtype).itemsize
+
+
+class OpenStorage(abc.ABC):
+    @abc.abstractmethod
+    def columns(self, number: int, is_survey: bool = False) -> dict[Path, Column]:
+        """For a survey it may leave out observations and actions, if their dtypes can't vary."""
+
+    @abc.abstractmethod
+    def attributes(self, number: int) -> dict[str, Any]: ...
+
+
+class Storage(abc.ABC):
+    """
+    Attributes:
+        flattens: a row of an observation or action is stored as a vector.
+    """
+
+    files: Sequence[Location]
+    sidecars: Sequence[Location] = ()
+    flattens = False
+
+    @abc.abstractmethod
+    def count(self) -> int:
+        """How many episodes are there."""
+
+    @abc.abstractmethod
+    def place(self, number: int) -> str: ...
+
+    @abc.abstractmethod
+    def opened(self) -> contextlib.AbstractContextManager[OpenStorage]: ...

@@ -1,0 +1,96 @@
+"""Arrow and Parquet files as tables. The size that they claim is checked before they are read."""
+
+import struct
+from collections.abc import Collection, Iterator
+from typing import Any, BinaryIO
+
+from rwrl_data.support import limits
+
+_ARROW_MAGIC_BYTES = 8
+_RECORD_BATCH_HEADER, _BUFFERS, _COMPRESSION = 2, 2, 3  # Fields of Arrow's Message.fbs.
+
+
+def read_arrow(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
+    import pyarrow
+
+    limits.RECORD_BYTES.check(stream.seek(0, 2), name)
+    stream.seek(0)
+    content = pyarrow.py_buffer(stream.read())
+    pyarrow.ipc.open_file(content)  # It finds the footer, which a file that is cut short lacks.
+    # The messages are both measured and read in their order, so a footer can't point to others.
+    messages = content[_ARROW_MAGIC_BYTES:]
+    size = sum(map(_inflated_size, pyarrow.ipc.MessageReader.open_stream(messages)))
+    limits.RECORD_BYTES.check(size, f"{name}, once inflated,")
+    table = pyarrow.ipc.open_stream(messages).read_all()
+    _check_rows(len(table), table.schema, name)
+    return table.select([key for key in table.column_names if key not in skipped])
+
+
+def read_parquet(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
+    import pyarrow.parquet
+
+    file = pyarrow.parquet.ParquetFile(stream)
+    groups = [file.metadata.row_group(number) for number in range(file.metadata.num_row_groups)]
+    _check_rows(sum(group.num_rows for group in groups), file.schema_arrow, name)
+    chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+    claimed = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
+    limits.RECORD_BYTES.check(claimed, f"{name}, once inflated,")
+    # A dictionary may repeat one long text in every row, which only reading shows.
+    longest = max(
+        (x.total_uncompressed_size for x in chunks if x.physical_type == "BYTE_ARRAY"), default=1
+    )
+    rows = min(max(limits.RECORD_BYTES.value // max(longest, 1), 1), 2**16)
+    keys = [key for key in file.schema_arrow.names if key not in skipped]
+    batches, size = [], 0
+    for batch in file.iter_batches(rows, columns=keys, use_threads=False):
+        batches.append(batch)
+        size += batch.nbytes
+        limits.RECORD_BYTES.check(size, f"{name}, once inflated,")
+    return pyarrow.Table.from_batches(batches, pyarrow.schema(map(file.schema_arrow.field, keys)))
+
+
+def _check_rows(rows: int, schema: Any, name: str) -> None:
+    """Rows of nulls or of repeated values take next to nothing in a file."""
+    widths = [width for field in schema for width in _leaf_bytes(field.type)]
+    limits.FEATURES.check(len(widths), name)
+    limits.RECORD_BYTES.check(rows * sum(widths), f"{name}, of {rows:,} rows,")
+
+
+def _leaf_bytes(kind: Any) -> Iterator[int]:
+    """The least that a row takes, for each leaf."""
+    import pyarrow
+
+    if pyarrow.types.is_struct(kind):
+        for field in kind:
+            yield from _leaf_bytes(field.type)
+    elif pyarrow.types.is_fixed_size_list(kind):
+        yield from (kind.list_size * width for width in _leaf_bytes(kind.value_type))
+    else:
+        is_number = pyarrow.types.is_primitive(kind) and not pyarrow.types.is_null(kind)
+        yield max(kind.bit_width // 8, 1) if is_number else 8
+
+
+def _inflated_size(message: Any) -> int:
+    """PyArrow doesn't tell it. A compressed buffer begins with its size, or with -1."""
+    if message.type == "schema":
+        return 0
+    if message.type != "record batch":
+        raise ValueError(f"it holds a {message.type}, which Minari doesn't write.")
+    header, body = message.metadata.to_pybytes(), message.body
+    batch = _child(header, struct.unpack_from("<I", header)[0], _RECORD_BATCH_HEADER)
+    if not _child(header, batch, _COMPRESSION):
+        return int(body.size) if body else 0
+    start = _child(header, batch, _BUFFERS)
+    [count] = struct.unpack_from("<I", header, start)
+    buffers = struct.iter_unpack("<qq", header[start + 4 : start + 4 + 16 * count])
+    return sum(max(struct.unpack_from("<q", body, at)[0], size) for at, size in buffers if size)
+
+
+def _child(flatbuffer: bytes, table: int, field: int) -> int:
+    """Where the table's field points to, or 0 if it is absent."""
+    index = table - struct.unpack_from("<i", flatbuffer, table)[0]
+    slot = 4 + 2 * field
+    if slot >= struct.unpack_from("<H", flatbuffer, index)[0]:
+        return 0
+    [offset] = struct.unpack_from("<H", flatbuffer, index + slot)
+    return offset and int(table + offset + struct.unpack_from("<I", flatbuffer, table + offset)[0])
