@@ -112,7 +112,9 @@ def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
         yield
     except (ImportError, MemoryError, PermissionError, ConnectionError, Warning):
         raise
-    except (ChangedError, limits.LimitError, *passed_on):
+    except (ChangedError, limits.LimitError):
+        raise
+    except passed_on:
         raise
     except KeyError as error:
         raise DataError(f"{place}: a key is missing: {error}") from error

@@ -45,6 +45,8 @@ def disagrees(name: str, values: Array, episode: Episode) -> bool:
         "truncation": is_last,
         "end": (episode.discount == 0) | is_last,
     }[str(match.lastgroup)]
+    if values[0]:  # No step leads to the first row.
+        del readings[1]
     if all((reading.astype(bool) & ~allowed).any() for reading in readings):
         return True
     is_terminated = episode.ending == Ending.TERMINATED

@@ -86,7 +86,7 @@ def _split(features: Mapping[str, Feature]) -> tuple[dict[str, Feature], dict[st
 def _refuse_pieces(features: Mapping[str, Feature]) -> None:
     """No action has led to an episode's row 0, so its reward and discount are placeholders."""
     reward, discount, step_type = (
-        features.get(key, ()) for key in ("reward", "discount", "step_type")
+        features.get(key, []) for key in ("reward", "discount", "step_type")
     )
     if not all(isinstance(x, np.ndarray) and len(x) for x in (reward, discount)):
         return  # Decoding says what is missing.

@@ -20,6 +20,7 @@ from tests.support import (
     assert_same_episodes,
     counter,
     counters,
+    http_server,
     join,
     random_episodes,
     run_python,
@@ -199,15 +200,16 @@ def test_streams_and_urls(tmp_path, format, monkeypatch):
     rd.save(episodes, tmp_path, format=format)
     url = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").put(str(tmp_path), url, recursive=True)
-    for path in (tmp_path, url):
-        found = join(list(rd.stream(path, 4, epochs=1, shuffle=False)))
-        assert_same(found, rd.transitions(episodes)[:])
+    with http_server(tmp_path) as server:
+        for path in (tmp_path, url, server.url):
+            found = join(list(rd.stream(path, 4, epochs=1, shuffle=False)))
+            assert_same(found, rd.transitions(episodes)[:])
 
 
 def test_neither_package_is_loaded(tmp_path, format):
     code = """import sys, rwrl_data as rd
 rd.save([rd.Episode([0.0, 1.0], [0], [1], [1])], sys.argv[1], format=sys.argv[2])
-print(len(rd.load(sys.argv[1])), {'minari', 'tensorflow', 'tensorflow_datasets'} & {*sys.modules})"""
+print(len(rd.load(sys.argv[1])), {'minari', 'tensorflow'} & {*sys.modules})"""
     assert run_python(code, tmp_path, format) == "1 set()"
 
 

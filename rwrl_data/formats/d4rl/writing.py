@@ -1,7 +1,6 @@
 """Writing D4RL's HDF5, with an account of what it can't hold."""
 
 import collections
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from rwrl_data.formats.arrays.shielded_file import ShieldedFile
 from rwrl_data.formats.d4rl.reading import OWN_MARK
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.reader import PIECE_BYTES
@@ -44,7 +44,7 @@ def _write_file(
     episodes: Iterable[RawEpisode], layout: Layout, metadata: Mapping[str, Any], path: Path
 ) -> list[str]:
     rows = _Rows(layout)
-    with _Shielded(path) as raw, h5py.File(raw, "w") as file:
+    with ShieldedFile(path) as raw, h5py.File(raw, "w") as file:
         file.attrs[OWN_MARK] = True
         pending: list[dict[str, Array]] = []
         size = 0
@@ -73,38 +73,6 @@ def _write_file(
     if unwritten:
         notes.append(f"The metadata {', '.join(unwritten)} is left out.")
     return notes
-
-
-class _Shielded(io.FileIO):
-    """Holds back a failed write until it is asked or closed, since HDF5 may crash on one."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "w+")
-        self._failure: OSError | None = None
-
-    def write(self, content: Any) -> int:
-        whole = left = memoryview(content).cast("B")
-        try:
-            while len(left) and not self._failure:
-                left = left[super().write(left) :]
-        except OSError as error:
-            self._failure = error.with_traceback(None)
-        return len(whole)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self._failure = self._failure or error.with_traceback(None)
-            return 0
-
-    def raise_failure(self) -> None:
-        if self._failure:
-            raise self._failure
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        self.raise_failure()
 
 
 class _Rows:

@@ -88,7 +88,6 @@ class ArrowStorage(Storage, OpenStorage):
     def _table(self, file: Location, skipped: tuple[str, ...]) -> Any:
         with file.open() as stream:
             refuse_lfs_pointer(file.name, stream.read(64))
-            stream.seek(0)
             read = tables.read_parquet if self._kind == "parquet" else tables.read_arrow
             with wrap_errors(file.name):
                 table = read(stream, file.name, skipped)

@@ -243,7 +243,8 @@ class Minari(DecodedReader):
         values = column.read()
         if (seen := self._survey.seen.get(stored)) and seen.dtype is not None:
             values = values.astype(seen.dtype, copy=False)
-        return values.reshape(len(values), *space.shape) if self._storage.flattens else values
+        is_flat = self._storage.flattens and space.shape
+        return values.reshape(len(values), *space.shape) if is_flat else values
 
     def _note_inner_truncation(self, truncated: Array, place: str) -> None:
         if len(steps := np.flatnonzero(truncated[:-1])):
@@ -256,7 +257,8 @@ class Minari(DecodedReader):
 
     def _check_extras(self, leaves: Mapping[Path, Array], episode: Episode) -> None:
         for path, values in leaves.items():
-            if not self._notes and ending_keys.disagrees(path[-1], values, episode):
+            after_steps = values[-len(episode) :]  # A row before these is the reset's.
+            if not self._notes and ending_keys.disagrees(path[-1], after_steps, episode):
                 key, deciding = "/".join((INFOS, *path[1:])), "'terminations' and 'truncations'"
                 ending_keys.warn_of_disagreement(self.request, key, deciding)
 

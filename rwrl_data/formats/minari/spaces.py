@@ -8,7 +8,6 @@ import numpy as np
 
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support.arrays import TEXT
-from rwrl_data.support.errors import DataError
 from rwrl_data.support.json_values import parse_json
 from rwrl_data.support.nests import Path
 
@@ -51,12 +50,10 @@ def _shape(space: Mapping[str, Any]) -> tuple[int, ...]:
         case "Box":
             return tuple(space["shape"])
         case "MultiDiscrete":
-            return np.shape(space["nvec"])
+            return tuple(np.shape(space["nvec"]))
         case "MultiBinary":
             return tuple(np.ravel(space["n"]).tolist())
-        case "Discrete" | "Text":
-            return ()
-    raise DataError(f"{space['type']!r} is no space that Minari stores.")
+    return ()
 
 
 def leaf_space(leaf: Leaf, longest_text: int, characters: str) -> dict[str, Any]:

@@ -1,59 +1,70 @@
 """Arrow and Parquet files as tables. The size that they claim is checked before they are read."""
 
+import os
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
 
+from rwrl_data.formats.arrays.container import check_expansion
 from rwrl_data.support import limits
 
 _ARROW_MAGIC_BYTES = 8
+_MOST_BATCH_ROWS = 2**16
 _RECORD_BATCH_HEADER, _BUFFERS, _COMPRESSION = 2, 2, 3  # Fields of Arrow's Message.fbs.
 
 
 def read_arrow(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
     import pyarrow
 
-    limits.RECORD_BYTES.check(stream.seek(0, 2), name)
-    stream.seek(0)
+    check = _size_check(stream, name)
     content = pyarrow.py_buffer(stream.read())
     pyarrow.ipc.open_file(content)  # It finds the footer, which a file that is cut short lacks.
     # The messages are both measured and read in their order, so a footer can't point to others.
     messages = content[_ARROW_MAGIC_BYTES:]
-    size = sum(map(_inflated_size, pyarrow.ipc.MessageReader.open_stream(messages)))
-    limits.RECORD_BYTES.check(size, f"{name}, once inflated,")
+    check(sum(map(_inflated_size, pyarrow.ipc.MessageReader.open_stream(messages))))
     table = pyarrow.ipc.open_stream(messages).read_all()
-    _check_rows(len(table), table.schema, name)
+    check(len(table) * _row_bytes(table.schema, name))  # Nulls take no room until they are used.
     return table.select([key for key in table.column_names if key not in skipped])
 
 
 def read_parquet(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
     import pyarrow.parquet
 
+    check = _size_check(stream, name)
     file = pyarrow.parquet.ParquetFile(stream)
     groups = [file.metadata.row_group(number) for number in range(file.metadata.num_row_groups)]
-    _check_rows(sum(group.num_rows for group in groups), file.schema_arrow, name)
+    check(sum(group.num_rows for group in groups) * _row_bytes(file.schema_arrow, name))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-    claimed = sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks)
-    limits.RECORD_BYTES.check(claimed, f"{name}, once inflated,")
+    check(sum(max(chunk.total_uncompressed_size, chunk.num_values) for chunk in chunks))
     # A dictionary may repeat one long text in every row, which only reading shows.
-    longest = max(
-        (x.total_uncompressed_size for x in chunks if x.physical_type == "BYTE_ARRAY"), default=1
-    )
-    rows = min(max(limits.RECORD_BYTES.value // max(longest, 1), 1), 2**16)
+    texts = [x.total_uncompressed_size for x in chunks if x.physical_type == "BYTE_ARRAY"]
+    rows = min(max(limits.RECORD_BYTES.value // max([*texts, 1]), 1), _MOST_BATCH_ROWS)
     keys = [key for key in file.schema_arrow.names if key not in skipped]
     batches, size = [], 0
     for batch in file.iter_batches(rows, columns=keys, use_threads=False):
         batches.append(batch)
         size += batch.nbytes
-        limits.RECORD_BYTES.check(size, f"{name}, once inflated,")
+        check(size)
     return pyarrow.Table.from_batches(batches, pyarrow.schema(map(file.schema_arrow.field, keys)))
 
 
-def _check_rows(rows: int, schema: Any, name: str) -> None:
-    """Rows of nulls or of repeated values take next to nothing in a file."""
+def _size_check(stream: BinaryIO, name: str) -> Callable[[int], None]:
+    """For the bytes that the table claims in memory. It leaves the stream at its start."""
+    file_bytes = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    limits.RECORD_BYTES.check(file_bytes, name)
+
+    def check(claimed: int) -> None:
+        limits.RECORD_BYTES.check(claimed, f"{name}, once it is read,")
+        check_expansion(name, claimed, file_bytes)
+
+    return check
+
+
+def _row_bytes(schema: Any, name: str) -> int:
     widths = [width for field in schema for width in _leaf_bytes(field.type)]
     limits.FEATURES.check(len(widths), name)
-    limits.RECORD_BYTES.check(rows * sum(widths), f"{name}, of {rows:,} rows,")
+    return sum(widths)
 
 
 def _leaf_bytes(kind: Any) -> Iterator[int]:

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.formats.d4rl.writing import _Shielded as Shielded
+from rwrl_data.formats.arrays.shielded_file import ShieldedFile
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari import spaces
 from rwrl_data.formats.minari.storage import ACTIONS, HDF5, INFOS, METADATA, OBSERVATIONS
@@ -45,7 +45,7 @@ def write(
     with staged(target, overwrite, _dataset_files) as stage:
         folder = pathlib.Path(stage.path, "data")
         folder.mkdir()
-        with Shielded(folder / HDF5) as raw, h5py.File(raw, "w") as file:
+        with ShieldedFile(folder / HDF5) as raw, h5py.File(raw, "w") as file:
             for episode in episodes:
                 groups.add(file, episode)
                 raw.raise_failure()

@@ -125,6 +125,10 @@ class Field:
             return items if self.finish is None else self._gathered(iter(items), count)
         if len(values) != count:
             raise DataError(f"{self.key!r} has {counted(len(values), 'value')}, not {count:,}.")
+        if self.encoding == "bytes" and None not in self.shape:  # All at once is far quicker.
+            width = self._decoded(values[0], self.shape).nbytes
+            if all(len(item) == width for item in values):
+                return as_array(self._decoded(b"".join(values), (count, *self.shape)), self.key)
         shapes: Any = itertools.repeat(self.shape)
         if self._has_stored_shape:
             key = self._values_key.replace(self._stem, f"{self.key}/shape", 1)

@@ -54,6 +54,6 @@ def _fill(values: Array, mask: Array, part: Ragged, index: tuple[int, ...]) -> N
         for number, item in enumerate(part):
             _fill(values, mask, item, (*index, number))
     elif part.size:
-        where = (*index, *map(slice, part.shape))
+        where: Any = (*index, *map(slice, part.shape))
         values[where] = part
         mask[where[: mask.ndim]] = True

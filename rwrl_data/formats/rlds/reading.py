@@ -8,7 +8,7 @@ import numpy as np
 from rwrl_data.core.episode import Episode
 from rwrl_data.formats.decoded import DecodedReader, Encoded, read_object, wrap_errors
 from rwrl_data.formats.files import Location, listing
-from rwrl_data.formats.notes import DatasetNotes
+from rwrl_data.formats.notes import NOTES, DatasetNotes
 from rwrl_data.formats.reader import Contents
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION, Description
@@ -54,7 +54,7 @@ class Rlds(DecodedReader):
         present = set(self.files)
         self.sidecars = [info, features, metadata, *(x for x in counts if x not in present)]
         self.sidecars += [x / INFO for x in _versions_among(request) if x != folder]
-        self._notes = _notes_in(metadata)
+        self._notes = self._own_notes(metadata)
         facts = {name: getattr(description, name) for name in ("name", "config", "version")}
         saved = self._notes.metadata if self._notes else {}
         self.metadata = {**saved, "rlds": {**facts, "split": split}}
@@ -91,6 +91,14 @@ class Rlds(DecodedReader):
 
     def tolerated_faults(self) -> Iterator[str]:
         return iter(list(self._decoder.inner_flags))
+
+    def _own_notes(self, metadata: Location) -> DatasetNotes | None:
+        notes = metadata.stamp and DatasetNotes.within(read_object(metadata), str(metadata))
+        # A program that makes new records may have copied the metadata from ours.
+        for _, place, record in self._in_one_pass(_left_for_reading) if notes else ():
+            with self.reporting(place, _left_for_reading):
+                return notes if NOTES in decode_example(record) else None
+        return None
 
     def _step_decoder(self, features: Location, builder: str) -> StepDecoder:
         content = read_object(features)
@@ -129,7 +137,7 @@ class Rlds(DecodedReader):
     def _index(self) -> RecordIndex:
         index = RecordIndex([Shard(file, file.size()) for file in self.files])
         found = np.bincount(index.shard_of, minlength=len(self.files))
-        for number in np.flatnonzero(found != self._counts):
+        for number in np.flatnonzero(found != self._counts).tolist():
             raise _miscounted(self.files[number], int(found[number]), int(self._counts[number]))
         return index
 
@@ -228,9 +236,3 @@ def _present(request: Request, folder: Location, files: list[Location]) -> list[
     if missing and not request.options.allow_missing:
         raise lacking(folder, missing, len(files))
     return [file for file in files if file in there]
-
-
-def _notes_in(metadata: Location) -> DatasetNotes | None:
-    if metadata.stamp is None:
-        return None
-    return DatasetNotes.within(read_object(metadata), str(metadata))

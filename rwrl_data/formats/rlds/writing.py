@@ -133,6 +133,7 @@ class _Encoder:
         record: dict[str, Feature] = {}
         for leaf in self._layout.leaves:
             values = leaves[leaf.path]
+            limits.RECORD_BYTES.check(values.nbytes, f"Can't save an episode: its {leaf.name!r}")
             if len(values) < rows:
                 filler = np.full_like(values[-1:], blank(leaf.dtype))
                 if leaf.path == DISCOUNT and not is_terminated:

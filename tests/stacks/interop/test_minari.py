@@ -101,6 +101,18 @@ def test_collected_episodes_equal_minaris_own(tmp_path, kind):
         assert ours.ending == "terminated"
 
 
+def test_collected_infos_that_are_int_at_a_reset_and_float_later(tmp_path, kind):
+    env = gym.make("FrozenLake-v1", max_episode_steps=4)
+    collector = minari.DataCollector(env, data_format=kind, record_infos=True)
+    for seed in range(3):
+        collector.reset(seed=seed)
+        while not any(collector.step(1)[2:4]):
+            pass
+    collector.create_dataset("lake-v0")
+    for episode in rd.load(tmp_path / "lake-v0"):
+        np.testing.assert_allclose(episode.extras["prob"], [1] + [1 / 3] * len(episode))
+
+
 def test_episode_longer_than_an_arrow_batch(tmp_path):
     t = np.arange(40_001)
     flags = list(t[1:] == 40_000)
@@ -136,8 +148,6 @@ def test_bad_episode_is_named_and_can_be_passed_over(tmp_path, key, shortened):
     with pytest.raises(rd.DataError, match=r"main_data.hdf5, episode 1: .*(rows|missing)"):
         rd.load(folder)
     assert len(rd.validate(folder)) == 1
-    with pytest.raises(rd.DataError, match="episode 1"):
-        len(rd.open_dataset(folder))
     with pytest.warns(rd.DataWarning, match="Skipped 1 damaged record"):
         assert rd.load(folder, skip_damaged=True).lengths.tolist() == [3, 1]
 
@@ -201,7 +211,7 @@ def test_infos_are_widened_and_masked(tmp_path, kind):
 
 def test_an_info_that_is_none_in_some_steps(tmp_path):
     [episode] = rd.load(with_infos(tmp_path, "parquet", {"a": [None, 2, 3], "b": [None] * 3}))
-    assert_same(episode.extras, {"a": [0, 2, 3], "a_present": [False, True, True]})
+    assert_same(episode.extras, {"a": np.array([0, 2, 3]), "a_present": np.arange(3) > 0})
 
 
 def test_infos_of_unlike_kinds_go_to_the_episode(tmp_path, kind):

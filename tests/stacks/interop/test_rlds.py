@@ -106,14 +106,16 @@ def test_real_folder(real_data, tmp_path, path):
     assert_survives_saving(episodes, tmp_path)
 
 
-def test_no_tensorflow_device_is_started(real_data):
-    # TensorFlow refuses to hide devices once it has started them.
+def test_no_tensorflow_device_is_started(tmp_path):
+    # TensorFlow refuses to hide devices once it has started them. It is loaded for a rare feature.
+    boxes = [F.BBox(0.0, 0.0, 1.0, 1.0)] * 2
+    folder = write_columns(tmp_path, plain(2, box=boxes), box=F.BBoxFeature())
     code = """import sys, rwrl_data as rd
 episodes = rd.load(sys.argv[1])
 import tensorflow as tf
 tf.config.set_visible_devices([], "CPU")
 print(len(episodes))"""
-    assert run_python(code, real_data / "rlds/bridge") == "1"
+    assert run_python(code, folder) == "1"
 
 
 def test_rwrl_as_its_builder_converts_it(real_rwrl, tmp_path):
@@ -409,10 +411,12 @@ def test_other_fields_about_endings(tmp_path, key, values, disagrees):
 
 
 def test_rarer_features_and_the_earlier_form_of_features_json(tmp_path):
-    box = F.BBox(0, 0.25, 0.5, 1)
+    box = F.BBox(0.0, 0.25, 0.5, 1.0)
     features = {"box": F.BBoxFeature(), "label": F.ClassLabel(num_classes=3)}
     folder = write_columns(tmp_path, plain(2, box=[box, box], label=[2, 1]), **features)
-    assert_same(rd.load(folder)[0].extras, {"box": np.float32([box, box]), "label": [2, 1]})
+    assert_same(
+        rd.load(folder)[0].extras, {"box": np.float32([box, box]), "label": np.int64([2, 1])}
+    )
 
     def earlier(kind, content):
         return {"type": f"tensorflow_datasets.core.features.{kind}", "content": content}
@@ -455,6 +459,7 @@ def test_tfds_reads_what_we_write(tmp_path):
     observation = {
         "walker/arm": {"angle": t[:, None] / [3, 7], "is_open": t > 1, "gear": t, "time": t / 3},
         "camera": {str(n): rng.integers(0, 256, (4, 5, 6, n), np.uint8) for n in (1, 3, 4, 9)},
+        "none": np.zeros((4, 0), np.float32),
         "words": np.array(["go", "", "größer", "a\0"], object),
     }
     extras, info = {"cost": t[1:] / 2, "state": t}, {"by": {"name": "me"}, "rate": 0.1, "n": [1, 2]}
@@ -489,6 +494,13 @@ def test_tfds_reads_any_nesting_and_dtype(tmp_path, seed):
         )
         assert_same(tf.nest.map_structure(lambda x: x[:-1], steps["action"]), saved.action)
         assert_same((found["n"], found["weights"]), (saved.info["n"], saved.info["weights"]))
+
+
+def test_our_notes_beside_others_records_are_not_trusted(tmp_path):
+    rd.save([rd.Episode([0.0, 1.0], [0], [1], [1])], tmp_path / "ours", format="rlds")
+    folder = write_columns(tmp_path, plain(2, reward=np.float32([0, 1])))
+    (tmp_path / "ours/metadata.json").rename(folder / "metadata.json")
+    assert rd.load(folder, last_step="keep").returns().tolist() == [1]
 
 
 def test_a_folder_of_tfds_is_replaced_with_all_its_splits(tmp_path):
