@@ -22,7 +22,7 @@ from rwrl_data.formats.arrays.sources import ArraySource, is_folder, sources_of
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, Layout
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
 from rwrl_data.support.nests import Path
@@ -44,7 +44,7 @@ class NpzEpisodes(ArrayReader):
     @classmethod
     def claims(cls, request: Request) -> bool:
         sources = sources_of(request)
-        if request.arrays is not None or not sources or any(x.is_hdf5 for x in sources):
+        if not sources or any(x.is_hdf5 for x in sources):
             return False
         names = _first_names(sources, request)
         if not cls.recognises(sources[0], names):
@@ -55,7 +55,7 @@ class NpzEpisodes(ArrayReader):
         }
         is_marked = bool(names & {"discount", *_FLAGS})
         if len(sources) == 1 and not is_folder(request):
-            return is_marked and not is_flagged
+            return is_marked and not is_flagged and "step_type" not in names
         return is_marked or not is_flagged
 
     def check_kinds(self, sources: Sequence[ArraySource]) -> None:
@@ -111,15 +111,24 @@ class _Files(GroupedEpisodes):
         self._check_placeholders(stored)
         if terminals is not None:
             stored[DISCOUNT] = self._terminated(stored[DISCOUNT], terminals)
+        if ((stored[DISCOUNT][1:-1] == 0) & (stored[DISCOUNT][2:] != 0)).any():
+            self.request.warn(
+                f"{self.name}: steps follow a termination, but each file is read as one episode. "
+                "If a file holds several, build rd.Episode objects from its arrays."
+            )
         leaves = {path: x if _is_observed(path) else x[1:] for path, x in stored.items()}
         ending = ending_of(leaves[DISCOUNT], is_finished=lasts is None or len(lasts) > 0)
         return leaves, Entry(rows - 1, ending, info=columns.read_facts(arrays))
 
     def _check_placeholders(self, stored: Mapping[Path, Array]) -> None:
-        firsts = (x[0] for path, x in stored.items() if path[0] == "action" and x.dtype != object)
+        firsts = (
+            x[0]
+            for path, x in stored.items()
+            if path[0] in ("action", "reward") and x.dtype != TEXT
+        )
         if self.request.options.format is None and any((np.abs(x * 1.0) > 0).any() for x in firsts):
             self.request.warn(
-                f"{self.name}: row 0 holds an action other than zeros. It is left out, since row "
+                f"{self.name}: row 0 holds an action or a reward. It is left out, since row "
                 "t is taken to hold the action and reward that led to observation t. If that is "
                 f"so, pass {format_advice('npz_episodes')}. If they follow the observation, build "
                 "rd.Episode objects instead."

@@ -71,6 +71,14 @@ class Packer:
         for path, values in finals.items():
             self.layout.view(self._memory.slabs, *self.layout.under(*path))[closing_rows] = values
 
+    def append_rows(self, rows: Mapping[Path, Array], entries: Sequence[Entry]) -> None:
+        """Adds episodes from arrays that have, after each one's steps, its closing row.
+
+        Of that row only the observations count, so another leaf may lack the very last one.
+        """
+        start = self._make_room(entries)
+        self._writer.write(self._memory.slabs, np.arange(start, self.rows, dtype=np.int64), rows)
+
     def extend(self, episodes: Iterable[RawEpisode]) -> None:
         """`append` for each, with the help of a second core."""
         with self.touching_ahead():

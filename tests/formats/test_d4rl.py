@@ -1,3 +1,4 @@
+import os
 import tracemalloc
 
 import h5py
@@ -7,6 +8,8 @@ import pytest
 import rwrl_data as rd
 from rwrl_data.cli.main import main
 from tests.support import assert_same, assert_same_episodes, http_server
+
+pytestmark = pytest.mark.filterwarnings("error::rwrl_data.DataWarning")
 
 REAL = {
     "hopper_medium-v2": ([470, 441], "terminated terminated", [1465.184, 1412.730]),
@@ -154,6 +157,7 @@ def test_next_observations_of_another_precision_make_no_false_breaks():
 def test_an_info_and_an_array_of_one_name_are_both_kept():
     extras = rd.load(rows(goal=np.zeros(6), infos={"goal": np.ones(6)}))[0].extras
     assert_same(extras, {"goal": np.zeros(3), "infos": {"goal": np.ones(3)}})
+    assert list(rd.load(rows(infos={"rewards": np.ones(6)}))[0].extras) == ["rewards"]
 
 
 def test_validation_goes_on_past_a_bad_flag(tmp_path, capsys):
@@ -193,7 +197,9 @@ def test_an_npz_file_is_read_piece_by_piece(tmp_path, monkeypatch, write):
 def test_damage_inside_an_npz_file_is_found(tmp_path, sound, damaged):
     zeros, path = np.zeros(5000), tmp_path / "a.npz"
     pixels = np.ones((5000, 3), np.uint8)
-    np.savez(path, observations=pixels, actions=zeros, rewards=zeros, terminals=zeros)
+    np.savez(
+        path, timeouts=zeros, observations=pixels, actions=zeros, rewards=zeros, terminals=zeros
+    )
     path.write_bytes(path.read_bytes().replace(sound, damaged, 1))
     with pytest.raises(rd.DataError, match=r"a\.npz can't be read.*observations\.npy"):
         rd.load(path)
@@ -201,7 +207,14 @@ def test_damage_inside_an_npz_file_is_found(tmp_path, sound, damaged):
 
 def test_no_flipped_bit_in_an_npy_header_gives_other_data(tmp_path):
     zeros, path = np.zeros(2000), tmp_path / "a.npz"
-    np.savez(path, observations=np.arange(2000.0), actions=zeros, rewards=zeros, terminals=zeros)
+    np.savez(
+        path,
+        observations=np.arange(2000.0),
+        actions=zeros,
+        rewards=zeros,
+        terminals=zeros,
+        timeouts=zeros,
+    )
     sound = path.read_bytes()
     for place in range(start := sound.index(b"\x93NUMPY"), start + 80):
         damaged = bytearray(sound)
@@ -216,3 +229,34 @@ def test_a_dict_takes_the_options_of_a_file():
         rd.load(rows(), split="train")
     with pytest.warns(UserWarning, match="Skipped 0 .* of The dict.*'terminals' is 3"):
         assert len(rd.load(rows(terminals=[0, 0, 0, 0, 0, 3]), skip_damaged=True)) == 2
+
+
+def test_of_two_racing_writers_one_fails(tmp_path):
+    def overtaken():
+        yield rd.Episode(np.zeros(4), *np.ones((3, 3)))
+        rd.save([rd.Episode(np.zeros(6), *np.ones((3, 5)))], tmp_path / "a.hdf5")
+
+    with pytest.raises(FileExistsError, match=r"a\.hdf5 exists.*overwrite=True"):
+        rd.save(overtaken(), tmp_path / "a.hdf5")
+    assert os.listdir(tmp_path) == ["a.hdf5"]
+    assert rd.load(tmp_path / "a.hdf5").lengths.tolist() == [5]
+
+
+def test_any_iterable_is_written_in_bounded_memory_and_whole_or_not_at_all(tmp_path):
+    def episodes(count, fails=False):
+        reused = np.zeros((101, 1000), np.float32)
+        for number in range(count):
+            reused[:] = number
+            yield rd.Episode(reused, np.zeros(100), np.zeros(100), np.ones(100))
+        if fails:
+            raise RuntimeError("The simulator crashed.")
+
+    tracemalloc.start()
+    rd.save(episodes(200), path := tmp_path / "a.hdf5")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+    with pytest.raises(RuntimeError, match="crashed"):
+        rd.save(episodes(30, fails=True), path, overwrite=True)
+    assert os.listdir(tmp_path) == ["a.hdf5"]
+    assert [episode.observation[0, 0] for episode in rd.open_dataset(path)] == list(range(200))

@@ -3,7 +3,9 @@
 import gzip
 import json
 import os
+import zipfile
 
+import h5py
 import numpy as np
 import pytest
 
@@ -11,10 +13,11 @@ import rwrl_data as rd
 from rwrl_data.cli.main import main
 from rwrl_data.formats.tfrecord.example import decode_example, encode_example
 from rwrl_data.formats.tfrecord.records import write_record
+from tests.formats.array_files import store
 from tests.support import counters, header, run_python
 
-BYTES, DEPTH, FEATURES, SHARDS = (
-    f"RWRL_DATA_MAX_{name}" for name in ("RECORD_BYTES", "DEPTH", "FEATURES", "SHARDS")
+BYTES, DEPTH, FEATURES, SHARDS, EXPANSION = (
+    f"RWRL_DATA_MAX_{name}" for name in ("RECORD_BYTES", "DEPTH", "FEATURES", "SHARDS", "EXPANSION")
 )
 SHARD = "episodes.tfrecord-00000-of-00001"
 
@@ -137,3 +140,78 @@ def test_a_variable_that_is_no_number_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(BYTES, "2GB")
     with pytest.raises(ValueError, match=f"^{BYTES} must be a whole number above 0, not '2GB'"):
         rd.load(tmp_path / "data")
+
+
+def test_hostile_arrays_are_refused_under_a_cap_on_memory_and_time(tmp_path):
+    cases, sound = {}, {key: np.zeros(6) for key in ("actions", "rewards", "terminals")}
+    other = store(tmp_path / "other.h5", {"group/x": np.zeros(6)})
+
+    def hdf5(expected, arrays=sound):
+        cases[path := store(tmp_path / f"{len(cases)}.hdf5", arrays)] = expected
+        return h5py.File(path, "a")
+
+    def npz(expected, shape, chunks=(), method=zipfile.ZIP_DEFLATED):
+        cases[path := tmp_path / f"{len(cases)}.npz"] = expected
+        with zipfile.ZipFile(store(path, sound), "a", method, compresslevel=1) as archive:
+            header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+            with archive.open("observations.npy", "w") as member:
+                np.lib.format.write_array_header_1_0(member, header)
+                member.writelines(chunks)
+
+    with hdf5(EXPANSION, {}) as file:
+        for key in ("observations", *sound):
+            file.create_dataset(key, (10**11,), "f4", chunks=(1024,))
+    with hdf5(EXPANSION, sound | {"observations": np.zeros(6)}) as file:
+        file.create_dataset("metadata/weights", (10**11,), "f4", chunks=(1024,))
+    with hdf5(EXPANSION, {}) as file:
+        for key in ("obs/x", "actions"):
+            file.create_dataset(f"data/demo_0/{key}", (10**11,), "f4", chunks=(1024,))
+    with hdf5(BYTES) as file:
+        chunked = {"maxshape": (None,), "chunks": (2**31,), "compression": "gzip"}
+        file.create_dataset("observations", (6,), "u1", **chunked)
+    with hdf5("another file", sound | {"observations": np.zeros(6)}) as file:
+        file["timeouts"] = h5py.ExternalLink(other, "group/x")
+    with hdf5("another file") as file:
+        virtual = h5py.VirtualLayout((6,), "f8")
+        virtual[:] = h5py.VirtualSource(other, "group/x", (6,))
+        file.create_virtual_dataset("observations", virtual)
+    with hdf5("too many links", {"data/demo_0/actions": np.zeros(6)}) as file:
+        file["outside"] = h5py.ExternalLink(other, "group")
+        file["data/demo_0/obs"] = h5py.SoftLink("/outside/x")
+    with hdf5(DEPTH) as file:
+        file["circle/again"] = file.create_group("circle")
+    with hdf5(FEATURES) as file:
+        file["circle/left"] = file["circle/right"] = file.create_group("circle")
+    npz("size of observations.npy", (10**11,))
+    npz(BYTES, (6, 2**28), [bytes(2**24)] * 96)
+    npz("compressed in a way", (6,), [bytes(6)], zipfile.ZIP_BZIP2)
+
+    lines = run_python(CAPPED, *cases).splitlines()
+    for (path, expected), line in zip(cases.items(), lines, strict=True):
+        message, seconds = json.loads(line)
+        assert str(path) in message and expected in message and len(message) < 600
+        assert seconds < 2
+
+
+@pytest.mark.parametrize("name", ["a.hdf5", "a.npz"])
+@pytest.mark.parametrize("has_next", [False, True])
+def test_an_episode_of_flat_arrays_is_within_the_limit(tmp_path, monkeypatch, name, has_next):
+    keys = ["observations", "actions", "rewards", "terminals", "timeouts"]
+    keys += ["next_observations"] if has_next else []
+    path = store(tmp_path / name, dict.fromkeys(keys, np.zeros(1000, np.float32)))
+    monkeypatch.setattr("rwrl_data.formats.arrays.flat._CACHED_BYTES", 100)
+    monkeypatch.setenv(BYTES, "15999")
+    with pytest.raises(rd.DataError, match=f"{name}: the episode from row 0 .*{BYTES}"):
+        rd.load(path, skip_damaged=True)
+    assert len(rd.load(path, time_limit=500)) == 2
+    monkeypatch.setenv(BYTES, "16000")
+    assert len(rd.load(path)) == 1
+
+
+def test_a_file_of_one_episode_is_within_the_limit(tmp_path, monkeypatch):
+    store(
+        tmp_path / "a.npz", dict.fromkeys(["image", "action", "reward", "discount"], np.zeros(99))
+    )
+    monkeypatch.setenv(BYTES, "3000")
+    with pytest.raises(rd.DataError, match=rf"a\.npz has 3,168 bytes.*{BYTES}"):
+        rd.load(tmp_path, skip_damaged=True)

@@ -1,5 +1,6 @@
 """Which array of a file or of an episode becomes which leaf."""
 
+import collections
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -71,8 +72,9 @@ class Columns:
                 self._add_other(key, arrays[key])
             else:
                 self._add(key, path, arrays[key], flags)
+        uses = collections.Counter(self.paths.values())
         for key, path in self.paths.items():  # `infos/x` gives way to `x`.
-            if self._names[key].startswith("infos/") and "/".join(path[1:]) in self._names.values():
+            if uses[path] > 1 and self._names[key].startswith("infos/"):
                 self.paths[key] = ("extras", "infos", *path[1:])
         self._examples = {path: _no_rows(arrays[key], key) for key, path in self.paths.items()}
         self._check_next_observations()
@@ -201,9 +203,11 @@ class Columns:
             for field in ("observation", NEXT)
         )
         if following and following != own:
+            name = next(x.partition("/")[0] for x, path in self.paths.items() if path[0] == NEXT)
             raise DataError(
                 f"{self.place}: the next observations and the observations differ in shape, kind "
-                "or names."
+                f"or names. To keep {name!r} as an extra instead, pass "
+                f"{rename_advice(self._request, name, f'infos/{name}')}."
             )
 
 

@@ -1,6 +1,9 @@
 """Flat arrays: all episodes of a file one after another, with a row for each step."""
 
+import contextlib
 import enum
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,8 +24,10 @@ from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import DataError, counted
 from rwrl_data.support.nests import Path
 from rwrl_data.support.progress import progress
+from rwrl_data.support.threads import ReadAhead
 
 _CACHED_BYTES = 2**22  # Plain rows are best handled while they are in the processor's cache.
+_LEAST_PIECES = 4  # Fewer don't repay a thread.
 _LONG_CHUNK = 4  # From so many episodes in a compressed chunk, they are best read in runs.
 
 
@@ -105,7 +110,6 @@ class FlatFile(Part):
         return is_whole or self._inflated * len(self) > _LONG_CHUNK * self._columns.rows
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
-        reward_shift = int(self._alignment is Alignment.REWARD_AFTER)
         for piece in self._pieces(numbers):
             entries, finals = self._finish(piece)
             each = zip(piece.numbers.tolist(), piece.first_rows.tolist(), entries, strict=True)
@@ -115,18 +119,27 @@ class FlatFile(Part):
                     path: values[first : stop + (self._has_final_row and path[0] == "observation")]
                     for path, values in piece.rows.items()
                 }
-                leaves[REWARD] = piece.rows[REWARD][first + reward_shift : stop + reward_shift]
                 for path, values in finals.items():
                     leaves[path] = np.concatenate([leaves[path], values[index : index + 1]])
                 place = f"{self.name}, the episode from row {piece.start + first}"
                 yield Placed(number, place, (leaves, entry))
 
     def pack(self, packer: Packer) -> None:
-        if self._has_final_row:
-            return super().pack(packer)
-        for piece in self._pieces(None):
-            entries, finals = self._finish(piece)
-            packer.append_steps(piece.rows, entries, finals)
+        pieces = self._pieces(None)
+        # A plain file is read as quickly as it is packed, so a second core halves the time.
+        file = self._source.file
+        is_plain = file is not None and file.is_local and not self._inflated
+        threads = 1 if is_plain and self._columns.rows > _LEAST_PIECES * self._piece_rows else 0
+        take_next = functools.partial(next, pieces, None)
+        with contextlib.closing(ReadAhead[_Piece | None](threads, depth=2)) as ahead:
+            for number in itertools.count():
+                if (piece := ahead.result(number, lambda _: take_next)) is None:
+                    return
+                entries, finals = self._finish(piece)
+                if self._has_final_row:
+                    packer.append_rows(piece.rows, entries)
+                else:
+                    packer.append_steps(piece.rows, entries, finals)
 
     def tolerated_faults(self) -> Iterator[str]:
         last_rows, endings = self.cuts.take(slice(-1))
@@ -138,6 +151,8 @@ class FlatFile(Part):
 
     def _finish(self, piece: _Piece) -> tuple[list[Entry], dict[Path, Array]]:
         """Makes the rows fit the layout. Returns the entries and the final observations."""
+        if self._alignment is Alignment.REWARD_AFTER:
+            piece.rows[REWARD] = piece.rows[REWARD][1:]
         last_steps = piece.cuts.last_rows - self._has_final_row
         discounts = piece.rows[DISCOUNT] = piece.rows[DISCOUNT].copy()
         discounts[last_steps[piece.cuts.endings == TERMINATED]] = 0
@@ -149,26 +164,26 @@ class FlatFile(Part):
 
     def _pieces(self, numbers: Array | None) -> Iterator[_Piece]:
         if numbers is not None:
-            yield from self._reading(numbers)
+            # Rows between two wanted episodes are read along if they would be inflated anyway.
+            yield from self._reading(numbers, longest_gap=self._inflated)
             return
         is_known = self._cuts is not None
         pieces = self._reading(np.flatnonzero(self.lengths)) if is_known else self._finding_cuts()
         with progress("Reading", self._columns.rows, unit=" steps") as bar:
             for piece in pieces:
                 yield piece
-                bar.update(len(piece.rows[REWARD]))
+                bar.update(len(piece.rows[DISCOUNT]))
 
     @property
     def _piece_rows(self) -> int:
         """Compressed chunks are dear to read twice, so their pieces are larger."""
         return max((PIECE_BYTES if self._inflated else _CACHED_BYTES) // self.layout.row_bytes, 2)
 
-    def _reading(self, numbers: Array) -> Iterator[_Piece]:
+    def _reading(self, numbers: Array, longest_gap: int = 0) -> Iterator[_Piece]:
         cuts = self.cuts.take(numbers)
         first_rows = np.where(numbers > 0, self.cuts.last_rows[numbers - 1] + 1, 0)
-        # Rows between two wanted episodes are read along if they would be inflated anyway.
         gaps = first_rows[1:] - cuts.last_rows[:-1] - 1
-        run_stops = np.append(np.flatnonzero(gaps > self._inflated) + 1, len(numbers))
+        run_stops = np.append(np.flatnonzero(gaps > longest_gap) + 1, len(numbers))
         with self._source.open() as container:
             arrays, low = container.arrays(), 0
             while low < len(numbers):
