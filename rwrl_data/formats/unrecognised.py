@@ -1,6 +1,7 @@
 """Saying what a path is, where no format claims it."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from rwrl_data.formats.files import Location, listing
@@ -62,5 +63,12 @@ def _datasets_below(files: list[Location]) -> Iterator[Location]:
             is_shard(name) or name in ("main_data.hdf5", "dataset_info.json") for name in names
         ):
             yield place
+        elif _is_series([name for name in names if name.endswith(".npz")]):
+            yield place / "*.npz"  # One of them may be a single episode.
         else:
             waiting += [(child, depth + 1) for child in reversed(children)]
+
+
+def _is_series(names: list[str]) -> bool:
+    """Whether they differ only in their numbers, which may be hexadecimal."""
+    return len(names) > 1 and len({re.sub("[0-9a-f]", "", name) for name in names}) == 1

@@ -113,6 +113,12 @@ def test_a_file_that_goes_on_after_a_termination_is_warned_of(tmp_path):
         rd.load(write_folder(tmp_path, rows_of(0, discount=[1, 0, 1, 1])))
 
 
+def test_the_folder_above_episode_files_names_all_of_them_as_one_dataset(tmp_path):
+    write_folder(tmp_path / "buffer", rows_of(0), rows_of(1))
+    with pytest.raises(FileNotFoundError, match=r"below it: \S*/buffer/\*\.npz\.$"):
+        rd.load(tmp_path)
+
+
 def test_shards_are_not_hidden_by_an_npz_file_beside_them(tmp_path):
     rd.save(rd.load(write_folder(tmp_path / "a", rows_of(0))), tmp_path / "b")
     assert rd.open_dataset(write_folder(tmp_path / "b", rows_of(1))).format == "shards"
