@@ -5,13 +5,14 @@ import contextlib
 import os
 import socket
 import sys
+import tempfile
 import threading
 from typing import Any
 
 import tensorflow as tf
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.dataset import Dataset
+from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import PathLike
 from rwrl_data.pipelines.reverb.items import (
     DEFAULT_TABLE,
@@ -23,7 +24,7 @@ from rwrl_data.pipelines.reverb.items import (
 )
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.datasets import tf_dataset
-from rwrl_data.pipelines.tfdata.source import GraphSource
+from rwrl_data.pipelines.tfdata.source import GraphSource, copy_as_shards, needs_copy
 from rwrl_data.support.arguments import real_number, whole_number
 
 _ROOM_FOR_ACTORS = 1_000_000
@@ -82,20 +83,22 @@ def serve(
     signature = table_signature(source, **options)
     if port is not None:
         _check_free(port)
-    batches = None
-    if batch_size is None:
-        made = _table_of_items(source, table, signature, priority_exponent, capacity)
-    elif priority_exponent is not None or capacity is not None:
-        raise ValueError(
-            "A queue of batches has neither priorities nor a capacity. Leave them out."
-        )
-    else:
-        order: dict[str, Any] = {"seed": seed, "shuffle_buffer_size": shuffle_buffer_size}
-        batches = tf_dataset(source, batch_size, **order, **options)
-        made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
-    if port is not None:
-        _check_free(port)  # Again, since preparing may have taken long.
-    server = Server(reverb.Server([made], port=port), table)
+    with contextlib.ExitStack() as scratch:
+        batches = None
+        if batch_size is None:
+            made = _table_of_items(source, table, signature, priority_exponent, capacity)
+        elif priority_exponent is not None or capacity is not None:
+            raise ValueError(
+                "A queue of batches has neither priorities nor a capacity. Leave them out."
+            )
+        else:
+            order: dict[str, Any] = {"seed": seed, "shuffle_buffer_size": shuffle_buffer_size}
+            batches = tf_dataset(_for_graph(source, scratch), batch_size, **order, **options)
+            made = reverb.Table.queue(table, _QUEUED_BATCHES, signature=batches.element_spec.data)
+        if port is not None:
+            _check_free(port)  # Again, since preparing may have taken long.
+        server = Server(reverb.Server([made], port=port), table)
+        server._scratch = scratch.pop_all()
     print(
         f"Reverb listens on port {server.port} of every interface, without authentication: "
         "anyone who can reach it can read and change the table.",
@@ -111,6 +114,14 @@ def serve(
         server.stop()
         raise
     return server
+
+
+def _for_graph(source: Episodes | Dataset, scratch: contextlib.ExitStack) -> Episodes | Dataset:
+    """A copy that the graph made itself would last as long as the process, not the server."""
+    if isinstance(source, Episodes) or not needs_copy(reader := reader_of(source)):
+        return source
+    folder = scratch.enter_context(tempfile.TemporaryDirectory(prefix="rwrl_data-"))
+    return Dataset(copy_as_shards(reader.raw_episodes(), reader.layout, folder))
 
 
 def _table_of_items(
@@ -158,6 +169,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._server, self._stopping = server, threading.Event()
         self._feeder: threading.Thread | None = None
         self._failure: Exception | None = None
+        self._scratch = contextlib.ExitStack()
         atexit.register(self.stop)  # This also keeps a server alive that nothing refers to.
 
     def _feed(self, batches: tf.data.Dataset) -> None:
@@ -195,6 +207,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             self._feeder.join()
         atexit.unregister(self.stop)
         self._server.stop()
+        self._scratch.close()
 
     def __exit__(self, *_: object) -> None:
         self.stop()

@@ -21,7 +21,7 @@ UNKNOWN_HASH = -1
 
 def record_hash(record: bytes) -> int:
     with tf.init_scope(), tf.device("CPU"):
-        return int(_hashes(record)) if tf.executing_eagerly() else UNKNOWN_HASH
+        return int(_hashes(record))
 
 
 def differ_from_hashes(records: Tensor, hashes: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
@@ -15,6 +16,8 @@ from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.formats.rwrl.writing import write_dataset
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.gfile import is_read_by_tensorflow, tensorflow_location
+from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
 from rwrl_data.store.packing import Packer
 
 GraphSource: TypeAlias = PathLike | Episodes | Dataset
@@ -32,13 +35,26 @@ def open_source(
     if not isinstance(source, Dataset | Location) and not is_cached:
         source = tensorflow_location(source)
     reader = reader_of(source, **options)
+    if needs_copy(reader):
+        return _held_or_copied(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
+    return reader if isinstance(reader, RwrlShards) else reader.load()
+
+
+def needs_copy(reader: Reader) -> bool:
+    """Whether a graph can neither map its cache nor parse its files."""
     if reader.request.options.cache is not None:
-        return reader.load()
+        return False
     is_parsed = isinstance(reader, RwrlShards) and not reader.request.on_fault
-    if is_parsed and is_read_by_tensorflow(reader.files[0]):
-        assert isinstance(reader, RwrlShards)
-        return reader
-    return _held_or_copied(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
+    return not (is_parsed and is_read_by_tensorflow(reader.files[0]))
+
+
+def copy_as_shards(episodes: Iterator[RawEpisode], layout: Layout, folder: str) -> RwrlShards:
+    """With all that a graph reads, and so without the episodes' info."""
+    bare = ((leaves, entry._replace(info={})) for leaves, entry in episodes)
+    write_dataset(bare, layout, {}, Location.of(folder))
+    copied = reader_of(folder)
+    assert isinstance(copied, RwrlShards)
+    return copied
 
 
 def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
@@ -54,11 +70,7 @@ def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
     held, folder = packer.finish(), tempfile.mkdtemp(prefix="rwrl_data-")
     atexit.register(_remove, folder, os.getpid())
     episodes = itertools.chain(map(held.episode, range(len(held.catalog))), rest)
-    bare = ((leaves, entry._replace(info={})) for leaves, entry in episodes)
-    write_dataset(bare, layout, {}, Location.of(folder))
-    copied = reader_of(folder)
-    assert isinstance(copied, RwrlShards)
-    return copied
+    return copy_as_shards(episodes, layout, folder)
 
 
 def _remove(folder: str, owner: int) -> None:
