@@ -24,6 +24,7 @@ _ALGORITHM = "sum-tree-1"
 # A key is the sampler's own number above a ticket's bits, so that a stranger's is noticed.
 _TICKET_BITS, _MOST_SAMPLERS = 44, 2**19 - 1
 _samplers = itertools.count()
+_restored: set[int] = set()  # Numbers that came with a state, perhaps from another process.
 _LARGEST_MASS = 1e290  # Sums of these stay finite.
 
 
@@ -52,7 +53,8 @@ class Prioritized(Generic[Sample]):
     def __init__(self, view: View[Sample], alpha: float = 0.6) -> None:
         self._view, self._alpha = checked_view(view), real_number("alpha", alpha, 0, 1e300)
         self._seating, self._version = view._space.seating(), -1
-        self._base = (next(_samplers) % _MOST_SAMPLERS + 1) << _TICKET_BITS
+        numbers = (count % _MOST_SAMPLERS + 1 for count in _samplers)
+        self._base = next(x for x in numbers if x not in _restored) << _TICKET_BITS
         # By seat. No key matches the last item, at which seats that don't exist are looked up.
         self._keys = np.append(np.full(max(self._seating.seats, 1), NO_KEY), 0)
         # A *mass* is priority^α, and a vacant seat has none.
@@ -111,7 +113,7 @@ class Prioritized(Generic[Sample]):
                 cause = "has only priorities of 0" if len(self) else "is empty"
                 raise ValueError(f"There is nothing to draw from: {self._view!r} {cause}.")
             keys = self._keys.take(seats)
-            batch = self._view._fetch(self._seating.keys(keys - self._base), rng)
+            batch = self._view._fetch(self._seating.store_keys(keys - self._base), rng)
         return batch, keys, ((least / masses) ** beta).astype(np.float32)
 
     def update(self, keys: Any, priorities: Any) -> None:
@@ -174,7 +176,8 @@ class Prioritized(Generic[Sample]):
         """Restores the priorities. The same `rng` then gives the same batches, keys and weights.
 
         Args:
-            state: from `get_state`, on the same samples. A buffer must be as it was then.
+            state: from `get_state`, on the same samples. A buffer must be as it was then. The keys
+                of that sampler take the place of this one's.
 
         Raises:
             ValueError: the state is damaged, or of other samples or another α. Nothing has then
@@ -207,6 +210,7 @@ class Prioritized(Generic[Sample]):
                 raise ValueError(f"The state's priorities are damaged: {error}") from None
             if has_same_seats:  # The keys that were drawn before the state was saved then hold.
                 self._base = sampler << _TICKET_BITS
+                _restored.add(sampler)
             seats = tickets & self._seating.mask
             self._keys[seats], self._largest_mass = tickets + self._base, largest
             self._masses.set(seats, masses.astype(np.float64))

@@ -12,7 +12,7 @@ from rwrl_data.core.samples import Transition
 from rwrl_data.formats.dataset import Dataset
 from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.reader import PIECE_BYTES
-from rwrl_data.replay import dealing, saved_buffer
+from rwrl_data.replay import extending, saved_buffer
 from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.ring_writer import RingWriter
 from rwrl_data.replay.saved_buffer import APART, OWN_INFO, Settings
@@ -80,6 +80,7 @@ class ReplayBuffer(Source):
         # Of the last episode that `extend` added.
         self._environment: int | None = None
         self._lane = 0
+        self._named_environments = 0  # How many the infos of all added episodes have told of.
         self._prepare()
         if isinstance(first, Episodes):
             self.extend(first)
@@ -111,7 +112,8 @@ class ReplayBuffer(Source):
 
         Args:
             transition: like the example; with `num_envs`, a batch with a row for each environment.
-                A discount of 0 ends the episode as terminated.
+                A discount of 0 ends the episode as terminated. `next_observation` is never that
+                of a reset, so under 'same_step' put the final one there, or use `add_step`.
             last: ends the episode as truncated, unless it is terminated. With `num_envs`, a mask.
             active: a mask of the environments whose step counts.
 
@@ -235,9 +237,8 @@ class ReplayBuffer(Source):
             if len(self) < min(episodes.num_transitions, self.capacity):
                 warn(
                     f"The buffer holds only {len(self):,} of these {episodes.num_transitions:,} "
-                    "transitions, since some lanes are full. An episode stays in one lane, which "
-                    f"is that of its info's {ENVIRONMENT!r} if it has one. Give the buffer a "
-                    "larger capacity."
+                    "transitions, since an episode stays in one lane, and some lanes are full. "
+                    "Give it a larger capacity."
                 )
 
     def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
@@ -367,7 +368,8 @@ class ReplayBuffer(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         # For a DataLoader's workers. What `_prepare` makes is left out.
-        own = {name: vars(self)[name] for name in ("_store", "metadata", "_environment", "_lane")}
+        names = "_store", "metadata", "_environment", "_lane", "_named_environments"
+        own = {name: vars(self)[name] for name in names}
         return {**own, "_parser": copy.copy(self._parser)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -386,29 +388,40 @@ class ReplayBuffer(Source):
         ring, counts = self._store, store.catalog.transition_counts
         lanes = np.zeros(len(counts), np.int64)
         if self.num_envs:
-            lanes = dealing.lanes_of(store.catalog, ring.added, self._lane)
-        evicted = dealing.evicted_at_once(counts, lanes, ring.capacities)
+            named = (
+                x + 1 for x in map(extending.environment_of, store.catalog.info) if x is not None
+            )
+            self._named_environments = max([self._named_environments, *named])
+            known = max(self._named_environments, ring.lanes if self._parser.has_stepped else 0)
+            lanes = extending.lanes_of(store.catalog, ring, self._lane, known)
+        evicted = extending.evicted_at_once(counts, lanes, ring.capacities)
         overflowing, kept = lanes[evicted > 0], np.flatnonzero(evicted < counts)
         if len(kept) < len(counts):  # Episodes that would be evicted at once aren't worth casting.
             store = store.select(kept)
-        slabs, catalog, are_cut = dealing.fitted_slabs(store, self.layout), store.catalog, False
+        slabs, catalog, are_cut = extending.fitted_slabs(store, self.layout), store.catalog, False
         if len(overflowing):
             ring.clear(overflowing)
         for number, (lane, skipped) in enumerate(zip(lanes[kept], evicted[kept], strict=True)):
             info = catalog.info[number]
-            environment = dealing.environment_of(info)
+            environment = extending.environment_of(info)
             is_same_stream = bool(self.num_envs) or environment == self._environment
             may_go_on = is_same_stream and info.get(APART) is not True
-            self._writer.extend(int(lane), slabs, catalog, number, int(skipped), may_go_on)
+            was_open = bool(ring.is_open[lane])
+            went_on = self._writer.extend(
+                int(lane), slabs, catalog, number, int(skipped), may_go_on
+            )
             ring.update_info(lane, info.get(OWN_INFO, {}))
-            is_later_piece = environment is not None and catalog.first_steps[number] > 0
-            are_cut |= is_later_piece and not is_same_stream and APART not in info
+            if catalog.first_steps[number] > 0 and not went_on and APART not in info:
+                if environment is None:
+                    are_cut |= bool(self.num_envs) and was_open
+                else:
+                    are_cut |= not is_same_stream
             self._environment, self._lane = environment, int(lane)
         if are_cut:
             warn(
-                "These are pieces of several environments' episodes. Without num_envs, each piece "
-                "becomes an episode of its own, so n-step returns stop at its end. Make the buffer "
-                "with the collector's num_envs."
+                "These are pieces of several environments' episodes. Each becomes an episode of "
+                "its own, so n-step returns stop at its end. Use one collector for all "
+                "environments, and make the buffer with the collector's num_envs."
             )
 
 

@@ -70,7 +70,7 @@ class Ring(GrowingStore):
 
     @property
     def transition_counts(self) -> Array:
-        return self.catalog()[0].lengths
+        return self.catalog(with_infos=False)[0].lengths
 
     def oldest(self) -> Array:
         """For each lane, the number of its oldest transition that is held."""
@@ -94,7 +94,7 @@ class Ring(GrowingStore):
     def places(self, keys: Array) -> "RingPlaces":
         return RingPlaces(self, keys)
 
-    def catalog(self) -> tuple[Catalog, Array, Array]:
+    def catalog(self, with_infos: bool = True) -> tuple[Catalog, Array, Array]:
         """The episodes that are held, by lane and then by time; their lanes; their first keys."""
         slots = np.fromiter(itertools.chain(*self._slots), np.int64)
         lanes = np.repeat(np.arange(self.lanes), [len(own) for own in self._slots])
@@ -103,7 +103,9 @@ class Ring(GrowingStore):
         lengths = np.minimum(table[:, _STOP], self.added[lanes]) - starts
         held = lengths > 0
         table, starts, lengths, lanes = (x[held] for x in (table, starts, lengths, lanes))
-        infos = tuple(copy.deepcopy(self._infos.get(slot, {})) for slot in slots[held].tolist())
+        infos: tuple[dict[str, Any], ...] = ({},) * len(table)
+        if with_infos:
+            infos = tuple(copy.deepcopy(self._infos.get(x, {})) for x in slots[held].tolist())
         first_steps = table[:, _FIRST_STEP] + starts - table[:, _START]
         endings, has_final = table[:, _ENDING].astype(np.int8), np.ones(len(table), bool)
         catalog = Catalog(lengths, endings, first_steps, has_final, infos)
@@ -199,22 +201,25 @@ class Ring(GrowingStore):
         if items:
             self._infos.setdefault(self._newest_slots.item(lane), {}).update(items)
 
-    def advance(self, lanes: Array, rows: Array) -> Array:
-        """Books one transition in each lane, at its head, and gives the rows that close them."""
-        heads = self.backend.advance(self.added, self.heads, lanes, self.lane_rows)
-        self.slot_of[rows], self.successors[rows] = self._newest_slots.take(lanes), heads
-        self.version += 1
-        return heads
+    def advance(self, lanes: Array) -> Array:
+        """Counts one transition in each lane, at its head, and gives the rows that close them."""
+        return self.backend.advance(self.added, self.heads, lanes, self.lane_rows)
 
-    def extend(self, lane: int, count: int) -> Array:
-        """Books transitions, at most the lane's capacity. It gives their rows and a closing one."""
-        rows: Array = (self.added[lane] + np.arange(count + 1)) % self.lane_rows
-        rows += self.lane_starts[lane]
-        self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self._newest_slots[lane], rows[1:]
-        self.heads[lane] = rows[-1]
-        self.added[lane] += count
+    def link(self, lanes: Array, rows: Array, closing_rows: Array) -> None:
+        """Puts the transitions that were just counted into their lanes' newest episodes."""
+        self.slot_of[rows], self.successors[rows] = self._newest_slots.take(lanes), closing_rows
         self.version += 1
-        return rows
+
+    def next_rows(self, lane: int, count: int) -> Array:
+        """Those of the lane's next transitions, at most its capacity, and a closing one."""
+        rows: Array = (self.added[lane] + np.arange(count + 1)) % self.lane_rows
+        return rows + self.lane_starts.item(lane)
+
+    def extend(self, lane: int, rows: Array, added: int) -> None:
+        """Books `next_rows`, after which the lane has had `added` transitions."""
+        self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self._newest_slots[lane], rows[1:]
+        self.heads[lane], self.added[lane] = rows[-1], added
+        self.version += 1
 
     def episode_indices(self, lanes: Array | int, slots: Array) -> Array:
         """Where these episodes are in the catalog."""
@@ -340,7 +345,7 @@ class RingPlaces(Places):
         return found
 
     def located(self) -> tuple[Array | int, Array, Array, Array]:
-        """Each transition's lane and its number in that; its episode's slot and line."""
+        """Each transition's lane and number in it; its episode's slot and row of `episodes`."""
         if self._located is None:
             ring, slots = self._ring, self._ring.slot_of.take(self.rows)
             lanes = self.rows // ring.lane_rows if ring.lanes > 1 else 0

@@ -47,15 +47,12 @@ class RingWriter:
             self._observations, ring.slabs, (rows,), observed
         ):
             self._begin_episodes(lanes, rows, observed)
-        closing_rows = ring.advance(lanes, rows)
-        arrays = [values[path] for path in self._step_paths]
-        arrays += self._blanks if len(rows) == ring.lanes else [x[lanes] for x in self._blanks]
-        backend.pack(self._step, ring.slabs, (rows, closing_rows), arrays)
-        if steps.episode_infos:
-            for lane, info in zip(lanes.tolist(), steps.episode_infos, strict=True):
-                ring.update_info(lane, info)
-        if steps.endings is not None:
-            ring.end_episodes(lanes, steps.endings)
+        try:
+            self._write_step(steps, rows, ring.advance(lanes))
+        except KeyboardInterrupt:  # A step that is counted but not written would be a false one.
+            if ((closing_rows := ring.heads.take(lanes)) != rows).any():
+                self._write_step(steps, rows, closing_rows)
+            raise
 
     def extend(
         self,
@@ -65,8 +62,8 @@ class RingWriter:
         number: int,
         skipped: int,
         may_go_on: bool,
-    ) -> None:
-        """One of the catalog's episodes, less its first transitions."""
+    ) -> bool:
+        """One of the catalog's episodes, less its first transitions. True if it joined another."""
         ring, row = self._ring, int(catalog.row_offsets[number]) + skipped
         count = int(catalog.transition_counts[number]) - skipped
         step = int(catalog.first_steps[number]) + skipped
@@ -76,13 +73,36 @@ class RingWriter:
             goes_on = not self._changes(ring.heads[lane : lane + 1], first).any()
         if not goes_on:
             ring.begin_episode(lane, step)
-        rows = ring.extend(lane, count)
-        for slab, given in zip(ring.slabs, slabs, strict=True):
-            slab[rows] = given[row : row + count + 1]
-        if not catalog.has_final_observation[number]:  # The last row may hold a step.
-            self._rows.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
-        is_terminated = ring.reward_slab[rows[-2], 1] == 0
-        ring.end_episodes(lane, TERMINATED if is_terminated else int(catalog.endings[number]))
+        rows, added = ring.next_rows(lane, count), int(ring.added[lane]) + count
+
+        def write() -> None:
+            ring.extend(lane, rows, added)
+            for slab, given in zip(ring.slabs, slabs, strict=True):
+                slab[rows] = given[row : row + count + 1]
+            if not catalog.has_final_observation[number]:  # The last row may hold a step.
+                self._rows.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
+            is_terminated = ring.reward_slab[rows[-2], 1] == 0
+            ring.end_episodes(lane, TERMINATED if is_terminated else int(catalog.endings[number]))
+
+        try:
+            write()
+        except KeyboardInterrupt:  # As in `add`.
+            write()
+            raise
+        return goes_on
+
+    def _write_step(self, steps: Steps, rows: Array, closing_rows: Array) -> None:
+        """It may be repeated."""
+        ring, lanes = self._ring, steps.envs
+        ring.link(lanes, rows, closing_rows)
+        arrays = [steps.values[path] for path in self._step_paths]
+        arrays += self._blanks if len(rows) == ring.lanes else [x[lanes] for x in self._blanks]
+        ring.backend.pack(self._step, ring.slabs, (rows, closing_rows), arrays)
+        if steps.episode_infos:
+            for lane, info in zip(lanes.tolist(), steps.episode_infos, strict=True):
+                ring.update_info(lane, info)
+        if steps.endings is not None:
+            ring.end_episodes(lanes, steps.endings)
 
     def _begin_episodes(self, lanes: Array, rows: Array, observed: Sequence[Array]) -> None:
         """In the lanes whose step doesn't start where an open episode has led."""

@@ -53,6 +53,7 @@ class StepParser:
         self.width = self.num_envs or 1
         self.resetting: Array | None = None
         self._watch: ResetWatch | None = None
+        self.has_stepped = False
         self._all = np.arange(self.width, dtype=np.int64)
         self._ones = np.ones(self.width, FLOAT32)
 
@@ -115,7 +116,7 @@ class StepParser:
         if terminated is not None:
             discounts = values[DISCOUNT] = values[DISCOUNT].copy()
             for row in np.flatnonzero(terminated[envs]).tolist():
-                if not vector_steps.is_time_limit(finals.get(row) or infos.of(envs[row])):
+                if not vector_steps.is_time_limit(finals.get(row, {})):
                     discounts[row] = 0
         own = []
         if wants_infos:
@@ -126,6 +127,7 @@ class StepParser:
         return Steps(envs, values, _endings(values, resets, picked), resets, own, facts)
 
     def commit(self, steps: Steps) -> None:
+        self.has_stepped = True
         if self.autoreset == NEXT_STEP:
             self.resetting = None if steps.resets is None else steps.resets.copy()
         elif self._watch and not self._watch.is_done:

@@ -38,8 +38,10 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
+    # Once the registry is released, another thread's fork may fill the list.
+    held, _held_for_fork[:] = _held_for_fork[::-1], []
+    for lock in held:
+        lock.release()
 
 
 if hasattr(os, "register_at_fork"):

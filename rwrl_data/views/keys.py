@@ -187,7 +187,7 @@ class _ListedSeating(Seating):
     def tickets(self) -> Array:
         return np.flatnonzero(self._held())
 
-    def keys(self, tickets: Array) -> Array:
+    def store_keys(self, tickets: Array) -> Array:
         return self._keys.take(tickets)
 
     def _held(self) -> Array:

@@ -32,6 +32,6 @@ class Seating(abc.ABC):
     def tickets(self) -> Array:
         """Those of all samples, in the view's order."""
 
-    def keys(self, tickets: Array) -> Array:
+    def store_keys(self, tickets: Array) -> Array:
         """What the view fetches these samples by."""
         return tickets

@@ -1,9 +1,11 @@
 """Buffers of parallel environments, against lists of what was added."""
 
 import copy
+import itertools
 import json
 import multiprocessing
 import pickle
+import sys
 import tempfile
 import threading
 import warnings
@@ -14,7 +16,7 @@ from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
 import rwrl_data as rd
-from tests.support import assert_same, assert_same_episodes, counters
+from tests.support import assert_same, assert_same_episodes, counter, counters
 
 EXAMPLE = rd.Transition(np.float64(0), np.float64(0), 0.0, 1.0, np.float64(0))
 
@@ -481,3 +483,45 @@ def test_threads_share_a_mixture_while_another_holds_the_buffers_lock():
 def test_a_capacity_beyond_the_address_space_is_named():
     with pytest.raises(MemoryError, match="Lower the capacity"):
         rd.ReplayBuffer(rd.Transition(0.0, 0, 0.0, 1.0, 0.0), 10**16)
+
+
+@pytest.mark.parametrize("collected_by, lanes", [(2, 16), (8, 4)])
+def test_whole_episodes_fill_all_lanes_whoever_collected_them(collected_by, lanes):
+    made = (counter(n, 10, info={"environment": n % collected_by}) for n in range(64))
+    buffer = rd.ReplayBuffer(rd.Episodes.from_episodes(made), 640, num_envs=lanes)
+    assert len(buffer) == 640
+
+
+def test_pieces_of_unnamed_environments_get_a_warning():
+    buffer = rd.ReplayBuffer(rd.Transition(0.0, 0, 0.0, 1.0, 0.0), 100, num_envs=2)
+    collectors = {start: rd.Collector() for start in (0.0, 50.0)}
+    with pytest.warns(UserWarning, match="one collector for all"):
+        for t in range(2):
+            for start, collector in collectors.items():
+                collector.add(start + t, 0, 1.0, start + t + 1)
+                buffer.extend(collector.take())
+
+
+@pytest.mark.parametrize("extends", [False, True])
+def test_an_interrupt_at_any_line_leaves_only_true_transitions(extends):
+    def interrupt(frame, event, _):
+        if event == "line" and "/replay/ring" in frame.f_code.co_filename and next(lines) == line:
+            raise KeyboardInterrupt
+        return interrupt
+
+    line = -1
+    while True:
+        line += 1
+        buffer, lines = rd.ReplayBuffer(counters(6), 4), itertools.count()
+        step, episodes = rd.transitions(counters(1, 1))[1], counters(1, 3)[1:]
+        sys.settrace(interrupt)
+        try:
+            buffer.extend(episodes) if extends else buffer.add(step)
+            break
+        except KeyboardInterrupt:
+            held = rd.transitions(buffer)[:]
+        finally:
+            sys.settrace(None)
+        assert (held.next_observation["x"] == held.observation["x"] + 1).all()
+        assert (held.action == held.observation["x"] + 0.5).all()
+    assert line > 20

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.replay.ring import Ring
+from rwrl_data.replay.saved_buffer import APART
 from rwrl_data.replay.step_parser import ENVIRONMENT
 from rwrl_data.store.allocation import allocate
-from rwrl_data.store.catalog import Catalog
+from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
 from rwrl_data.support.arrays import Array, cast
@@ -20,24 +22,31 @@ def environment_of(info: Mapping[str, Any]) -> int | None:
     return int(environment) if is_number else None  # type: ignore[arg-type]
 
 
-def lanes_of(catalog: Catalog, added: Array, last_lane: int) -> Array:
-    """An episode goes to the lane of its environment.
+def lanes_of(catalog: Catalog, ring: Ring, last_lane: int, environments: int) -> Array:
+    """An episode goes to the lane of its environment, of which `environments` are known.
 
-    Without one, it goes to the lane that has had the fewest steps, or, if it is a later piece, to
-    the lane of the piece before it.
+    Without one, a later piece follows the piece before it, and any other takes the lane with the
+    fewest steps, if possible one with no episode under way. So does a whole episode whose lane is
+    missing, or is full while other lanes have no environment.
     """
-    lanes, added = np.empty(len(catalog), np.int64), added.copy()
+    lanes, added, is_open = np.empty(len(catalog), np.int64), ring.added.copy(), ring.is_open.copy()
     for number, info in enumerate(catalog.info):
-        lane = environment_of(info)
+        lane, count = environment_of(info), catalog.transition_counts[number]
+        is_later = catalog.first_steps[number] > 0
+        has_ended = catalog.endings[number] != UNFINISHED
+        emptiest = int(np.lexsort((added, is_open))[0])
         if lane is None:
-            lane = last_lane if catalog.first_steps[number] else int(added.argmin())
-        elif not 0 <= lane < len(added):
+            lane = last_lane if is_later else emptiest
+        elif has_ended and not is_later and APART not in info:
+            is_full = not 0 <= lane < ring.lanes or added[lane] + count > ring.capacities[lane]
+            lane = emptiest if is_full and (environments != ring.lanes or lane < 0) else lane
+        elif not 0 <= lane < ring.lanes:
             raise ValueError(
-                f"Episode {number} is from environment {lane}, but the buffer has "
-                f"num_envs={len(added)}. Give it as many as the collector has."
+                f"Episode {number} is a piece from environment {lane}, but the buffer has "
+                f"num_envs={ring.lanes}. Give it as many as the collector has."
             )
         lanes[number] = last_lane = lane
-        added[lane] += catalog.transition_counts[number]
+        added[lane], is_open[lane] = added[lane] + count, not has_ended
     return lanes
 
 
