@@ -16,12 +16,14 @@ SECTIONS = (
     "composed",
     "devices",
     "loading",
+    "readers",
     "buffers",
     "replay",
     "tokens",
     "environments",
     "learners",
     "scale",
+    "cache",
 )
 INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 
@@ -51,7 +53,7 @@ def main() -> None:
             table = f"| | Measured | Baseline | Ratio | Target |\n{'|---' * 5}|\n{''.join(rows)}"
             print(f"\n{section}\n{table}", end="", flush=True)
             if arguments.write:
-                importlib.import_module("benchmarks.publish").publish(section, table)
+                importlib.import_module("benchmarks.publish").publish(section, rows)
 
 
 if __name__ == "__main__":

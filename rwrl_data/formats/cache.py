@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -30,6 +31,7 @@ from rwrl_data.support.version import VERSION
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
 _VERSION = f"1 of rwrl_data {VERSION}"
+_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 _FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
 
 
@@ -38,8 +40,9 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
         raise TypeError(f"cache must be the path of a local folder, not {cache!r}.")
     root = Path(cache).expanduser().resolve()
-    # The cache may lie in the dataset's folder.
-    request.files = [x for x in request.files if not (x.is_local and root.is_relative_to(x.path))]
+    if root.is_file():
+        raise NotADirectoryError(f"cache must be a folder, but {root} is a file.")
+    request.files = [file for file in request.files if not _is_of_cache(file, root)]
     folder = root / _entry_name(request)
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
@@ -106,6 +109,15 @@ class Cached(Reader):
 
     def verify(self) -> None:
         """The rows stay as they were opened, whatever becomes of the files."""
+
+
+def _is_of_cache(file: Location, root: Path) -> bool:
+    """The cache may be the dataset's own folder, or lie in it."""
+    if not file.is_local:
+        return False
+    if _ENTRY.fullmatch(file.name) and Path(file.path).parent.resolve() == root:
+        return True
+    return file.name in root.parts and root.is_relative_to(Path(file.path).resolve())
 
 
 def _entry_name(request: Request) -> str:

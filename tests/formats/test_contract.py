@@ -1,0 +1,198 @@
+"""What every format must do. A new one needs a line in WRITERS."""
+
+import concurrent.futures
+import pickle
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+
+import rwrl_data as rd
+from rwrl_data.cli.main import main
+from rwrl_data.formats.registry import FORMATS
+from tests.support import assert_same, assert_same_episodes, join, write_with_tf
+
+LENGTHS = (5, 2, 9, 4)
+pytestmark = pytest.mark.filterwarnings("error::rwrl_data.DataWarning")
+
+
+def episodes(offset):
+    """Observation t of episode e is offset + 100·e + t; action t is that + 0.5, reward t + 0.25."""
+    starts = (offset + 100 * e + np.arange(n + 1, dtype=np.float32) for e, n in enumerate(LENGTHS))
+    return [
+        rd.Episode(x[:, None], x[:-1, None] + 0.5, x[:-1] + 0.25, np.ones(len(x) - 1))
+        for x in starts
+    ]
+
+
+def by_save(format, name):
+    def write(folder, episodes):
+        rd.save(episodes, folder / name, format=format)
+        return folder / name
+
+    return write
+
+
+def padded(values, before):
+    return np.concatenate([values[:1] * 0, values] if before else [values, values[:1] * 0])
+
+
+def last_only(rows):
+    return np.arange(rows) == rows - 1
+
+
+def rl_unplugged(folder, episodes):
+    import tensorflow as tf
+
+    records = [
+        {
+            "observation/x": x.observation,
+            "action": padded(x.action, before=False),
+            "reward": np.r_[np.nan, x.reward],
+            "discount": np.r_[np.nan, x.discount],
+            "step_type": np.r_[0, np.ones(len(x) - 1), 2],
+        }
+        for x in episodes
+    ]
+    write_with_tf(folder / "data", records[:2], records[2:], options=tf.io.TFRecordOptions("GZIP"))
+    return folder / "data"
+
+
+def d3rlpy(folder, episodes):
+    with h5py.File(folder / "data.h5", "w") as file:
+        file["observations"] = np.concatenate([x.observation for x in episodes])
+        file["actions"] = np.concatenate([padded(x.action, before=False) for x in episodes])
+        file["rewards"] = np.concatenate([padded(x.reward, before=True) for x in episodes])
+        file["episode_terminals"] = np.concatenate([last_only(len(x) + 1) for x in episodes])
+        file["terminals"] = np.zeros(len(file["rewards"]))
+        file["discrete_action"] = file["create_mask"] = False
+    return folder / "data.h5"
+
+
+def ogbench(folder, episodes):
+    ends = np.concatenate([last_only(len(x)) for x in episodes])
+    np.savez(
+        folder / "data.npz",
+        observations=np.concatenate([x.observation[:-1] for x in episodes]),
+        next_observations=np.concatenate([x.observation[1:] for x in episodes]),
+        actions=np.concatenate([x.action for x in episodes]),
+        rewards=np.concatenate([x.reward for x in episodes]),
+        terminals=ends,
+        masks=np.ones(len(ends)),
+    )
+    return folder / "data.npz"
+
+
+def robomimic(folder, episodes):
+    with h5py.File(folder / "data.hdf5", "w") as file:
+        for number, x in enumerate(episodes):
+            demo = file.create_group(f"data/demo_{number * 4}")
+            demo["obs/x"], demo["next_obs/x"] = x.observation[:-1], x.observation[1:]
+            demo["actions"], demo["rewards"], demo["dones"] = x.action, x.reward, np.zeros(len(x))
+    return folder / "data.hdf5"
+
+
+def npz_episodes(folder, episodes):
+    (folder / "data").mkdir()
+    for number, x in enumerate(episodes):
+        np.savez_compressed(
+            folder / f"data/episode_{number * 4}.npz",
+            observation=x.observation,
+            action=padded(x.action, before=True),
+            reward=padded(x.reward, before=True),
+            discount=np.ones(len(x) + 1),
+        )
+    return folder / "data"
+
+
+WRITERS = {
+    "shards": by_save("shards", "data"),
+    "d4rl": by_save("d4rl", "data.hdf5"),
+    "minari": by_save("minari", "data-v0"),
+    "rlds": by_save("rlds", "data"),
+    **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes)},
+}
+
+
+@pytest.fixture(params=[kind.name for kind in FORMATS])
+def format(request):
+    return request.param
+
+
+@pytest.fixture
+def write(format, tmp_path):
+    def write(offset):
+        shutil.rmtree(tmp_path / "set", ignore_errors=True)
+        (tmp_path / "set").mkdir()
+        return WRITERS[format](tmp_path / "set", episodes(offset))
+
+    return write
+
+
+def assert_true_transitions(batch, offset=0):
+    expected = rd.transitions(rd.Episodes.from_episodes(episodes(offset)))[:]
+    order = np.argsort(batch.reward)
+    assert_same(tuple(np.asarray(field)[order] for field in batch[:5]), expected[:5])
+
+
+def test_it_is_recognised_and_read_rightly_without_a_warning(format, write, capsys):
+    path = write(0)
+    for dataset in (rd.open_dataset(path), rd.open_dataset(path, format=format)):
+        loaded = rd.load(dataset)
+        assert (dataset.format, len(dataset), dataset.spec) == (format, 4, loaded.spec)
+        assert loaded.lengths.tolist() == list(LENGTHS) and set(loaded.endings) == {"truncated"}
+        assert_true_transitions(rd.transitions(loaded, flat=True)[:])
+    assert rd.validate(path) == dataset.warnings == []
+    assert main(["inspect", str(path)]) == 0
+    assert "\ncut  " in capsys.readouterr().out
+
+
+def test_every_way_gives_the_same_episodes(write, tmp_path):
+    dataset = rd.open_dataset(write(0))
+    loaded = rd.load(dataset)
+    assert_same_episodes(dataset, loaded)
+    assert_same_episodes(pickle.loads(pickle.dumps(dataset)), loaded)
+    numbers = [3, 0, -2, 1] * 5
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert_same_episodes(pool.map(dataset.__getitem__, numbers), [loaded[n] for n in numbers])
+    with pytest.raises(IndexError):
+        dataset[4]
+    rd.save(dataset, tmp_path / "copy")
+    assert_same_episodes(rd.load(tmp_path / "copy"), loaded)
+
+
+def test_it_streams_and_resumes(write):
+    path = write(0)
+    first, second = (rd.stream(path, 3, flat=True, epochs=1, memory="20kB") for _ in "12")
+    seen = [next(first), next(first)]
+    second.set_state(first.get_state())
+    assert_true_transitions(join([*seen, *second]))
+
+
+def test_tf_data_reads_it(write):
+    batches = rd.tf_dataset(rd.open_dataset(write(0)), 7, flat=True, epochs=1)
+    assert_true_transitions(join([sample.data for sample in batches.as_numpy_iterator()]))
+
+
+def test_its_cache_is_never_stale(format, write, tmp_path):
+    for offset in (0, 1000):
+        path = write(offset)
+        for _ in range(2):
+            cached = rd.open_dataset(path, cache=tmp_path / "cache")
+            assert cached.format == format and cached.metadata == rd.load(path).metadata
+            assert_same_episodes(rd.load(cached), rd.load(path))
+            assert_true_transitions(rd.transitions(rd.load(cached), flat=True)[:], offset)
+
+
+@pytest.mark.parametrize("way", [rd.load, list, lambda x: [x[3]], pickle.dumps])
+def test_it_never_gives_episodes_of_a_set_that_took_its_place(write, way):
+    dataset = rd.open_dataset(write(0))
+    assert dataset[0].reward[0] == 0.25
+    write(1000)
+    try:
+        found = way(dataset)
+        found = pickle.loads(found) if isinstance(found, bytes) else found
+        assert max(episode.reward[0] for episode in found) == 300.25
+    except rd.DataError as error:
+        assert "has changed since" in str(error)
