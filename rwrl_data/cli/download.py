@@ -1,9 +1,11 @@
 """List or fetch the published RWRL datasets.
 
-Without ROOT it lists them. The same command resumes a download that was cut off.
+Without ROOT it lists them. All together are about 27 GiB.
+The same command resumes a download that was cut off.
 """
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from rwrl_data.formats.rwrl.published import LEVELS
@@ -31,7 +33,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.root is None:
         print(_table(list_sets(**names)))
     else:
-        print(*download(arguments.root, allow_missing=arguments.allow_missing, **names), sep="\n")
+        options = {"allow_missing": arguments.allow_missing, "announce": _tell}
+        print(*download(arguments.root, **options, **names), sep="\n")
+
+
+def _tell(amount: str) -> None:
+    print(amount, file=sys.stderr, flush=True)
 
 
 def _table(sets: Sequence[PublishedSet]) -> str:

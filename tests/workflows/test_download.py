@@ -292,3 +292,19 @@ def test_a_missing_client_names_the_extra(source, root, monkeypatch):
     for url, module in {"gs://example": "gcsfs", "http://127.0.0.1": "aiohttp"}.items():
         with pytest.raises(ImportError, match=rf"needs {module}.*\[download\]"):
             get(root, url)
+
+
+def test_it_says_how_much_it_will_fetch_before_it_starts(root, source):
+    rd.save(counters(*[40_000] * 4), source / SET, num_shards=2, overwrite=True)
+    mebibytes, said = (source / SET / FIRST).stat().st_size / 2**20, []
+
+    def announce(amount):
+        said.append((amount, len(list(root.rglob("episodes*")))))
+
+    get(root, source, announce=announce)
+    (root / SET / FIRST).unlink()
+    get(root, source, announce=announce)
+    assert said == [
+        (f"To fetch: {2 * mebibytes:.1f} MiB, in 2 shards of 1 set.", 0),
+        (f"To fetch: {mebibytes:.1f} MiB, in 1 shard of 1 set.", 1),
+    ]

@@ -30,7 +30,7 @@ def saved(episodes, folder):
 
 
 def report(episodes, folder, title="data"):
-    write_report(saved(episodes, folder), folder / "page.html", title=title)
+    write_report({title: saved(episodes, folder)}, folder / "page.html")
     return lxml.html.fromstring((folder / "page.html").read_bytes())
 
 
@@ -137,7 +137,7 @@ def test_it_says_what_it_leaves_out(tmp_path):
 def test_no_episodes(tmp_path, monkeypatch):
     dataset = saved(support.counters(3), tmp_path)
     monkeypatch.setattr(dataset, "raw_episodes", lambda: iter(()))
-    write_report(dataset, tmp_path / "page.html", title="empty")
+    write_report({"empty": dataset}, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "There are no episodes" in page and "observation:x" in page
 
@@ -158,10 +158,41 @@ def test_a_failure_keeps_the_old_page_and_the_data(tmp_path):
     dataset, page = saved(support.counters(30, 30), tmp_path), tmp_path / "page.html"
     shard = sorted((tmp_path / "data").glob("episodes.tfrecord-*"))[-1]
     with pytest.raises(ValueError, match="one of the dataset's files"):
-        write_report(dataset, shard, title="")
+        write_report({"": dataset}, shard)
     page.write_text("old")
     shard.write_bytes(shard.read_bytes()[:-9])
     with pytest.raises(rd.DataError):
-        write_report(dataset, page, title="")
+        write_report({"": dataset}, page)
     assert page.read_text() == "old"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["data", "page.html"]
+
+
+def test_dummies_come_last_in_every_part(tmp_path):
+    names = ["dummy-10", "dummy-2", "velocity"]
+    page = report([observing({name: np.arange(4.0) for name in names})], tmp_path)
+    captions = [x.text_content() for x in page.iter("figcaption")][3:]
+    last = ["observation:dummy-2", "observation:dummy-10"]
+    assert captions[4:6] == captions[-2:] == last and len(captions) == 12
+    assert [row[0].text_content() for row in page.findall(".//table")[-1].iter("tr")][-2:] == last
+
+
+def test_several_datasets_are_compared_on_common_axes(tmp_path):
+    sets = {
+        "low": [observing({"x": np.arange(4.0), "dummy-0": np.arange(4.0)})],
+        MARKUP: [observing({"x": np.arange(97.0, 101), "y": np.ones(4)})] * 2,
+    }
+    for name, episodes in sets.items():
+        rd.save(episodes, tmp_path / name)
+    paths = [str(tmp_path / name) for name in sets]
+    assert main(["report", *paths, "--output", str(tmp_path / "page.html")]) == 0
+    page = lxml.html.fromstring((tmp_path / "page.html").read_bytes())
+    _, *rows = ([cell.text_content() for cell in row] for row in page.find(".//table").iter("tr"))
+    assert [row[:4] for row in rows] == [
+        [f"━ {paths[0]}", "1", "3", "3"],
+        [f"━ {paths[1]}", "2", "6", "3"],
+    ]
+    shared = {x[0].text_content(): x for x in page.xpath("body/div/figure")}
+    assert list(shared)[-2:] == ["observation:y", "observation:dummy-0"]
+    assert [x.text for x in shared["observation:x"].iter("span")] == ["0", None, "100"]
+    assert [x.get("d")[:5] for x in shared["observation:x"].iter("path")] == ["M0 10", "M970 "]
+    assert [x.text for x in page.iter("summary")] == paths and not list(page.iter("script"))

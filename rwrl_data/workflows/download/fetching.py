@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.tfrecord.records import RecordFile
 from rwrl_data.formats.tfrecord.shard_names import ShardName, is_shard
+from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError, counted
 from rwrl_data.support.progress import progress
 from rwrl_data.workflows.download.published_sets import PublishedSet, list_sets
@@ -27,8 +28,12 @@ def download(
     challenge: str | None = None,
     size: str | None = None,
     allow_missing: bool = False,
+    announce: Callable[[str], object] = str,
 ) -> list[Path]:
-    """Fetches what `root` lacks of the sets that `list_sets` finds, and returns their folders."""
+    """Fetches what `root` lacks of the sets that `list_sets` finds, and returns their folders.
+
+    `announce` is told how much that is, before anything is fetched.
+    """
     if "://" in os.fspath(root):
         raise ValueError(f"A download goes into a local folder, not to {root}.")
     sets = list_sets(source=source, domain=domain, task=task, challenge=challenge, size=size)
@@ -40,15 +45,31 @@ def download(
                 "or fetch what is there with allow_missing=True (--allow-missing)."
             )
     folders = [Path(root).expanduser().joinpath(*one.parts) for one in sets]
-    for one, folder in zip(sets, folders, strict=True):
+    shards = [{name: SourceFile(x) for name, x in one.shards.items()} for one in sets]
+    announce(_amount(shards, folders))
+    for one, own, folder in zip(sets, shards, folders, strict=True):
         folder.mkdir(parents=True, exist_ok=True)
         with _alone_in(folder):
-            _fetch_set(one, folder)
+            _fetch_set(one, own, folder)
     return folders
 
 
-def _fetch_set(one: PublishedSet, folder: Path) -> None:
-    shards = {name: SourceFile(location) for name, location in one.shards.items()}
+def _amount(sets: list[dict[str, SourceFile]], folders: list[Path]) -> str:
+    """By the files' sizes alone. Checking those that are here takes longer."""
+    missing = [
+        file.size
+        for shards, folder in zip(sets, folders, strict=True)
+        for name, file in shards.items()
+        if not (folder / name).exists() or (folder / name).stat().st_size < (file.size or 0)
+    ]
+    total = sum(size or 0 for size in missing)
+    size = f"{total / 2**30:,.1f} GiB" if total >= 2**30 else f"{total / 2**20:,.1f} MiB"
+    if None in missing:
+        size = "a size that the source doesn't tell"
+    return f"To fetch: {size}, in {counted(len(missing), 'shard')} of {counted(len(sets), 'set')}."
+
+
+def _fetch_set(one: PublishedSet, shards: dict[str, SourceFile], folder: Path) -> None:
     _refuse_other_files(one, folder)
     # All that is there is judged before anything is written.
     wanted = {name: file for name, file in shards.items() if not _is_here(file, folder / name)}
@@ -69,10 +90,16 @@ def _show(bar: Any, before: int, position: int) -> None:
 
 
 def _refuse_other_files(one: PublishedSet, folder: Path) -> None:
-    for path in sorted(folder.iterdir()):
+    paths = sorted(folder.iterdir())
+    for path in paths:
         if path.name == MANIFEST:
             theirs = one.manifest and one.manifest.filesystem.cat_file(one.manifest.path)
-            if theirs != path.read_bytes():
+            if theirs == path.read_bytes():
+                continue
+            others = [other.name for other in paths if other != path]
+            if others and all(map(is_partial, others)):  # A download that finished no shard.
+                path.unlink()
+            else:
                 raise _other_dataset(path, one.folder)
         elif is_shard(path.name) and path.name not in one.shards:
             raise _other_dataset(path, one.folder)

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from rwrl_data.core.display import number, text
 from rwrl_data.support.arrays import Array
 from rwrl_data.workflows.report.distributions import Histograms
 
-COLOURS = ("#0072b2", "#009e73", "#d55e00")
+COLOURS = ("#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 STYLE = """
 figure { margin: 0; padding: 8px 10px; border: 1px solid #dde; border-radius: 6px; min-width: 0 }
 figcaption { font-weight: 600; font-size: 13px; margin-bottom: 4px }
@@ -47,6 +47,32 @@ def histogram(title: str, histograms: Histograms, column: int = 0) -> str:
     if warning := ", ".join(f"{count:,} {kind}" for kind, count in odd.items() if count):
         body += f'<small class="warning">{warning}</small>'
     return _figure(title, body)
+
+
+def overlaid(title: str, columns: Sequence[tuple[Histograms, int] | None]) -> str:
+    """Several datasets' histograms on one axis, each as high as the chart. None is absent."""
+    shown = [
+        (colour, counts, np.linspace(each[0].low[each[1]], each[0].high[each[1]], len(counts) + 1))
+        for colour, each in zip(COLOURS, columns, strict=False)
+        if each and (counts := each[0].counts(each[1])).any()
+    ]
+    if not shown:
+        return _figure(title, _note("no finite values"))
+    among = np.concatenate([edges for *_, edges in shown])
+    if among.min() == among.max():
+        return _figure(title, _note(f"always {number(among[0], 7)}"))
+    paths = []
+    for colour, counts, edges in shown:
+        left, *rights = _scaled(edges, among)
+        tops = _SIDE - counts / counts.max() * _SIDE
+        outline = "".join(f"V{y:.0f}H{x:.0f}" for x, y in zip(rights, tops, strict=True))
+        paint = f'fill="{colour}" fill-opacity="0.15" stroke="{colour}" stroke-width="1.5"'
+        paths.append(f'<path d="M{left:.0f} {_SIDE}{outline}V{_SIDE}" {paint}/>')
+    return _figure(title, _svg("".join(paths)) + _ends(among.min(), among.max()))
+
+
+def grid(figures: Iterable[str], kind: str = "") -> str:
+    return f'<div class="grid {kind}">{"".join(figures)}</div>'
 
 
 def curves(title: str, series: Sequence[tuple[Array, Array]], across: str) -> str:

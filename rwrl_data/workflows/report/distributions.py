@@ -26,10 +26,10 @@ class Histograms:
         self._sums, self._squares = np.zeros((2, columns))
 
     @classmethod
-    def of(cls, values: Array) -> "Histograms":
-        """The one histogram of a vector."""
+    def of(cls, values: Array, among: Array | None = None) -> "Histograms":
+        """The one histogram of a vector, over its own range or that of `among`."""
         histograms = cls(1, whole=values.dtype.kind != "f")
-        histograms.bound(values[:, None])
+        histograms.bound((values if among is None else among)[:, None])
         histograms.count(values[:, None])
         return histograms
 

@@ -1,8 +1,8 @@
-"""One self-contained HTML page about a dataset."""
+"""One self-contained HTML page about a dataset, or about several."""
 
 import collections
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,15 @@ from rwrl_data.store.layout import Leaf
 from rwrl_data.support.atomic import atomic_file
 from rwrl_data.support.errors import counted
 from rwrl_data.workflows.report import charts
+from rwrl_data.workflows.report.comparison import comparison
 from rwrl_data.workflows.report.distributions import MOST_TEXTS, Histograms
 from rwrl_data.workflows.report.survey import (
     MOST_FRAMES,
     MOST_PIXELS,
     MOST_POINTS,
     Survey,
+    dimension_name,
+    in_reading_order,
     is_picture,
     survey,
 )
@@ -35,27 +38,51 @@ td, th { padding: 3px 20px 3px 0; border-bottom: 1px solid #dde; min-width: 5em 
 .grid { display: grid; gap: 8px; grid-template-columns: repeat(auto-fill, minmax(220px, 1fr)) }
 .large { grid-template-columns: repeat(auto-fill, minmax(340px, 1fr)) }
 .large svg { height: 110px }
+.scrolls { overflow-x: auto } .scrolls td:first-child { min-width: 16em }
+.scrolls td + td, .scrolls th + th { text-align: right; white-space: nowrap }
+p.warning { color: #b00020 } summary { cursor: pointer; font-weight: 600; padding: 6px 0 }
 .frames { grid-template-columns: repeat(auto-fill, minmax(135px, 1fr)) }
 """
 
 
-def write_report(dataset: Reader, path: str | os.PathLike[str], *, title: str) -> None:
-    """Reads the dataset twice, and replaces `path` with the page."""
+def write_report(datasets: Mapping[str, Reader], path: str | os.PathLike[str]) -> None:
+    """Reads each dataset twice, and replaces `path` with the page. The keys are their titles."""
+    if len(datasets) > len(charts.COLOURS):
+        raise ValueError(f"A report compares at most {len(charts.COLOURS)} datasets.")
     target = Path(path).expanduser().resolve()
+    files = (file for dataset in datasets.values() for file in dataset.files)
     is_data = target.name == MANIFEST or is_shard(target.name)
-    if is_data or any(Path(str(file)).resolve() == target for file in dataset.files):
+    if is_data or any(Path(str(file)).resolve() == target for file in files):
         raise ValueError(f"{target} is one of the dataset's files. Name another for the report.")
     # Opened first, so that a bad path fails before the long read.
     with atomic_file(target) as file:
-        for part in _page(dataset, survey(dataset), title):
+        for part in _page(datasets):
             file.write(f"{part}\n".encode())
 
 
-def _page(dataset: Reader, found: Survey, title: str) -> Iterator[str]:
+def _page(datasets: Mapping[str, Reader]) -> Iterator[str]:
+    surveys = {title: survey(dataset) for title, dataset in datasets.items()}
+    is_single = len(datasets) == 1
+    heading = next(iter(datasets)) if is_single else f"{len(datasets)} datasets"
     yield '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'
     yield '<meta name="viewport" content="width=device-width, initial-scale=1">'
-    yield f"<title>{text(title)}</title><style>{charts.STYLE}{_STYLE}</style></head><body>"
-    yield f"<h1>{text(title, 1000)}</h1><p>{text(_sizes(dataset, found))}</p>"
+    yield f"<title>{text(heading)}</title><style>{charts.STYLE}{_STYLE}</style></head><body>"
+    yield f"<h1>{text(heading, 1000)}</h1>"
+    if is_single:
+        yield from _one_dataset(datasets[heading], surveys[heading])
+    else:
+        yield from comparison(surveys)
+        yield "<h2>Each dataset</h2>"
+        for title, dataset in datasets.items():
+            yield f"<details><summary>{text(title, 1000)}</summary>"
+            yield from _one_dataset(dataset, surveys[title])
+            yield "</details>"
+    yield "</body></html>"
+
+
+def _one_dataset(dataset: Reader, found: Survey) -> Iterator[str]:
+    yield f"<p>{text(_sizes(dataset, found))}</p>"
+    yield from (f'<p class="warning">{text(x, 1000)}</p>' for x in dataset.request.warnings)
     if len(found.lengths):
         yield from _episodes(found)
         yield from _distributions(found)
@@ -64,11 +91,10 @@ def _page(dataset: Reader, found: Survey, title: str) -> Iterator[str]:
             yield f"<h2>Left out</h2><ul>{''.join(omissions)}</ul>"
     else:
         yield "<p>There are no episodes to draw.</p>"
-    leaves = [(leaf.name, leaf.describe()) for leaf in dataset.layout.leaves]
+    leaves = [(leaf.name, leaf.describe()) for leaf in in_reading_order(dataset.layout.leaves)]
     yield "<h2>Spec</h2>" + table(("leaf", "one step"), leaves, most=_MOST_ROWS)
     if items := list(dataset.metadata.items()):
         yield "<h2>Metadata</h2>" + table(("key", "value"), items, most=_MOST_ROWS)
-    yield "</body></html>"
 
 
 def _sizes(dataset: Reader, found: Survey) -> str:
@@ -91,20 +117,12 @@ def _episodes(found: Survey) -> Iterator[str]:
         charts.curves("return by episode", [(shown, found.returns[shown])], "episode"),
         charts.histogram("length", Histograms.of(found.lengths)),
     )
-    yield _grid(figures, "large")
+    yield charts.grid(figures, "large")
 
 
 def _distributions(found: Survey) -> Iterator[str]:
     yield "<h2>Distributions</h2><p>Over every step of every episode.</p>"
-    yield _grid(
-        charts.histogram(
-            _dimension(leaf, column) if len(each.low) == leaf.width else f"{leaf.name}, pooled",
-            each,
-            column,
-        )
-        for leaf, each in found.histograms.items()
-        for column in range(len(each.low))
-    )
+    yield charts.grid(charts.histogram(title, *each) for title, each in found.dimensions().items())
     for leaf, texts in found.texts.items():
         rows = [(words, f"{count:,}") for words, count in texts.counts.most_common()]
         yield table((leaf.name, "count"), rows, most=_TEXTS_SHOWN)
@@ -123,8 +141,8 @@ def _trajectories(found: Survey) -> Iterator[str]:
         thinned = [each.leaves[leaf] for each in found.trajectories]
         for column in range(count):
             series = [(steps, values[:, column]) for steps, values in thinned]
-            figures.append(charts.curves(_dimension(leaf, column), series, "step"))
-    yield _grid(figures, "large")
+            figures.append(charts.curves(dimension_name(leaf, column), series, "step"))
+    yield charts.grid(figures, "large")
     for leaf in found.strips:
         for each in found.trajectories:
             yield f"<h3>{text(leaf.name)}, episode {each.index} ({each.label})</h3>"
@@ -134,7 +152,7 @@ def _trajectories(found: Survey) -> Iterator[str]:
                 figures = [charts.picture(step, pixels, low, high) for step, pixels in frames]
             else:
                 figures = [charts.quotation(step, " | ".join(words)) for step, words in frames]
-            yield _grid(figures, "frames")
+            yield charts.grid(figures, "frames")
 
 
 def _omissions(found: Survey) -> Iterator[str]:
@@ -170,13 +188,3 @@ def _black_and_white(leaf: Leaf, histograms: Histograms) -> tuple[float, float]:
     if low < high:
         return low, high
     return 0, 255 if leaf.dtype == np.uint8 else 1
-
-
-def _dimension(leaf: Leaf, column: int) -> str:
-    if leaf.width == 1:
-        return leaf.name
-    return f"{leaf.name}{[int(i) for i in np.unravel_index(column, leaf.shape)]}"
-
-
-def _grid(figures: Iterable[str], kind: str = "") -> str:
-    return f'<div class="grid {kind}">{"".join(figures)}</div>'

@@ -1,7 +1,8 @@
 """What the report shows of a dataset, found in two passes and in bounded memory."""
 
 import dataclasses
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -41,9 +42,18 @@ class Survey:
     strips: list[Leaf]
     trajectories: list[Trajectory]
 
+    def dimensions(self, leaves: Iterable[Leaf] | None = None) -> dict[str, tuple[Histograms, int]]:
+        """Each histogram by its title, with its column. By default those of all leaves."""
+        chosen = {leaf: self.histograms[leaf] for leaf in leaves or self.histograms}
+        return {
+            dimension_name(leaf, n) if len(x.low) == leaf.width else f"{leaf.name}, pooled": (x, n)
+            for leaf, x in chosen.items()
+            for n in range(len(x.low))
+        }
+
 
 def survey(dataset: Reader) -> Survey:
-    leaves = [leaf for leaf in dataset.layout.leaves if leaf.width]
+    leaves = [leaf for leaf in in_reading_order(dataset.layout.leaves) if leaf.width]
     histograms = _empty_histograms([leaf for leaf in leaves if leaf.dtype != TEXT])
     texts = {leaf: TextCounts() for leaf in leaves if leaf.dtype == TEXT}
     transitions, columns = 0, []
@@ -79,6 +89,23 @@ def survey(dataset: Reader) -> Survey:
     )
 
 
+def in_reading_order(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """The challenges' `dummy-*` leaves are pure noise, so they come last, by their numbers."""
+    return sorted(leaves, key=_dummy_number)
+
+
+def dimension_name(leaf: Leaf, column: int) -> str:
+    if leaf.width == 1:
+        return leaf.name
+    return f"{leaf.name}{[int(i) for i in np.unravel_index(column, leaf.shape)]}"
+
+
+def _dummy_number(leaf: Leaf) -> int:
+    """−1 for any other leaf."""
+    found = re.fullmatch(r"dummy-([0-9]{1,9})", leaf.path[-1])
+    return int(found[1]) if found else -1
+
+
 def is_picture(leaf: Leaf) -> bool:
     """Whether a leaf looks like [height, width, 1, 3 or 4 channels], or like rows of bytes."""
     if leaf.dtype == TEXT or min(leaf.shape[:2], default=0) < 8:
@@ -99,14 +126,14 @@ def _empty_histograms(leaves: list[Leaf]) -> dict[Leaf, Histograms]:
 
 def _share_curves(layout: Layout) -> dict[Leaf, int]:
     """Deals out the curves in turn, so that a wide observation doesn't crowd out the action."""
-    leaves = [x for x in layout.leaves if x.dtype != TEXT and not is_picture(x)]
+    leaves = [x for x in in_reading_order(layout.leaves) if x.dtype != TEXT and not is_picture(x)]
     fields = ("reward", "action", *FIELDS)
     turns = sorted(
-        (dimension, fields.index(leaf.path[0]), position)
+        (_dummy_number(leaf) >= 0, dimension, fields.index(leaf.path[0]), position)
         for position, leaf in enumerate(leaves)
         for dimension in range(min(leaf.width, MOST_CURVES))
     )
-    shares = np.bincount([turn[2] for turn in turns[:MOST_CURVES]], minlength=len(leaves))
+    shares = np.bincount([turn[-1] for turn in turns[:MOST_CURVES]], minlength=len(leaves))
     return dict(zip(leaves, shares.tolist(), strict=True))
 
 
