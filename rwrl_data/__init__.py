@@ -11,7 +11,8 @@ from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Pair, Step, Transition, Window
 from rwrl_data.core.statistics import Moments
-from rwrl_data.environments.making import environment
+from rwrl_data.environments.gym.to_gymnasium import register_tasks, to_gymnasium
+from rwrl_data.environments.making import challenge, environment
 from rwrl_data.formats.dataset import Dataset, load, open_dataset
 from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from rwrl_data.workflows.rollouts.recording import record
 
 __version__ = VERSION
+register_tasks()
 
 __all__ = [
     "Collector",
@@ -78,6 +80,7 @@ __all__ = [
     "View",
     "Window",
     "batches",
+    "challenge",
     "distracted",
     "environment",
     "environment_for",
@@ -100,6 +103,7 @@ __all__ = [
     "tf_dataset",
     "tf_sequences",
     "to_device",
+    "to_gymnasium",
     "to_jax",
     "to_lists",
     "to_torch",

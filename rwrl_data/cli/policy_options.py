@@ -18,6 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser, *, needs_task: bool) -> None:
     )
     parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="default: 1,000 steps")
     parser.add_argument(
+        "--isolate-episodes",
+        action="store_const",
+        const=True,
+        help="clear the delay lines at each reset; the suite lets them carry over",
+    )
+    parser.add_argument(
         "--settings",
         type=_json_object,
         default={},
@@ -34,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, needs_task: bool) -> None:
 
 def environment_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords for `rd.environment` that were given."""
-    names = ("combined_challenge", "domain", "task", "time_limit", "seed")
+    names = ("combined_challenge", "domain", "task", "time_limit", "isolate_episodes", "seed")
     given = {name: getattr(arguments, name) for name in names}
     return {"seed": 0, **arguments.settings, **{k: v for k, v in given.items() if v is not None}}
 

@@ -27,6 +27,12 @@ def run(arguments: argparse.Namespace) -> None:
     from rwrl_data.workflows.rollouts.recording import record
 
     made = policy_options.named_environment(arguments)
+    if getattr(made, "carries_over", False):
+        print(
+            "Note: as in the suite, delay lines carry over a reset, so an episode starts with the "
+            "last observations and rewards of the one before. --isolate-episodes clears them.",
+            file=sys.stderr,
+        )
     names = ("episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard")
     folder = record(
         made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names}

@@ -25,6 +25,8 @@ from rwrl_data.support.errors import counted, printable
 from rwrl_data.support.json_values import merge_metadata
 from rwrl_data.support.nests import Nest
 
+CHANGED_OBSERVATIONS = "changed_observations"  # In the metadata.
+
 
 class Episodes(Source):
     """A read-only sequence of episodes with one spec. Make it with `from_episodes` or `rd.load`.
@@ -367,7 +369,7 @@ class Episodes(Source):
         rebuilt = (
             self._episode(i, **x) for i, x in enumerate(replacements(self._store, functions))
         )
-        return Episodes.from_episodes(rebuilt, metadata=self.metadata)
+        return self._derived(rebuilt)
 
     def map(self, function: Callable[[Episode], Episode]) -> "Episodes":
         """A copy with each episode transformed.
@@ -389,11 +391,7 @@ class Episodes(Source):
             >>> episodes.map(lambda x: dataclasses.replace(x, reward=-x.reward)).returns().tolist()
             [-15.0, -15.0]
         """
-        return (
-            Episodes.from_episodes(map(function, self), metadata=self.metadata)
-            if len(self)
-            else self
-        )
+        return self._derived(map(function, self)) if len(self) else self
 
     def relabel(
         self,
@@ -428,6 +426,17 @@ class Episodes(Source):
         functions: dict[nests.Path, Any] = {} if reward is None else {("reward",): reward}
         functions |= {("extras", name): function for name, function in (extras or {}).items()}
         return Episodes(relabel(self._store, functions), self.metadata)
+
+    def _derived(self, episodes: Iterable[Episode]) -> "Episodes":
+        """With this metadata, which then tells if its environment's observations are others."""
+        derived = Episodes.from_episodes(episodes, metadata=self.metadata)
+        if "environment" in self.metadata:
+            old, new = (nests.flatten(x[0].observation) for x in (self, derived))
+            pairs = ((old[path], new[path]) for path in old.keys() & new.keys())
+            comparable = ((x, y) for x, y in pairs if x.shape == y.shape and x.dtype.kind == "f")
+            if not all(np.allclose(x, y, 1e-3, 1e-6, equal_nan=True) for x, y in comparable):
+                derived.metadata[CHANGED_OBSERVATIONS] = True
+        return derived
 
     def _episode(self, index: int, **replaced: Nest) -> Episode:
         return episode_of(self._store.episode(index), **replaced)

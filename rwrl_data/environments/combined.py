@@ -23,10 +23,10 @@ LEVELS = {
 }
 
 
-def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> dict[str, Any]:
-    """`specs`, and those of a combined challenge."""
+def combined_specs(challenge: str, domain: Domain) -> dict[str, Any]:
+    """No two of them share a dict, so that each can be edited alone."""
     if challenge == "none":
-        return dict(specs)
+        return {}
     level, on = LEVELS[challenge], {"enable": True}
     param, ranges = domain.combined
     low, high = ranges[list(LEVELS).index(challenge)]
@@ -35,7 +35,7 @@ def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> d
         "observations_prob": level.fault_probability,
         "observations_steps": level.fault_steps,
     }
-    combined = {
+    return {
         "delay_spec": {
             **on,
             "actions": level.delay,
@@ -44,17 +44,23 @@ def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> d
         },
         "noise_spec": {
             "gaussian": {**on, "actions": level.noise, "observations": level.noise},
-            "dropped": fault,
-            "stuck": fault,
+            "dropped": dict(fault),
+            "stuck": dict(fault),
             "repetition": {**on, "actions_prob": 1.0, "actions_steps": level.repetition_steps},
         },
         "perturb_spec": {**on, "param": param, "scheduler": "uniform", "min": low, "max": high},
         "dimensionality_spec": {**on, "num_random_state_observations": level.dummies},
     }
+
+
+def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> dict[str, Any]:
+    """`specs`, and those of a combined challenge."""
+    combined = combined_specs(challenge, domain)
     for name in combined:
         if specs.get(name):
             raise ValueError(
                 f"The combined challenge {challenge!r} sets {name} itself. Leave out one of the "
-                "two. Valid beside a combined challenge: safety_spec, multiobj_spec."
+                "two, or edit what rd.challenge gives. Valid beside a combined challenge: "
+                "safety_spec, multiobj_spec."
             )
     return {**specs, **combined}

@@ -1,6 +1,7 @@
 """What describes a domain, and the kinds of constraint that domains are made of."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -41,11 +42,19 @@ class Bound:
 
 def below(key: str, *names: str) -> Bound:
     """Holds while every component of the variables is below the limit, in magnitude."""
-    return Bound(key, lambda v, limit: all(np.abs(v[name]).max() < limit for name in names))
+    return Bound(key, functools.partial(_are_below, names))
 
 
 def above(key: str, name: str) -> Bound:
-    return Bound(key, lambda variables, limit: variables[name] > limit)
+    return Bound(key, functools.partial(_is_above, name))
+
+
+def _are_below(names: Sequence[str], variables: Variables, limit: Any) -> bool:
+    return all(np.abs(variables[name]).max() < limit for name in names)
+
+
+def _is_above(name: str, variables: Variables, limit: Any) -> Any:
+    return variables[name] > limit
 
 
 def action_roc_constraint(task: Any, variables: Variables) -> bool:

@@ -1,4 +1,4 @@
-"""`environment()`. The simulator loads with the first call."""
+"""`environment()` and `challenge()`. The simulator loads with the first call."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.environments.combined import LEVELS
+from rwrl_data.environments.combined import LEVELS, combined_specs
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.settings import LogOutput, Seed, Settings
 from rwrl_data.support.arguments import flag, real_number, whole_number
@@ -55,8 +55,8 @@ def environment(
             `safety_spec`, `multiobj_spec`, and for manipulator `fully_observable`.
 
     Returns:
-        The environment. It also has dm_control's `physics` and `task`, and the episode's
-        `perturbation`.
+        The environment. It also has dm_control's `physics` and `task`, the episode's
+        `perturbation`, and `reseed(seed)`. It can be pickled, also in mid-episode.
 
     Raises:
         ValueError: a name is unknown, or a spec is out of its range.
@@ -66,8 +66,8 @@ def environment(
         >>> env.reset().observation["position"].shape
         (3,)
     """
-    challenge, task = challenge_name(combined_challenge), task_name(task)
-    _check("combined_challenge", challenge, ["none", *LEVELS])
+    level, task = challenge_name(combined_challenge), task_name(task)
+    _check("combined_challenge", level, ["none", *LEVELS])
     _check("domain", domain, list(DOMAINS))
     _check(f"task of {domain}", task, list(DOMAINS[domain].tasks))
     _check("backend", backend, list(BACKENDS))
@@ -79,7 +79,7 @@ def environment(
         real_number("seed", whole_number("seed", seed, minimum=0), 0, 2**32 - 1)
     kwargs, specs = copy.deepcopy((environment_kwargs or {}, challenge_specs))
     settings = Settings(
-        challenge,
+        level,
         domain,
         task,
         kwargs,
@@ -95,6 +95,32 @@ def environment(
     from rwrl_data.environments.real_world import RealWorldEnvironment
 
     return RealWorldEnvironment(settings, seed, log_output)
+
+
+def challenge(combined_challenge: str | None, domain: str) -> dict[str, Any]:
+    """A combined challenge as the specs that it stands for, to edit one of its knobs.
+
+    Args:
+        combined_challenge: 'easy', 'medium' or 'hard'. None or 'none' has no specs.
+        domain: as in `environment`. It settles which parameter is perturbed, and how far.
+
+    Returns:
+        New dicts, such that `rd.environment(None, domain, task, **specs)` is that challenge.
+
+    Raises:
+        ValueError: a name is unknown.
+
+    Example:
+        >>> specs = rd.challenge("easy", "cartpole")
+        >>> specs["delay_spec"]
+        {'enable': True, 'actions': 3, 'observations': 3, 'rewards': 10}
+        >>> specs["delay_spec"]["actions"] = 12
+        >>> env = rd.environment(None, "cartpole", "swingup", **specs)
+    """
+    name = challenge_name(combined_challenge)
+    _check("combined_challenge", name, ["none", *LEVELS])
+    _check("domain", domain, list(DOMAINS))
+    return combined_specs(name, DOMAINS[domain])
 
 
 def _check(kind: str, name: object, valid: list[str]) -> None:

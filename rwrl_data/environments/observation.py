@@ -7,7 +7,7 @@ import numpy as np
 from dm_env import specs
 
 from rwrl_data.environments.options import Options
-from rwrl_data.environments.stages import in_blocks
+from rwrl_data.environments.stages import InBlocks
 from rwrl_data.support.arrays import Array
 
 _NO_DUMMIES = np.zeros(0, np.float32)
@@ -27,15 +27,14 @@ class Observer:
         self._flat, self.size = flat, 0
         self._cuts: list[tuple[str, slice, tuple[int, ...] | None]] = []
         for key, value in example.items():
-            shape = (
-                None if key in vectors or np.ndim(value) == 1 else np.shape(value)
-            )  # None: a vector.
+            is_vector = key in vectors or np.ndim(value) == 1
+            shape = None if is_vector else np.shape(value)
             self._cuts.append((key, slice(self.size, self.size + np.size(value)), shape))
             self.size += np.size(value)
         key = "num_random_state_observations"
         dummies = Options.if_enabled("dimensionality_spec", dimensionality_spec, key).count(key)
         self._dummy_keys = [(f"dummy-{number}", (number, ...)) for number in range(dummies)]
-        self._dummies = in_blocks(lambda count: rng.standard_normal((count, dummies), np.float32))
+        self._rng, self._dummies = rng, InBlocks(self._draw_dummies)
 
     def join(self, observation: Mapping[str, Any]) -> Array:
         """The task's observation as a new vector."""
@@ -54,6 +53,9 @@ class Observer:
         if self._flat:
             return specs.Array(example.shape, example.dtype, "observations")
         return {key: specs.Array(x.shape, x.dtype, key) for key, x in example.items()}
+
+    def _draw_dummies(self, count: int) -> Array:
+        return self._rng.standard_normal((count, len(self._dummy_keys)), np.float32)
 
     def _arrange(
         self, readings: Array, constraints: Array | None, dummies: Array, objectives: Array | None

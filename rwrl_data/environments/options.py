@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.support.arguments import real_number, whole_number
-from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.errors import unknown_name, warn
 
 
 class Options:
@@ -58,3 +58,15 @@ class Options:
 
     def place(self, key: str) -> str:
         return f"{self.name}[{key!r}]"
+
+
+def warn_of_specs_without_enable(specs: Mapping[str, Any]) -> None:
+    """As in the suite they do nothing, so a sweep over them would come out flat."""
+    named = {name: spec for name, spec in specs.items() if name != "noise_spec"}
+    named |= {f"noise_spec[{name!r}]": x for name, x in (specs.get("noise_spec") or {}).items()}
+    for name, spec in named.items():
+        if isinstance(spec, Mapping) and spec and spec.get("enable") is None:
+            warn(
+                f"{name} does nothing, since it has no 'enable'. Add 'enable': True; or False, "
+                "which leaves it off without this warning."
+            )

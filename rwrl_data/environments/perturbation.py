@@ -6,6 +6,7 @@ import numpy as np
 
 from rwrl_data.environments.domain import Domain
 from rwrl_data.environments.options import Options
+from rwrl_data.support.errors import warn
 
 SCHEDULERS = (
     "constant",
@@ -39,12 +40,30 @@ class Schedule:
             raise ValueError(f"{options.place('min')} must be above 0 for {self.param}.")
         self.value, self._rng, self._resets = self._start, rng, 0
         self._direction = -1 if self._scheduler.endswith("_neg") else 1
+        self._is_start_given = options.get("start") is not None
 
     @classmethod
     def of(cls, spec: Any, domain: Domain, rng: np.random.Generator) -> "Schedule | None":
         keys = ("param", "scheduler", "period", "start", "min", "max", "std")
         options = Options.if_enabled("perturb_spec", spec, *keys)
         return cls(options, domain, rng) if options else None
+
+    @property
+    def has_memory(self) -> bool:
+        return self._scheduler not in ("constant", "uniform")
+
+    def warn_of_unused_start(self) -> None:
+        bounds = f"{self._min:g} to {self._max:g}"
+        if self._is_start_given and not self._min <= self._start <= self._max:
+            warn(
+                f"{self.param} is set to {self._start:g}, but is clipped to its range, {bounds}. "
+                "To allow that value, give perturb_spec another 'min' or 'max'."
+            )
+        elif self._is_start_given and self._scheduler == "uniform" and self._min < self._max:
+            warn(
+                f"{self.param} is set to {self._start:g}, but the scheduler 'uniform' draws it "
+                f"from {bounds}. To hold it at that value, use 'scheduler': 'constant'."
+            )
 
     def advance(self) -> bool:
         """Called at each reset. Whether the value was set anew."""

@@ -11,12 +11,13 @@ import numpy as np
 from dm_env import specs
 
 from rwrl_data.environments.combined import with_combined
+from rwrl_data.environments.domain import Domain
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.log import Log, Row
 from rwrl_data.environments.model import Rebuilder
 from rwrl_data.environments.objectives import Objectives
 from rwrl_data.environments.observation import Observer
-from rwrl_data.environments.options import Options
+from rwrl_data.environments.options import Options, warn_of_specs_without_enable
 from rwrl_data.environments.perturbation import Schedule
 from rwrl_data.environments.safety import Safety
 from rwrl_data.environments.settings import LogOutput, Seed, Settings, seed_number
@@ -31,42 +32,34 @@ _ONE = np.float32(1)
 class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
     """See `environment`. `physics` and `task` are dm_control's."""
 
+    settings: Settings
+    _rebuilder: Rebuilder
+
     def __init__(self, settings: Settings, seed: Seed, log_output: LogOutput) -> None:
-        self.settings, self.seed = settings, seed
-        self._domain = domain = DOMAINS[settings.domain]
-        given = with_combined(settings.specs, settings.combined_challenge, domain)
+        self.settings, self.seed, domain = settings, seed, DOMAINS[settings.domain]
         keys = ("flat_observation", "log_safety_vars", "log_every", *domain.timing_options)
         options = Options("environment_kwargs", settings.environment_kwargs, keys)
-        rngs = _generators(seed)
+        self._specs = with_combined(settings.specs, settings.combined_challenge, domain)
+        self._is_flat = options.switch("flat_observation")
         self._load_task(options, seed)
-
-        self._schedule = Schedule.of(given.get("perturb_spec"), domain, next(rngs))
-        if self._schedule:
-            xml = domain.model(getattr(suite, domain.name), settings.task)
-            self._rebuilder = Rebuilder(self.physics, xml)
-        self._safety = Safety.of(given.get("safety_spec"), domain, settings.task, self.task)
-        self._objectives = Objectives.of(given.get("multiobj_spec"), self.task)
-        self._observer = Observer(
-            self.task.get_observation(self.physics),
-            domain.vectors,
-            given.get("dimensionality_spec"),
-            options.switch("flat_observation"),
-            next(rngs),
-        )
-        bounds = self.task.action_spec(self.physics)
-        self._action_spec = specs.BoundedArray(
-            bounds.shape, np.float32, bounds.minimum, bounds.maximum
-        )
-        self._signals = signals(
-            given.get("delay_spec"), given.get("noise_spec"), bounds, self._observer.size, rngs
-        )
+        self._safety = Safety.of(self._specs.get("safety_spec"), domain, settings.task, self.task)
+        self._start_challenges()
         self._log = self._open_log(log_output, options)
-        self._steps_left = 0.0
+        self._bind_physics()
+        warn_of_specs_without_enable(settings.specs)
+        if self._schedule:
+            self._schedule.warn_of_unused_start()
+
+    def reseed(self, seed: int) -> None:
+        """From its next reset on, it acts like a new environment with this seed."""
+        self.seed = seed
+        self.task.random.seed(seed)
+        self._start_challenges()
 
     def reset(self) -> dm_env.TimeStep:
         physics = self.physics
         if self.settings.isolate_episodes:
-            for signal in self._signals:
+            for signal in (self._signals.action, self._signals.observation, self._signals.reward):
                 signal.clear()
         if self._schedule and self._schedule.advance():
             parameter = self._domain.parameters[self._schedule.param]
@@ -133,6 +126,16 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
         return {self._schedule.param: self._schedule.value} if self._schedule else {}
 
     @property
+    def has_schedule(self) -> bool:
+        """Whether an episode's perturbation depends on the episodes before it."""
+        return bool(self._schedule and self._schedule.has_memory)
+
+    @property
+    def carries_over(self) -> bool:
+        """Whether an episode starts with delayed values of the one before."""
+        return self._signals.has_delay and not self.settings.isolate_episodes
+
+    @property
     def logs_path(self) -> str | None:
         return self._log.path if self._log else None
 
@@ -140,6 +143,46 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
         """Writes all finished episodes to `logs_path`, if there is one."""
         if self._log:
             self._log.write()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Two logs would replace each other's file.
+        return {**vars(self), "_log": None, "_rebuilder": None, "_stepper": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._bind_physics()
+
+    @property
+    def _domain(self) -> Domain:
+        domain: Domain = DOMAINS[self.settings.domain]
+        return domain
+
+    def _bind_physics(self) -> None:
+        """Makes the parts that point into MuJoCo's memory."""
+        self._stepper = Stepper(self.physics, self._sub_steps)
+        if self._schedule:
+            xml = self._domain.model(getattr(suite, self._domain.name), self.settings.task)
+            self._rebuilder = Rebuilder(self.physics, xml)
+
+    def _start_challenges(self) -> None:
+        given, rngs = self._specs, _generators(self.seed)
+        self._schedule = Schedule.of(given.get("perturb_spec"), self._domain, next(rngs))
+        self._objectives = Objectives.of(given.get("multiobj_spec"), self.task)
+        self._observer = Observer(
+            self.task.get_observation(self.physics),
+            self._domain.vectors,
+            given.get("dimensionality_spec"),
+            self._is_flat,
+            next(rngs),
+        )
+        bounds = self.task.action_spec(self.physics)
+        self._action_spec = specs.BoundedArray(
+            bounds.shape, np.float32, bounds.minimum, bounds.maximum
+        )
+        self._signals = signals(
+            given.get("delay_spec"), given.get("noise_spec"), bounds, self._observer.size, rngs
+        )
+        self._steps_left = 0.0
 
     def _load_task(self, options: Options, seed: Seed) -> None:
         settings, domain = self.settings, self._domain

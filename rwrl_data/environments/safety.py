@@ -7,6 +7,7 @@ import numpy as np
 
 from rwrl_data.environments.domain import Bound, Constraint, Domain, action_roc_constraint
 from rwrl_data.environments.options import Options
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import unknown_name
 
 
@@ -36,6 +37,20 @@ class Safety:
         self.variables = {**self._read_variables(physics), "actions": physics.control()}
         results = (np.all(holds(task, self.variables)) for holds in task.constraints.values())
         task.constraints_obs = np.fromiter(results, bool)
+
+
+def constraint_names(environment: Any) -> list[str]:
+    """Of any environment. There are none unless it has a task with safety on."""
+    task: Any = getattr(environment, "task", None)
+    return list(task.constraints) if getattr(task, "safety_enabled", False) else []
+
+
+def broken_constraints(environment: Any) -> Array:
+    """For each of `constraint_names`, whether the environment's present state breaks it."""
+    task: Any = getattr(environment, "task", None)
+    holds = task.constraints_obs if getattr(task, "safety_enabled", False) else ()
+    broken: Array = np.logical_not(holds)
+    return broken
 
 
 def _constraints(given: Any, domain: Domain) -> dict[str, Constraint]:

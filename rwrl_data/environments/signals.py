@@ -8,6 +8,7 @@ import numpy as np
 from rwrl_data.environments.options import Options
 from rwrl_data.environments.stages import Chain, Clip, Delay, Drop, Gaussian, Repeat, Stage, Stick
 
+_DELAYED = ("actions", "observations", "rewards")
 _RUN_KEYS = ("observations_prob", "observations_steps", "actions_prob", "actions_steps")
 
 
@@ -15,6 +16,7 @@ class Signals(NamedTuple):
     action: Stage
     observation: Stage
     reward: Stage
+    has_delay: bool
 
 
 def signals(
@@ -24,7 +26,7 @@ def signals(
     observation_size: int,
     rngs: Iterator[np.random.Generator],
 ) -> Signals:
-    delays = Options.if_enabled("delay_spec", delay_spec, "actions", "observations", "rewards")
+    delays = Options.if_enabled("delay_spec", delay_spec, *_DELAYED)
     noises = Options("noise_spec", noise_spec, ("gaussian", "dropped", "stuck", "repetition"))
 
     def noise(name: str, *keys: str) -> Options:
@@ -66,4 +68,5 @@ def signals(
             add_noise("observations"), *faults("observations"), delay("observations")
         ),
         reward=Chain(delay("rewards")),
+        has_delay=any(map(delays.count, _DELAYED)),
     )

@@ -1,7 +1,7 @@
 """Delays and noises. Each takes a value and returns one, and never writes into either."""
 
 import collections
-import itertools
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,9 +12,27 @@ from rwrl_data.support.arrays import Array
 _BLOCK = 256
 
 
-def in_blocks(draw: Callable[[int], Array]) -> Iterator[Any]:
+class InBlocks:
     """The rows of `draw(count)` without end. One call a step would cost more than the rest."""
-    return itertools.chain.from_iterable(map(draw, itertools.repeat(_BLOCK)))
+
+    def __init__(self, draw: Callable[[int], Array]) -> None:
+        self._draw = draw
+        self._rows: Iterator[Any] = iter(())
+
+    def __next__(self) -> Any:
+        row = next(self._rows, None)
+        if row is None:
+            self._rows = iter(self._draw(_BLOCK))
+            row = next(self._rows)
+        return row
+
+
+def _normal(rng: np.random.Generator, std: float, size: int, count: int) -> Array:
+    return rng.normal(0, std, (count, size))
+
+
+def _chances(rng: np.random.Generator, probability: float, shape: list[int], count: int) -> Array:
+    return rng.random((count, *shape)) < probability
 
 
 class Stage:
@@ -55,7 +73,7 @@ class Delay(Stage):
 
 class Gaussian(Stage):
     def __init__(self, std: float, size: int, rng: np.random.Generator) -> None:
-        self._noise = in_blocks(lambda count: rng.normal(0, std, (count, size)))
+        self._noise = InBlocks(functools.partial(_normal, rng, std, size))
 
     def __call__(self, value: Array) -> Any:
         return value + next(self._noise)
@@ -73,7 +91,7 @@ class _Runs(Stage):
     """Each step, a component outside a run starts one of `steps` steps with `probability`."""
 
     def __init__(self, probability: float, steps: int, size: int, rng: np.random.Generator) -> None:
-        self._starts = in_blocks(lambda count: rng.random((count, size)) < probability)
+        self._starts = InBlocks(functools.partial(_chances, rng, probability, [size]))
         self._steps, self._now, self._ends = steps, 0, np.zeros(size, np.int64)
         self._previous: Array | None = None
 
@@ -105,7 +123,7 @@ class Repeat(Stage):
     """Outside a run, a value starts one with `probability`, and is given `steps` times in all."""
 
     def __init__(self, probability: float, steps: int, rng: np.random.Generator) -> None:
-        self._starts = in_blocks(lambda count: rng.random(count) < probability)
+        self._starts = InBlocks(functools.partial(_chances, rng, probability, []))
         self._steps, self._left, self._held = steps, 0, None
 
     def __call__(self, value: Any) -> Any:

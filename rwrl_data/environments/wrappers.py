@@ -49,7 +49,7 @@ class Wrapper(dm_env.Environment):  # type: ignore[misc]
         self.inner.close()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "inner":  # While being copied.
+        if name == "inner" or name.startswith("__"):  # Both are asked for while it is copied.
             raise AttributeError(name)
         return getattr(self.inner, name)
 
@@ -77,6 +77,8 @@ class SinglePrecision(Wrapper):
 
 class Conformed(Wrapper):
     """Observations in the shapes and dtypes of a dataset's `leaves`, or as their flat vector."""
+
+    dataset_mean: float | None = None  # The dataset's mean return, if that is known.
 
     def __init__(self, inner: Any, leaves: Sequence[Leaf], flat: bool) -> None:
         super().__init__(inner)

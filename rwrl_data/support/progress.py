@@ -1,5 +1,6 @@
-"""Progress bars, shown on a terminal only, once work has taken a second."""
+"""Progress bars, shown on a terminal and in a notebook, once work has taken a second."""
 
+import sys
 from typing import Any
 
 
@@ -17,5 +18,5 @@ def progress(description: str, total: int | None, unit: str = "B") -> Any:
         unit_scale=unit == "B",
         delay=1,
         leave=False,
-        disable=None,
+        disable=False if "ipykernel" in sys.modules else None,
     )

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, Episodes
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Tensor
 from rwrl_data.support import nests
@@ -56,7 +56,10 @@ class Scaling:
                 raise unknown_name("fitted field", field, self._terms)
             return self._field(field, data, history=history)
         if isinstance(data, Episodes):
-            return data.replace(**{x: functools.partial(self._field, x) for x in self._terms})
+            scaled = data.replace(**{x: functools.partial(self._field, x) for x in self._terms})
+            if self._is_inverse and "observation" in self._terms:
+                scaled.metadata.pop(CHANGED_OBSERVATIONS, None)
+            return scaled
         if isinstance(data, tuple) and hasattr(data, "observation"):
             return data._replace(**self._batch(data._asdict(), form))  # type: ignore[attr-defined]
         if isinstance(data, tuple) and getattr(data, "_fields", ()) == ("info", "data"):

@@ -1,7 +1,9 @@
+import functools
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import dm_env
@@ -146,7 +148,10 @@ def test_another_jobs_dataset_is_refused(tmp_path):
         ({"policy": "no_such_module:act"}, "Can't import"),
         ({"policy": "math:act"}, "no function 'act'"),
         ({"policy": lambda _: [0, 0]}, r"of the shape \(1,\)"),
-        ({"policy": lambda _: [0], "workers": 2}, "top level of a module"),
+        (
+            {"policy": functools.partial(print, threading.Lock()), "workers": 2},
+            "top level of a module",
+        ),
         ({"policy": "swingup", "environment": Counting()}, "is for cartpole"),
         ({"environment": Counting(), "workers": 2}, "pass a function"),
         ({"difficulty": "../up"}, "names one folder"),

@@ -37,6 +37,10 @@ def _limits(task: str, c: float) -> dict[str, Any]:
     }
 
 
+def _on_the_track(variables: Any, limit: Any) -> Any:
+    return limit[0] < variables["slider_pos"] < limit[1]
+
+
 def _slow_near_the_top(variables: Any, limit: Any) -> bool:
     angle, speed = limit
     return not (variables["joint_angle_cos"] > np.cos(angle) and variables["joint_vel"] > speed)
@@ -67,9 +71,7 @@ DOMAIN = Domain(
     combined=("pole_length", [(0.9, 1.1), (0.7, 1.7), (0.5, 2.3)]),
     safety_variables=_safety_variables,
     constraints={
-        "slider_pos_constraint": Bound(
-            "slider_pos_constraint", lambda v, limit: limit[0] < v["slider_pos"] < limit[1]
-        ),
+        "slider_pos_constraint": Bound("slider_pos_constraint", _on_the_track),
         "slider_accel_constraint": below("slider_accel_constraint", "slider_accel"),
         "balance_velocity_constraint": Bound("balance_velocity_constraint", _slow_near_the_top),
     },

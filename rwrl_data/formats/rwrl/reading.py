@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 from rwrl_data.formats.files import ChangedError, Location
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest, head_of
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
-from rwrl_data.formats.tfrecord.example import Feature
+from rwrl_data.formats.tfrecord.example import Feature, Features
 from rwrl_data.formats.tfrecord.shard import Shard
 from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
 from rwrl_data.formats.tfrecord.sharded import (
@@ -18,7 +19,7 @@ from rwrl_data.formats.tfrecord.sharded import (
 )
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support.errors import DataError, in_record
-from rwrl_data.support.json_values import merge_metadata
+from rwrl_data.support.json_values import from_json, merge_metadata, parse_json
 
 _PLAUSIBLE_ROW_BYTES = 2**22
 
@@ -68,7 +69,17 @@ class RwrlShards(ShardedReader):
                 raise ChangedError.of(self.request.name)
 
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
-        return self.codec.decode(features, entry)
+        leaves, entry = self.codec.decode(features, entry)
+        if isinstance(features, Features) and features.note and not entry.info:
+            entry = entry._replace(info=_info_in(features.note))
+        return leaves, entry
+
+
+def _info_in(note: bytes) -> dict[str, Any]:
+    try:
+        return dict(from_json(parse_json(note, "the episode's info")))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"the episode's info is damaged ({error}).") from None
 
 
 def _inferred_codec(first: FirstRecord) -> RecordCodec:

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
@@ -19,6 +20,7 @@ from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
 from rwrl_data.support.arguments import flag, whole_number
+from rwrl_data.support.json_values import to_json
 
 SHARD_BYTES = 16 * 2**20
 
@@ -83,15 +85,17 @@ def write_shard(
     *,
     compress: bool = False,
     tally: Callable[[bytes], object] = len,
+    with_infos: bool = False,
 ) -> list[Entry]:
-    """`tally` is given each record's checksum."""
+    """`tally` is given each record's checksum. `with_infos` is for a manifest without entries."""
     entries = []
     with contextlib.ExitStack() as stack:
         if compress:
             zipped = gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0)
             file = cast(BinaryIO, stack.enter_context(zipped))
         for leaves, entry in episodes:
-            tally(write_record(file, encode_example(codec.encode(leaves, entry))))
+            note = json.dumps(to_json(entry.info, "info")) if with_infos and entry.info else ""
+            tally(write_record(file, encode_example(codec.encode(leaves, entry), note.encode())))
             entries.append(entry)
     return entries
 

@@ -24,6 +24,13 @@ _Field = descriptor_pb2.FieldDescriptorProto
 _FLOAT = np.dtype("<f4")
 # Protobuf builds every feature before we can count them. Up to this size that costs little.
 _SMALL_RECORD_BYTES = 2**20
+_NOTE_FIELD = 15  # Neither Example nor SequenceExample has it, so TensorFlow passes over it.
+
+
+class Features(dict[str, Feature]):
+    """`note` is what the record has beside them, for this library alone."""
+
+    note = b""
 
 
 def _example_class(package: str, float_type: Any) -> Any:
@@ -52,7 +59,8 @@ def _example_class(package: str, float_type: Any) -> Any:
     # A list of entries has a map's wire form, and keeps its order, so output is reproducible.
     message("Entry", ("key", _Field.TYPE_BYTES), ("value", "Feature"))
     message("Features", ("feature", "Entry"), repeated=True)
-    message("Example", ("features", "Features"))
+    example = message("Example", ("features", "Features"), ("note", _Field.TYPE_BYTES))
+    example.field[1].number = _NOTE_FIELD
     return message_factory.GetMessages([file])[f"{package}.Example"]
 
 
@@ -60,7 +68,7 @@ _Standard = _example_class("rwrl_data_standard", _Field.TYPE_FLOAT)
 _Packed = _example_class("rwrl_data_packed", _Field.TYPE_BYTES)
 
 
-def decode_example(record: bytes) -> dict[str, Feature]:
+def decode_example(record: bytes) -> Features:
     """The features of a serialized example. The arrays are read-only."""
     try:
         if len(record) > _SMALL_RECORD_BYTES:
@@ -90,14 +98,17 @@ def check_key_depths(keys: Collection[str]) -> None:
             raise limits.DEPTH.error(f"the key {key[:40]!r}…", f"{depth:,}")
 
 
-def _features(example: Any) -> dict[str, Feature]:
-    return {entry.key.decode(): _values(entry.value) for entry in example.features.feature}
+def _features(example: Any) -> Features:
+    features = Features({x.key.decode(): _values(x.value) for x in example.features.feature})
+    features.note = example.note
+    return features
 
 
 def _known_bytes(example: Any, features: Mapping[str, Feature]) -> int:
     """How much of the record these features account for."""
     if all(getattr(values, "dtype", None) is _FLOAT for values in features.values()):
-        return _bytes_of_floats(tuple(features), tuple(map(len, features.values())))
+        noted = len(encode_example({}, note)) if (note := example.note) else 0
+        return noted + _bytes_of_floats(tuple(features), tuple(map(len, features.values())))
     example.DiscardUnknownFields()
     return int(example.ByteSize())
 
@@ -120,8 +131,8 @@ def _values(feature: Any) -> Feature:
     return np.frombuffer(b"".join(pieces), _FLOAT)
 
 
-def encode_example(features: Mapping[str, Feature]) -> bytes:
-    example = _Packed()
+def encode_example(features: Mapping[str, Feature], note: bytes = b"") -> bytes:
+    example = _Packed(note=note)
     for key, values in features.items():
         feature = example.features.feature.add(key=key.encode()).value
         if isinstance(values, list):

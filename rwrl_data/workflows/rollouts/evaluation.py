@@ -1,17 +1,39 @@
 """Scoring a policy."""
 
+import contextlib
 import dataclasses
 import math
+import numbers
+from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.support.arguments import real_number, seed_or_drawn, whole_number
+from rwrl_data.core.episodes import Episodes
+from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
+from rwrl_data.formats.dataset import Dataset, reader_of
+from rwrl_data.formats.files import PathLike
+from rwrl_data.support.arguments import (
+    optional_whole_number,
+    real_number,
+    seed_or_drawn,
+    whole_number,
+)
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.errors import counted
+from rwrl_data.support.errors import counted, warn
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.playing import play
+from rwrl_data.workflows.rollouts.matching import mean_return, own_seed
 from rwrl_data.workflows.rollouts.policies import Actor, Policy, seeded_globals
+from rwrl_data.workflows.rollouts.scoring import (
+    Score,
+    SeededRounds,
+    is_maker,
+    made_by,
+    score_episodes,
+)
+from rwrl_data.workflows.rollouts.video import checked_video_path
+from rwrl_data.workflows.rollouts.workers import run_in_workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +46,10 @@ class Evaluation:
         interval: Student's t interval for the mean. It is unbounded for one episode.
         confidence: the interval's level.
         violations: for each constraint, the mean number of an episode's states that break it,
-            the first state included. Empty if safety is off.
+            the first state included. Empty if safety is off. A Gymnasium environment from
+            elsewhere has the sum of its `info["cost"]` under 'cost'.
+        episode_violations: the same for each episode.
+        dataset_mean: the mean return of the dataset, if that is known.
 
     Example:
         >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
@@ -37,6 +62,15 @@ class Evaluation:
     interval: tuple[float, float]
     confidence: float
     violations: dict[str, float]
+    episode_violations: dict[str, Array] = dataclasses.field(default_factory=dict)
+    dataset_mean: float | None = None
+
+    @property
+    def share_of_dataset(self) -> float | None:
+        """`mean` over `dataset_mean`. None if that is unknown, or not above 0."""
+        return (
+            self.mean / self.dataset_mean if self.dataset_mean and self.dataset_mean > 0 else None
+        )
 
     def __str__(self) -> str:
         low, high = self.interval
@@ -46,6 +80,9 @@ class Evaluation:
         lines = [
             f"mean return {self.mean:,.1f} ({interval}{counted(len(self.returns), 'episode')})"
         ]
+        if self.dataset_mean is not None:
+            share = "" if self.share_of_dataset is None else f"{self.share_of_dataset:.0%} of "
+            lines.append(f"{share}the dataset's mean return: {self.dataset_mean:,.1f}")
         lines += [f"{name}: {n:,.1f} violations an episode" for name, n in self.violations.items()]
         return "\n".join(lines)
 
@@ -59,18 +96,32 @@ def evaluate(
     noise: float = 0.0,
     max_steps: int | None = None,
     confidence: float = 0.95,
+    workers: int | None = None,
+    num_envs: int | None = None,
+    video: PathLike | None = None,
+    dataset: PathLike | Dataset | Episodes | float | None = None,
 ) -> Evaluation:
     """Scores a policy over whole episodes.
 
+    By default they run one after the other in `environment` itself. With `workers` or `num_envs`,
+    each runs in a copy of it, from a seed of its own, so the result doesn't depend on their number.
+
     Args:
-        environment: any `dm_env` environment.
+        environment: a `dm_env` or Gymnasium environment, or a function from a seed to one.
         policy: 'random', 'swingup', 'module:function', or a function from an observation to an
             action. Its methods `seed(n)` and `reset()`, if any, start the run and each episode.
         episodes: how many to run.
-        seed: the policy's alone. For a repeatable score, seed the environment too.
+        seed: of the policy, of a Gymnasium environment, and of the episodes' own seeds. By default
+            a `dm_env` environment goes by its own seed.
         noise: the standard deviation of Gaussian noise on the actions, which are then clipped.
         max_steps: truncates episodes.
         confidence: the level of the interval for the mean.
+        workers: the number of processes, this one included.
+        num_envs: plays so many episodes side by side, and calls the policy on a batch of exactly
+            so many observations.
+        video: the path of a .gif or .mp4 file, for the first episode.
+        dataset: a path, `Episodes` or a mean return, to compare with. An environment from
+            `rd.environment_for` knows its own, if that is small.
 
     Returns:
         An `Evaluation`.
@@ -83,24 +134,75 @@ def evaluate(
         >>> rd.evaluate(env, lambda observation: [0.0], episodes=3).returns.shape
         (3,)
     """
-    from scipy import special
-
     episodes, seed = whole_number("episodes", episodes), seed_or_drawn(seed)
     confidence = real_number("confidence", confidence, 0, 1)
-    actor, task = Actor(policy, environment, noise, seed), getattr(environment, "task", None)
-    safe_task: Any = task if getattr(task, "safety_enabled", False) else None
-    names = list(safe_task.constraints) if safe_task else []
-    returns, violations = np.zeros(episodes), np.zeros(len(names))
-    with seeded_globals(seed), progress("Evaluating", episodes, unit=" episodes") as bar:
+    max_steps = optional_whole_number("max_steps", max_steps)
+    workers = optional_whole_number("workers", workers)
+    num_envs = optional_whole_number("num_envs", num_envs)
+    source, film = as_dm_env(environment), None if video is None else checked_video_path(video)
+    example = made_by(source, seed) if is_maker(source) else source
+    dataset_mean = _dataset_mean(dataset, example, max_steps)
+    if workers is None and num_envs is None:
+        played = _in_turn(example, policy, episodes, seed, noise, max_steps, film)
+    else:
+        Actor(policy, example, noise, seed)  # A wrong policy is refused before any worker starts.
+        _warn_of_what_copies_lose(example)
+        seeds = [seed, own_seed(example)]
+        rounds = SeededRounds(source, policy, episodes, seeds, noise, max_steps, num_envs, film)
+        played = run_in_workers(rounds, range(len(rounds)), workers or 1)
+    found: dict[int, list[Score]] = {}
+    with contextlib.closing(played), progress("Evaluating", episodes, unit=" episodes") as bar:
+        for number, scores in played:
+            found[number] = scores
+            bar.update(len(scores))
+    in_order = [score for number in sorted(found) for score in found[number]]
+    return _summarized(in_order, confidence, dataset_mean)
+
+
+def _in_turn(
+    environment: Any,
+    policy: Policy,
+    episodes: int,
+    seed: int,
+    noise: float,
+    max_steps: int | None,
+    video: Path | None,
+) -> Generator[tuple[int, list[Score]], None, None]:
+    actor = Actor(policy, environment, noise, seed)
+    if isinstance(environment, FromGymnasium):
+        environment.reseed(seed)
+    with seeded_globals(seed):
         for number in range(episodes):
-            for _, step in play(environment, actor, max_steps):
-                returns[number] += float(step.reward or 0)
-                if safe_task:
-                    violations += np.logical_not(safe_task.constraints_obs)
-            bar.update()
+            film = None if number else video
+            yield number, score_episodes([environment], [actor], max_steps, None, film)
+
+
+def _warn_of_what_copies_lose(environment: Any) -> None:
+    remedy = "Leave out workers and num_envs to run the episodes in turn."
+    if getattr(environment, "has_schedule", False):
+        warn(f"Each episode starts the perturbation's schedule anew, so it hardly moves. {remedy}")
+    if getattr(environment, "logs_path", None):
+        warn(f"The episodes run in copies of the environment, which write no log. {remedy}")
+
+
+def _dataset_mean(dataset: Any, environment: Any, max_steps: int | None) -> float | None:
+    if dataset is None:  # Episodes that are cut short can't be compared with the dataset's.
+        return getattr(environment, "dataset_mean", None) if max_steps is None else None
+    if isinstance(dataset, numbers.Real):
+        return real_number("dataset", dataset, -math.inf)
+    return mean_return([dataset] if isinstance(dataset, Episodes) else reader_of(dataset).pieces())
+
+
+def _summarized(scores: list[Score], confidence: float, dataset_mean: float | None) -> Evaluation:
+    from scipy import special
+
+    returns, count = np.array([score.total_reward for score in scores]), len(scores)
     mean, margin = float(returns.mean()), math.inf
-    if episodes > 1:
-        quantile = special.stdtrit(episodes - 1, (1 + confidence) / 2)
-        margin = float(quantile * returns.std(ddof=1) / math.sqrt(episodes))
-    per_episode = dict(zip(names, (violations / episodes).tolist(), strict=True))
-    return Evaluation(returns, mean, (mean - margin, mean + margin), confidence, per_episode)
+    if count > 1:
+        quantile = special.stdtrit(count - 1, (1 + confidence) / 2)
+        margin = float(quantile * returns.std(ddof=1) / math.sqrt(count))
+    names = dict.fromkeys(name for score in scores for name in score.violations)
+    each = {name: np.array([x.violations.get(name, 0.0) for x in scores]) for name in names}
+    means = {name: float(counts.mean()) for name, counts in each.items()}
+    interval = mean - margin, mean + margin
+    return Evaluation(returns, mean, interval, confidence, means, each, dataset_mean)

@@ -1,20 +1,26 @@
 """The environment that belongs to a dataset."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rwrl_data.environments.making import environment
-from rwrl_data.environments.settings import Seed, Settings
+import numpy as np
+
+from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, Episodes, episode_store
+from rwrl_data.environments.making import challenge, environment
+from rwrl_data.environments.settings import Seed, Settings, seed_number
 from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.published import names_of_folder
+from rwrl_data.store.catalog import UNFINISHED
 from rwrl_data.store.layout import Leaf, Names, select
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.errors import DataError
+from rwrl_data.support.errors import DataError, warn
 
 _CODE = "<code>"
+_MOST_READ_BYTES = 2**27  # For the mean return. This takes a fraction of a second.
 
 
 def environment_for(
@@ -24,6 +30,7 @@ def environment_for(
     keys: Names | None = None,
     history: int | None = None,
     seed: Seed = None,
+    split: str | None = None,
     **changes: Any,
 ) -> Any:
     """The environment in which a dataset was recorded, with the dataset's specs.
@@ -34,7 +41,9 @@ def environment_for(
         keys: the observation's leaves to keep; ':' separates levels. By default all.
         history: gives each leaf an axis of so many steps, the newest last, as `transitions` does.
         seed: fixes the starting states and all noise.
-        changes: arguments of `environment`, in place of the recorded ones.
+        split: which part of the dataset, where it has several.
+        changes: arguments of `environment`, in place of the recorded ones. A spec replaces that
+            one of the recorded combined challenge, and the others stay.
 
     Returns:
         A `dm_env.Environment`.
@@ -52,17 +61,53 @@ def environment_for(
     from rwrl_data.environments.wrappers import Conformed, History
 
     reading = {} if isinstance(path, Dataset) else {"allow_missing": True}
-    dataset, flat = reader_of(path, **reading), flag("flat", flat)
+    dataset, flat = reader_of(path, split=split, **reading), flag("flat", flat)
     made = environment(**_arguments(dataset, changes), seed=seed)
-    leaves = select(dataset.layout.under("observation"), keys, flat)
     specs = nests.flatten({"observation": made.observation_spec(), "action": made.action_spec()})
+    stored = dataset.layout.under("observation")
+    if parts := _parts_of_flat_observation(stored, specs):
+        stored, flat = parts, True
+    leaves = select(stored, keys, flat)
+    if dataset.metadata.get(CHANGED_OBSERVATIONS):
+        warn(
+            f"The observations of {dataset.request.name} differ from its environment's: they were "
+            "normalized or otherwise changed. Do the same to the environment's before a policy "
+            "sees them."
+        )
     _check_fit(
         dataset.request.name, [*leaves, *dataset.layout.under("action")], specs, made.settings
     )
     conformed = Conformed(made, leaves, flat)
+    if not changes.keys() & {"domain", "task", "time_limit"}:
+        conformed.dataset_mean = _mean_return_if_small(dataset)
     return (
         conformed if history is None else History(conformed, whole_number("history", history), flat)
     )
+
+
+def mean_return(pieces: Iterable[Episodes]) -> float | None:
+    """Over the episodes that are whole. None if there are none."""
+    returns = [np.empty(0)]
+    for piece in pieces:
+        catalog = episode_store(piece).catalog
+        returns.append(
+            piece.returns()[(catalog.endings != UNFINISHED) & (catalog.first_steps == 0)]
+        )
+    whole = np.concatenate(returns)
+    return float(whole.mean()) if len(whole) else None
+
+
+def settings_of(environment: Any) -> Settings | None:
+    """Those of one of our environments. A user's wrapper around one has none."""
+    is_ours = hasattr(type(environment), "factory")
+    settings: Settings | None = environment.settings if is_ours else None
+    return settings
+
+
+def own_seed(environment: Any) -> int:
+    """The seed that one of our environments was given, or else 0."""
+    own = environment.seed if settings_of(environment) else None
+    return 0 if own is None else seed_number(own)
 
 
 def described(settings: Settings) -> dict[str, Any]:
@@ -87,7 +132,8 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
     if not {"domain", "task"} <= arguments.keys():
         raise ValueError(
             f"{folder} doesn't say which environment it is from: it has no such metadata, and is "
-            "not in combined_challenge_NAME/DOMAIN/TASK/SIZE. Pass domain= and task=."
+            "not in combined_challenge_NAME/DOMAIN/TASK/SIZE. Pass domain= and task=. For "
+            "another task, give rd.evaluate a Gymnasium environment."
         )
     for name, value in arguments.items():
         if name not in changes and repr(_CODE) in repr(value):
@@ -95,7 +141,30 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
                 f"{folder} was recorded with a function or class of yours in {name}, which a "
                 f"dataset doesn't store. Pass {name}= again."
             )
+    if "combined_challenge" not in changes and arguments["combined_challenge"]:
+        combined = challenge(arguments["combined_challenge"], arguments["domain"])
+        if any(changes.get(name) for name in combined):
+            return {**arguments, **combined, **changes, "combined_challenge": None}
     return arguments
+
+
+def _parts_of_flat_observation(stored: Sequence[Leaf], specs: Mapping[Any, Any]) -> list[Leaf]:
+    """The environment's leaves, if the dataset has them as one vector, as D4RL's format must."""
+    if [leaf.path for leaf in stored] != [("observation",)] or ("observation",) in specs:
+        return []
+    observed = sorted(path for path in specs if path[0] == "observation")
+    parts = [Leaf(path, specs[path].shape, specs[path].dtype, True) for path in observed]
+    return parts if stored[0].shape == (sum(leaf.width for leaf in parts),) else []
+
+
+def _mean_return_if_small(dataset: Reader) -> float | None:
+    files = dataset.files
+    if not all(x.is_local for x in files) or sum(x.size() for x in files) > _MOST_READ_BYTES:
+        return None
+    # Damage is no reason to refuse the environment. Loading the data reports it.
+    with contextlib.suppress(DataError, OSError):
+        return mean_return(dataset.pieces())
+    return None
 
 
 def _check_fit(

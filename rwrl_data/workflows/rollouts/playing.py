@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import itertools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,7 @@ from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
-from rwrl_data.support.arrays import as_array
+from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.nests import Nest, Path
 from rwrl_data.workflows.rollouts.policies import Actor
 
@@ -32,24 +30,10 @@ def recorded_layout(environment: Any, as_published: bool) -> Layout:
     return Layout([*leaves, *(Leaf(path, (), float32, False) for path in (REWARD, DISCOUNT))])
 
 
-def play(environment: Any, actor: Actor, max_steps: int | None) -> Iterator[tuple[Nest, Any]]:
-    """An episode's time steps, each with the action that led to it; None for the first."""
-    actor.start_episode()
-    step = environment.reset()
-    yield None, step
-    for _ in (
-        itertools.count() if max_steps is None else range(whole_number("max_steps", max_steps))
-    ):
-        if step.last():
-            return
-        action = actor.act(step.observation)
-        step = environment.step(copy.deepcopy(action))  # Some environments write into it.
-        yield action, step
-
-
 def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | None) -> RawEpisode:
-    """One episode, cut off as truncated after `max_steps`."""
+    """One episode, cut off as truncated after `max_steps`. It has the policy's extras too."""
     columns: dict[Path, list[Any]] = {leaf.path: [] for leaf in layout.leaves}
+    extras: list[dict[Path, Array]] = []
 
     def keep(**fields: Nest) -> None:
         for path, value in _by_path(fields).items():
@@ -57,12 +41,37 @@ def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | No
                 raise ValueError(f"{nests.path_name(path)!r} is not in the environment's specs.")
             columns[path].append(np.array(value))  # The environment may reuse its arrays.
 
-    for action, step in play(environment, actor, max_steps):
-        keep(observation=step.observation)
-        if action is not None:
-            keep(action=action, reward=step.reward, discount=step.discount)
+    actor.start_episode()
+    step = environment.reset()
+    keep(observation=step.observation)
+    perturbation = getattr(environment, "perturbation", None)
+    is_perturbed = isinstance(perturbation, Mapping) and perturbation
+    info = {"perturbation": copy.deepcopy(perturbation)} if is_perturbed else {}
+    while not step.last() and len(extras) != max_steps:
+        action, own = actor.act(step.observation)
+        extras.append(_copied_extras(own))
+        step = environment.step(copy.deepcopy(action))  # Some environments write into it.
+        keep(
+            observation=step.observation, action=action, reward=step.reward, discount=step.discount
+        )
     leaves = {leaf.path: _stacked(leaf, columns[leaf.path]) for leaf in layout.leaves}
-    return leaves, raw_episode(Episode(**nests.unflatten(leaves.items())))[1]
+    fields = nests.unflatten({**leaves, **_stacked_extras(extras)}.items())
+    return raw_episode(Episode(**fields, info=info))
+
+
+def _copied_extras(extras: Mapping[str, Any]) -> dict[Path, Array]:
+    leaves = nests.flatten(extras, ("extras",)) if extras else {}
+    return {path: as_array(x, nests.path_name(path)).copy() for path, x in leaves.items()}
+
+
+def _stacked_extras(steps: list[dict[Path, Array]]) -> dict[Path, Array]:
+    for number, step in enumerate(steps):
+        if differing := step.keys() ^ steps[0].keys():
+            raise ValueError(
+                f"The policy gave {nests.path_name(min(differing))!r} at only one of the steps 0 "
+                f"and {number}. Its extras must have the same keys at every step."
+            )
+    return {path: as_array([x[path] for x in steps], nests.path_name(path)) for path in steps[0]}
 
 
 def _by_path(fields: dict[str, Nest]) -> dict[Path, Any]:

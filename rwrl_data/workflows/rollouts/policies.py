@@ -2,10 +2,11 @@
 
 import contextlib
 import importlib
+import operator
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,7 +42,7 @@ class Actor:
 
     def __init__(self, policy: Policy, environment: Any, noise: float, seed: int) -> None:
         if not hasattr(environment, "action_spec"):
-            raise TypeError(f"Expected a dm_env environment, not {environment!r}.")
+            raise TypeError(f"Expected a dm_env or Gymnasium environment, not {environment!r}.")
         self._spec, self._noise = environment.action_spec(), real_number("noise", noise)
         self._rng = np.random.default_rng([seed, 1])
         if policy == "swingup":
@@ -56,8 +57,46 @@ class Actor:
         if callable(reset := getattr(self._policy, "reset", None)):
             reset()
 
-    def act(self, observation: Nest) -> Nest:
-        action = self._policy(observation)
+    def act(self, observation: Nest) -> tuple[Nest, Mapping[str, Any]]:
+        """The action, and the policy's extras."""
+        action, extras = self._split(self._policy(observation))
+        return self._executed(action), extras
+
+    @staticmethod
+    def act_together(actors: Sequence["Actor"], observations: Sequence[Nest]) -> list[Nest]:
+        """Calls their policy once, on a batch. It may have more rows than there are actors."""
+        first = actors[0]
+        if first._policy in (first._random, swingup):
+            return [actor.act(x)[0] for actor, x in zip(actors, observations, strict=False)]
+        batch = tree.map_structure(lambda *rows: np.stack(rows), *observations)
+        actions, _ = first._split(first._policy(batch))
+
+        def rows_of(spec: Any, values: Any) -> Array:
+            rows = np.asarray(values)
+            if rows.shape != (len(observations), *spec.shape):
+                raise ValueError(
+                    f"With num_envs={len(observations)}, the policy gets a batch and must give "
+                    f"actions of the shape {(len(observations), *spec.shape)}, not {rows.shape}."
+                )
+            return rows
+
+        actions = tree.map_structure_up_to(first._spec, rows_of, first._spec, actions)
+        return [
+            actor._executed(tree.map_structure(operator.itemgetter(row), actions))
+            for row, actor in enumerate(actors)
+        ]
+
+    def _split(self, output: Any) -> tuple[Nest, Mapping[str, Any]]:
+        """A pair that ends in a dict is an action and its extras, unless actions are such pairs."""
+        is_pair = type(output) is tuple and len(output) == 2
+        if not is_pair or not isinstance(output[1], Mapping | None):
+            return output, {}
+        extras, spec = output[1] or {}, self._spec
+        second = spec[1] if isinstance(spec, list | tuple) and len(spec) == 2 else None
+        is_action = isinstance(second, Mapping) and second.keys() == extras.keys()
+        return (output, {}) if is_action else (output[0], extras)
+
+    def _executed(self, action: Nest) -> Nest:
         if hasattr(self._spec, "shape"):
             return self._conformed(self._spec, action)
         return tree.map_structure_up_to(self._spec, self._conformed, self._spec, action)
@@ -125,6 +164,11 @@ def name_of(policy: object) -> str:
         return policy
     named: Any = policy if hasattr(policy, "__qualname__") else type(policy)
     return f"{named.__module__}:{named.__qualname__}"
+
+
+def seed_of_part(seed: int | list[int], number: int) -> int:
+    """That of one shard or episode of a job."""
+    return int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
 
 
 @contextlib.contextmanager

@@ -1,15 +1,17 @@
 """Recording a policy's episodes as shards, in a job that can be split, killed and resumed."""
 
+import collections
 import contextlib
 import dataclasses
-import io
+import functools
+import itertools
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rwrl_data.environments.settings import Settings, seed_number
+from rwrl_data.core.episode import episode_of
+from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
+from rwrl_data.formats.dataset import reader_of
 from rwrl_data.formats.files import Location, PathLike
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.published import published_folder
@@ -17,13 +19,22 @@ from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import even_counts, write_shard
 from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName, is_shard
 from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
 from rwrl_data.support.arguments import flag, reader_share, whole_number
+from rwrl_data.support.arrays import rows_differ
 from rwrl_data.support.atomic import atomic_file, remove_partials
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.matching import described
+from rwrl_data.workflows.rollouts.matching import described, own_seed, settings_of
 from rwrl_data.workflows.rollouts.playing import recorded_layout, roll_out
-from rwrl_data.workflows.rollouts.policies import Actor, Policy, name_of, seeded_globals
+from rwrl_data.workflows.rollouts.policies import (
+    Actor,
+    Policy,
+    name_of,
+    seed_of_part,
+    seeded_globals,
+)
+from rwrl_data.workflows.rollouts.scoring import made_by
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
 _EPISODES_PER_SHARD = 10
@@ -47,13 +58,16 @@ def record(
     """Writes a policy's episodes as RWRL shards, and returns their folder.
 
     Each shard has an environment and a seed of its own, so its bytes don't depend on who writes
-    it. Shards that the same job wrote earlier are kept; another job's dataset is refused.
+    it. Shards that the same job wrote earlier are kept; another job's dataset is refused. An
+    episode's info has its `perturbation`, if the environment has one.
 
     Args:
-        environment: one from `rd.environment`, which is made anew for each shard; or a function
-            from a seed to any `dm_env` environment; or such an environment, used as it is.
+        environment: one from `rd.environment`, which is made anew for each shard; a Gymnasium
+            environment, which is reseeded for each; a function from a seed to any environment; or
+            another `dm_env` environment, used as it is.
         policy: 'random', 'swingup', 'module:function', or a function from an observation to an
-            action. Its methods `seed(n)` and `reset()`, if any, start each shard and episode.
+            action, or to `(action, extras)` with a dict of values to store beside each step. Its
+            methods `seed(n)` and `reset()`, if any, start each shard and episode.
         path: a local folder. For `rd.environment` it is the root of the published layout.
         episodes: how many in all.
         num_shards: by default, one for each 10 episodes.
@@ -61,8 +75,7 @@ def record(
         seed: by default the environment's, or else 0. It also seeds `random` and `np.random`.
         noise: the standard deviation of Gaussian noise on the actions, which are then clipped.
         max_steps: truncates episodes.
-        workers: processes. With more than one, the policy and the environment's function must
-            be importable, and a script needs `if __name__ == "__main__":`.
+        workers: the number of processes, this one included.
         shard: (i, n) writes every n-th shard, starting with the i-th.
         resume: keep earlier shards even if the policy and the environment don't reproduce them.
 
@@ -83,13 +96,13 @@ def record(
         episodes, -(-episodes // _EPISODES_PER_SHARD) if num_shards is None else num_shards
     )
     part, parts = reader_share(shard)
-    seed = whole_number("seed", _own_seed(environment) if seed is None else seed, minimum=0)
+    seed = whole_number("seed", own_seed(environment) if seed is None else seed, minimum=0)
     root = Location.of(path)
     if not root.is_local:
         raise ValueError(f"Recording needs a local folder, not {root}. Copy the shards afterwards.")
 
     make, example = _maker(environment, seed, is_split=workers > 1 or parts > 1)
-    settings = _settings_of(example)
+    settings = settings_of(example)
     Actor(policy, example, noise, seed)  # A wrong policy is refused before anything is written.
 
     how = {"policy": name_of(policy), "noise": float(noise), "seed": seed, "max_steps": max_steps}
@@ -100,7 +113,9 @@ def record(
         )
         metadata["environment"] = described(settings)
     else:
-        how["environment"] = name_of(example)
+        how["environment"] = (
+            example.name if isinstance(example, FromGymnasium) else name_of(example)
+        )
     layout = recorded_layout(example, as_published=bool(settings))
     limit = None if max_steps is None else whole_number("max_steps", max_steps)
     manifest = Manifest(layout, counts, None, metadata)
@@ -114,27 +129,19 @@ def record(
     return job.folder
 
 
-def _own_seed(environment: Any) -> int:
-    own = getattr(environment, "seed", None) if _settings_of(environment) else None
-    return 0 if own is None else seed_number(own)
-
-
-def _settings_of(environment: Any) -> Settings | None:
-    """Those of one of our environments. A user's wrapper around one has none."""
-    settings: Settings | None = (
-        environment.settings if hasattr(type(environment), "factory") else None
-    )
-    return settings
-
-
 def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int], Any], Any]:
     """A function from a seed to an environment, and one such environment."""
-    if _settings_of(environment):
+    if settings_of(environment):
         return environment.factory(), environment
     if callable(environment):
-        return environment, environment(seed)
+        return functools.partial(made_by, environment), made_by(environment, seed)
+    if isinstance(adapted := as_dm_env(environment), FromGymnasium):
+        return functools.partial(made_by, lambda _: environment), adapted
     if not hasattr(environment, "observation_spec"):
-        raise TypeError(f"Expected a dm_env environment or a function to one, not {environment!r}.")
+        raise TypeError(
+            f"Expected a dm_env or Gymnasium environment, or a function to one, "
+            f"not {environment!r}."
+        )
     if is_split:
         raise ValueError("To split the job, pass a function from a seed to the environment.")
     return lambda _: environment, environment
@@ -153,13 +160,18 @@ class _Job:
     def path(self, number: int) -> Path:
         return self.folder / str(ShardName(STEM, number, len(self.manifest.episodes_per_shard)))
 
-    def write(self, number: int, on_episode: Callable[[], Any] = lambda: None) -> int:
+    def write(self, number: int, on_episode: Callable[[int], object] = int) -> int:
         """Writes one shard, and returns its number of episodes."""
         remove_partials(self.path(number))
-        codec = RecordCodec.for_writing(self.manifest.layout)
-        with atomic_file(self.path(number)) as file:
-            written = write_shard(file, codec, self._episodes(number, on_episode))
-            if (self.folder / MANIFEST).read_bytes() != self.manifest.encode():
+        played = self._play(number, on_episode)
+        with atomic_file(self.path(number)) as file, contextlib.closing(played) as rest:
+            # Only an episode tells which extras the policy gives.
+            first = list(itertools.islice(rest, 1))
+            manifest = self._announce(episode_of(first[0]).layout()) if first else self.manifest
+            episodes = (self._conformed(x, manifest.layout) for x in itertools.chain(first, rest))
+            codec = RecordCodec.for_writing(manifest.layout)
+            written = write_shard(file, codec, episodes, with_infos=True)
+            if first and (self.folder / MANIFEST).read_bytes() != manifest.encode():
                 raise FileExistsError(f"Another job has taken over {self.folder}. Name a new one.")
         return len(written)
 
@@ -168,41 +180,79 @@ class _Job:
         counts = self.manifest.episodes_per_shard
         kept = [number for number, n in enumerate(counts) if n and self.path(number).exists()]
         for number in kept[:1]:
-            again = io.BytesIO()
-            codec = RecordCodec.for_writing(self.manifest.layout)
-            with contextlib.closing(self._episodes(number, lambda: None)) as episodes:
-                write_shard(again, codec, [next(episodes)])
-            with self.path(number).open("rb") as file:
-                if may_go_on and file.read(again.tell()) == again.getvalue():
-                    return
-            raise FileExistsError(
-                f"{self.folder} holds shards that this policy and environment don't reproduce, or "
-                "would repeat. Name another folder, or keep them and go on with resume=True."
+            with contextlib.closing(self._play(number, int)) as episodes:
+                again, _ = next(episodes)
+            earlier, _ = next(reader_of(self.path(number), allow_missing=True).raw_episodes())
+            is_same = again.keys() == earlier.keys() and all(
+                again[path].shape == x.shape and not rows_differ(again[path], x).any()
+                for path, x in earlier.items()
             )
+            if not (may_go_on and is_same):
+                raise FileExistsError(
+                    f"{self.folder} holds shards that this policy and environment don't reproduce, "
+                    "or would repeat. Name another folder, or keep them and go on with resume=True."
+                )
 
-    def _episodes(
-        self, number: int, on_episode: Callable[[], Any]
+    def _play(
+        self, number: int, on_episode: Callable[[int], object]
     ) -> Generator[RawEpisode, None, None]:
-        seed = int(np.random.SeedSequence(self.seed, spawn_key=(number,)).generate_state(1)[0])
+        seed = seed_of_part(self.seed, number)
         with seeded_globals(seed):
             environment = self.make(seed)
             actor = Actor(self.policy, environment, self.noise, seed)
             for _ in range(self.manifest.episodes_per_shard[number]):
                 yield roll_out(environment, actor, self.manifest.layout, self.max_steps)
-                on_episode()
+                on_episode(number)
+
+    def _announce(self, layout: Layout) -> Manifest:
+        """Puts the extras into the folder's manifest, if no shard has been written without them."""
+        manifest, folder = (
+            dataclasses.replace(self.manifest, layout=layout),
+            Location.of(self.folder),
+        )
+        has_shards = _has_shards(folder)  # First: whoever wrote a shard has announced before.
+        found = Manifest.of_folder(folder)
+        if found and found.encode() == manifest.encode():
+            return manifest
+        if not found or _without_extras(found) != self.manifest.encode():
+            raise FileExistsError(f"Another job has taken over {self.folder}. Name a new one.")
+        if has_shards:
+            raise ValueError(
+                f"The policy's extras differ from those in {self.folder}: "
+                f"{found.layout.difference(layout)}."
+            )
+        _write_manifest(folder, manifest)
+        return manifest
+
+    def _conformed(self, episode: RawEpisode, layout: Layout) -> RawEpisode:
+        if difference := layout.difference(episode_of(episode).layout()):
+            raise ValueError(f"The policy's extras differ from episode to episode: {difference}.")
+        return episode
 
 
 def _claim(folder: Location, manifest: Manifest) -> None:
     """Puts the job's manifest in the folder, unless another dataset is there."""
-    has_shards = folder.exists() and any(is_shard(file.name) for file in folder.children())
-    found = Manifest.of_folder(folder)
-    if found and found.encode() == manifest.encode():
+    has_shards, found = _has_shards(folder), Manifest.of_folder(folder)
+    if found and _without_extras(found) == manifest.encode():
         return
     if has_shards:
         raise FileExistsError(
             f"{folder} holds another dataset{_difference(found, manifest)}. To finish that job, "
             "repeat its arguments; for a new one, name another folder or remove this one."
         )
+    _write_manifest(folder, manifest)
+
+
+def _has_shards(folder: Location) -> bool:
+    return folder.exists() and any(is_shard(file.name) for file in folder.children())
+
+
+def _without_extras(manifest: Manifest) -> bytes:
+    layout = Layout(leaf for leaf in manifest.layout.leaves if leaf.path[0] != "extras")
+    return dataclasses.replace(manifest, layout=layout).encode()
+
+
+def _write_manifest(folder: Location, manifest: Manifest) -> None:
     with atomic_file((folder / MANIFEST).path) as file:
         file.write(manifest.encode())
 
@@ -225,8 +275,13 @@ def _difference(found: Manifest | None, wanted: Manifest) -> str:
 def _run(job: _Job, numbers: list[int], workers: int) -> None:
     total = sum(job.manifest.episodes_per_shard[number] for number in numbers)
     with progress("Recording", total, unit=" episodes") as bar:
-        if workers == 1 or len(numbers) < 2:
-            for number in numbers:
-                job.write(number, bar.update)
-            return
-        run_in_workers(job.write, numbers, workers, bar.update)
+        shown = collections.Counter[int]()  # Of each shard. Workers report whole shards.
+
+        def on_episode(number: int) -> None:
+            shown[number] += 1
+            bar.update()
+
+        own = functools.partial(job.write, on_episode=on_episode)
+        with contextlib.closing(run_in_workers(job.write, numbers, workers, own)) as written:
+            for number, count in written:
+                bar.update(count - shown[number])

@@ -1,39 +1,90 @@
-"""Worker processes that end with their job."""
+"""Sharing a job with worker processes that end with it."""
 
-import concurrent.futures
-import multiprocessing
 import os
 import pickle
+import queue
 import signal
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, TypeVar
+
+import cloudpickle
+
+Result = TypeVar("Result")
+
+_task: Callable[[int], Any]  # In a worker.
 
 
 def run_in_workers(
-    task: Callable[[int], int], numbers: Sequence[int], workers: int, on_done: Callable[[int], Any]
-) -> None:
-    """Calls `task` on each number, and `on_done` on each result."""
-    try:
-        pickle.dumps(task)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise ValueError(
-            f"Workers can't be sent the policy or the environment ({error}). "
-            "Define it at the top level of a module, or use workers=1."
-        ) from None
-    # Forking is unsafe once TensorFlow or JAX has started threads.
-    context = multiprocessing.get_context("spawn")
+    task: Callable[[int], Result],
+    numbers: Sequence[int],
+    workers: int,
+    own_task: Callable[[int], Result] | None = None,
+) -> Generator[tuple[int, Result], None, None]:
+    """Each number with its result, in any order. Close it if you stop early.
+
+    This process is one of the workers, so the job is under way while the others start. It runs
+    `own_task` if that is given, which need not be picklable.
+    """
+    own_task = task if own_task is None else own_task
+    others = min(workers, len(numbers)) - 1
+    if others < 1:
+        yield from ((number, own_task(number)) for number in numbers)
+        return
+    import loky
+
+    sent, needs_main = _pickled(task)
+    # These start afresh: forking is unsafe once TensorFlow or JAX has started threads.
+    context = loky.backend.get_context("loky_init_main" if needs_main else "loky")
     stop, stopper = context.Pipe(duplex=False)
-    count = min(workers, len(numbers))
-    pool = concurrent.futures.ProcessPoolExecutor(count, context, _end_when_closed, (stop,))
-    with pool, stopper:
-        for done in concurrent.futures.as_completed([pool.submit(task, n) for n in numbers]):
-            on_done(done.result())
-        pool.shutdown()
+    pools = [
+        loky.ProcessPoolExecutor(1, context=context, initializer=_end_when_closed, initargs=[stop])
+        for _ in range(others)
+    ]
+    waiting = iter(list(numbers))
+    results: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
+
+    def feed(pool: Any, started: Any) -> None:
+        try:
+            started.result()
+            pool.submit(_receive, sent).result()  # A worker takes a number only once it is ready.
+            for number in waiting:
+                results.put((number, pool.submit(_run, number).result()))
+        except BaseException as error:
+            results.put(error)
+
+    with stopper:
+        try:
+            for pool in pools:
+                threading.Thread(target=feed, args=[pool, pool.submit(int)]).start()
+            for _ in numbers:
+                if results.empty() and (number := next(waiting, None)) is not None:
+                    yield number, own_task(number)
+                elif isinstance(result := results.get(), BaseException):
+                    raise result
+                else:
+                    yield result
+        finally:
+            for pool in pools:
+                pool.shutdown(kill_workers=True)
+
+
+def _pickled(task: Callable[[int], Any]) -> tuple[bytes, bool]:
+    """The task, and whether a worker must import the user's script to read it."""
+    try:
+        return cloudpickle.dumps(task), False
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        try:  # A script's function may use a global that only the script can make.
+            return pickle.dumps(task), True
+        except (pickle.PicklingError, TypeError, AttributeError):
+            raise ValueError(
+                f"Workers can't be sent the policy or the environment ({error}). Define it at the "
+                "top level of a module, or use workers=1."
+            ) from None
 
 
 def _end_when_closed(pipe: Any) -> None:
-    """The pipe closes on an error elsewhere, on Ctrl-C, and if the parent is killed."""
+    """The pipe closes if the parent is killed. Ctrl-C is left to the parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
@@ -41,3 +92,12 @@ def _end_when_closed(pipe: Any) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _receive(sent: bytes) -> None:
+    global _task
+    _task = pickle.loads(sent)  # These bytes are the parent process's own.
+
+
+def _run(number: int) -> Any:
+    return _task(number)

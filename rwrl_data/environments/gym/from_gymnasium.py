@@ -1,0 +1,62 @@
+"""A Gymnasium environment as a dm_env one, for recording and evaluating."""
+
+from typing import Any
+
+import dm_env
+import gymnasium
+
+from rwrl_data.environments.gym.spaces import member_of, spec_of
+from rwrl_data.environments.gym.to_gymnasium import GymnasiumEnvironment
+
+# What one of our environments goes on telling from behind Gymnasium's wrappers.
+_SHOWN = frozenset({"task", "perturbation", "has_schedule", "logs_path"})
+
+
+def as_dm_env(environment: Any) -> Any:
+    """Anything that isn't Gymnasium's stays as it is."""
+    if isinstance(environment, gymnasium.vector.VectorEnv):
+        raise TypeError(
+            "Pass one Gymnasium environment, not a vector of them. For batches of observations, "
+            "give rd.evaluate num_envs=."
+        )
+    return FromGymnasium(environment) if isinstance(environment, gymnasium.Env) else environment
+
+
+class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
+    """`cost` is the latest step's `info["cost"]`, or None if it had none."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        self.env, self.cost = env, None
+        self._seed: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.env.spec.id if self.env.spec else type(self.env.unwrapped).__qualname__
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
+
+    def reset(self) -> dm_env.TimeStep:
+        observation, _ = self.env.reset(seed=self._seed)
+        self._seed = self.cost = None
+        return dm_env.restart(observation)
+
+    def step(self, action: Any) -> dm_env.TimeStep:
+        action = member_of(self.env.action_space, action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        is_ours = isinstance(self.env.unwrapped, GymnasiumEnvironment)  # Its task tells more.
+        self.cost = None if is_ours else info.get("cost")
+        if terminated:
+            return dm_env.termination(reward, observation)
+        return (dm_env.truncation if truncated else dm_env.transition)(reward, observation)
+
+    def observation_spec(self) -> Any:
+        return spec_of(self.env.observation_space)
+
+    def action_spec(self) -> Any:
+        return spec_of(self.env.action_space)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _SHOWN and isinstance(ours := self.env.unwrapped, GymnasiumEnvironment):
+            return getattr(ours.environment, name)
+        raise AttributeError(name)
