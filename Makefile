@@ -59,9 +59,11 @@ clean:
 	rm -rf .venv .venv-* rwrl_data/store/*.so
 
 # $(call environment,PYTHON,EXTRAS), for a rule from a constraints file to FOLDER/ready.
+# From Python 3.13 on, dm_control needs an install of its own: pyproject.toml says why.
 define environment
 	$(1) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< --editable ".[$(2)]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< --no-deps dm-control
 	touch $@
 endef
 comma := ,

@@ -1,5 +1,6 @@
 """Our environments against the same dm_control tasks, over whole episodes with their resets."""
 
+import functools
 import time
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,25 @@ def run(_: Path) -> None:
             rates = steps_per_second([ours, suite.load(domain, task, {"random": 0})])
             what = f"{domain}, {'no' if challenge == 'none' else challenge} challenge"
             report(what, rates[0], "dm_control", rates[1], at_least=target)
+    for domain, episodes in (("cartpole", 100), ("walker", 40)):
+        evaluation(domain, episodes)
+
+
+def evaluation(domain: str, episodes: int) -> None:
+    """The time includes starting the second process."""
+    env = rd.environment("easy", domain, TASKS[domain], seed=0)
+    calls = {
+        str(n): functools.partial(rd.evaluate, env, "random", episodes=episodes, workers=n)
+        for n in (1, 2)
+    }
+    seconds = {name: [] for name in calls}
+    for name in [*calls] * 3:
+        began = time.perf_counter()
+        calls[name]()
+        seconds[name].append(time.perf_counter() - began)
+    one, two = (episodes / np.median(found) for found in seconds.values())
+    what = f"`rd.evaluate`, {episodes} {domain} episodes, `workers=2`"
+    report(what, two, "one worker", one, at_least=1.6)
 
 
 def steps_per_second(environments: list[Any]) -> list[float]:

@@ -10,8 +10,11 @@ CHARTED = ("loaders", "views")
 UNCHARTED = re.compile("copy|`.prefetch`|iterator|The same|n_step")
 
 
-def publish(section: str, table: str) -> None:
-    page = DOCS / "performance.md"
+def publish(section: str, rows: list[str]) -> None:
+    """Targets stay in the benchmark's own output."""
+    page = DOCS / "reference/performance.md"
+    figures = (row.rstrip().removesuffix("|").rpartition("|")[0] + "|\n" for row in rows)
+    table = f"| | Measured | Baseline | Ratio |\n{'|---' * 4}|\n{''.join(figures)}"
     marked = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(marked.sub(lambda found: f"{found[1]}{table}{found[2]}", page.read_text()))
     if section in CHARTED:
@@ -38,4 +41,4 @@ def chart(table: str) -> None:
     axes.bar_label(bars, [f"{rates[name]:,.0f}" for name in names], padding=3)
     axes.set(xscale="log", xlim=(1e3, 6e7), xlabel="transitions a second (logarithmic)")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "performance.png", dpi=110)
+    figure.savefig(DOCS / "images/performance.png", dpi=110)

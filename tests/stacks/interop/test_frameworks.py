@@ -125,12 +125,12 @@ def test_the_package_loads_no_framework():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("page", ["collecting.md", "frameworks.md"])
-def test_the_manual_runs(page):
-    text = (Path(__file__).resolve().parents[3] / "docs" / page).read_text()
+def test_the_manual_runs():
+    text = (Path(__file__).resolve().parents[3] / "docs/guides/training.md").read_text()
+    text = text.partition("## Converting arrays")[2]
     snippets = re.findall(r"^```(python|py)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert "py" in dict(snippets)
-    exec("\n".join(code for _, code in snippets), {"__name__": "snippet"})
+    exec("\n".join(code for _, code in snippets), {"__name__": "snippet", "np": np, "rd": rd})
 
 
 def test_a_mixtures_keys_come_through_to_jax():

@@ -10,7 +10,8 @@ from tests.support import assert_same
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_each_recipe_has_five_lines_at_most_and_gives_its_batch(tmp_path, monkeypatch):
-    text, names = (Path(__file__).resolve().parents[3] / "docs/recipes.md").read_text(), {}
+    page = Path(__file__).resolve().parents[3] / "docs/guides/training.md"
+    text, names = page.read_text().partition("## Converting arrays")[0], {}
     monkeypatch.chdir(tmp_path)
     data, *recipes = re.findall(r"^```py(?:thon)?\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert max(len(list(filter(None, code.splitlines()))) for code in recipes) <= 5
