@@ -125,7 +125,10 @@ def test_actors_add_to_a_served_table_and_acme_reads_it(folder, flat):
         del samples, learner
 
 
-def test_the_example_reports_a_return(folder):
+@pytest.mark.parametrize(("flags", "name"), [([], "CRR"), (["--learner", "d4pg"], "D4PG")])
+def test_the_example_reports_a_return(folder, flags, name):
     command = [sys.executable, Path(acme_d4pg.__file__), folder, "--steps", "5", "--episodes", "2"]
+    command += ["--seed", "1", *flags]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "D4PG after 5 steps: mean return" in output
+    assert f"{name} after 5 steps: mean return" in output
+    assert "the dataset's mean return" in output

@@ -55,10 +55,13 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch):
         assert after < 0.7 * before
 
 
-def test_d4pg_trains_on_the_acme_stack(tmp_path, monkeypatch):
+def test_crr_reaches_its_datas_return_on_the_acme_stack(tmp_path, monkeypatch):
     outputs = execute(ACME, tmp_path, monkeypatch)
-    assert "Learner steps: 1,000" in printed(outputs)
-    assert 0 <= score(outputs, "D4PG") <= 1000
+    assert "Learner steps: 1,500" in printed(outputs)
+    share = float(re.search(r"Share of the dataset's mean return: ([\d.]+)", printed(outputs))[1])
+    assert share >= 0.9
+    # A share of poor data would prove nothing.
+    assert score(outputs, "Random") < 300 and score(outputs, "CRR") > 500
     assert len(shown(outputs, "image/png")) == 1
 
 
