@@ -25,7 +25,8 @@ from rwrl_data.support.errors import counted, printable
 from rwrl_data.support.json_values import merge_metadata
 from rwrl_data.support.nests import Nest
 
-CHANGED_OBSERVATIONS = "changed_observations"  # In the metadata.
+# In the metadata, where the data no longer is what its environment gives.
+CHANGED_OBSERVATIONS, CHANGED_REWARDS = "changed_observations", "changed_rewards"
 
 
 class Episodes(Source):
@@ -425,21 +426,31 @@ class Episodes(Source):
             raise ValueError("There are no episodes to transform.")
         functions: dict[nests.Path, Any] = {} if reward is None else {("reward",): reward}
         functions |= {("extras", name): function for name, function in (extras or {}).items()}
-        return Episodes(relabel(self._store, functions), self.metadata)
+        return self._marked(Episodes(relabel(self._store, functions), self.metadata))
 
     def _derived(self, episodes: Iterable[Episode]) -> "Episodes":
-        """With this metadata, which then tells if its environment's observations are others."""
-        derived = Episodes.from_episodes(episodes, metadata=self.metadata)
+        return self._marked(Episodes.from_episodes(episodes, metadata=self.metadata))
+
+    def _marked(self, derived: "Episodes") -> "Episodes":
+        """Notes in its metadata whether observations or rewards differ from the environment's."""
         if "environment" in self.metadata:
-            old, new = (nests.flatten(x[0].observation) for x in (self, derived))
-            pairs = ((old[path], new[path]) for path in old.keys() & new.keys())
-            comparable = ((x, y) for x, y in pairs if x.shape == y.shape and x.dtype.kind == "f")
-            if not all(np.allclose(x, y, 1e-3, 1e-6, equal_nan=True) for x, y in comparable):
+            old, new = self[0], derived[0]
+            if _values_differ(old.observation, new.observation):
                 derived.metadata[CHANGED_OBSERVATIONS] = True
+            if _values_differ(self.returns(), derived.returns()):
+                derived.metadata[CHANGED_REWARDS] = True
         return derived
 
     def _episode(self, index: int, **replaced: Nest) -> Episode:
         return episode_of(self._store.episode(index), **replaced)
+
+
+def _values_differ(before: Nest, after: Nest) -> bool:
+    """In the floating-point leaves that both have with one shape."""
+    old, new = nests.flatten(before), nests.flatten(after)
+    pairs = ((old[path], new[path]) for path in old.keys() & new.keys())
+    comparable = ((x, y) for x, y in pairs if x.shape == y.shape and x.dtype.kind == "f")
+    return not all(np.allclose(x, y, 1e-3, 1e-6, equal_nan=True) for x, y in comparable)
 
 
 def episode_store(episodes: object) -> EpisodeStore:

@@ -50,7 +50,7 @@ class Schedule:
 
     @property
     def has_memory(self) -> bool:
-        return self._scheduler not in ("constant", "uniform")
+        return self._period > 1 if self._scheduler == "uniform" else self._scheduler != "constant"
 
     def warn_of_unused_start(self) -> None:
         bounds = f"{self._min:g} to {self._max:g}"

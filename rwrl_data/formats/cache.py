@@ -30,7 +30,7 @@ from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.version import VERSION
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
-_VERSION = f"1 of rwrl_data {VERSION}"
+_VERSION = f"2 of rwrl_data {VERSION}"
 _ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 _FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
 
@@ -75,15 +75,19 @@ class Cached(Reader):
             is_current = source["version"] == _VERSION and source["listing"] == _listing(request)
             if not is_current or source["stamps"] != _stamps([*self.files, *self.sidecars]):
                 raise _Unusable
+            arrays = {
+                key: np.asarray(np.load(folder / f"array{number}.npy", mmap_mode="r"))
+                for number, key in enumerate(source["arrays"])
+            }
         except (ConnectionError, PermissionError):
             raise
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
             raise _Unusable from error
         vars(self).update({name: source[name] for name in _FACTS})
         stamps = (Stamp(*stamp[0]) for stamp in source["stamps"])
         pairs = zip(self.files, stamps, strict=False)
         self.files = [dataclasses.replace(file, stamp=stamp) for file, stamp in pairs]
-        self.layout, self.metadata = self._files.layout, from_json(source["metadata"])
+        self.layout, self.metadata = self._files.layout, from_json(source["metadata"]) | arrays
         request.skipped.records = source["skipped"]
         for message in source["warnings"]:
             request.warn(message)
@@ -126,6 +130,8 @@ def _entry_name(request: Request) -> str:
         options.pop(name, None)
     given = request.given
     place = os.path.realpath(given.path) if given.is_local else str(given)
+    if given.is_local and os.path.isfile(given.path):  # A linked file has its own neighbours.
+        place = os.path.join(os.path.realpath(given.parent.path), given.name)
     readable = "".join(x if x.isascii() and x.isalnum() else "_" for x in os.path.basename(place))
     return f"{readable[:40]}-{fingerprint([place, json.dumps(options, sort_keys=True)], [])[:16]}"
 
@@ -136,13 +142,18 @@ def _write(source: Reader, folder: Path) -> None:
     stamps = _stamps(watched)
 
     def notes() -> dict[str, Any]:
+        large = {key: x for key, x in source.metadata.items() if _is_large_array(x)}
+        small = {key: None if key in large else x for key, x in source.metadata.items()}
+        for number, array in enumerate(large.values()):
+            np.save(partial / f"array{number}.npy", array, allow_pickle=False)
         return {
             "version": _VERSION,
             "listing": _listing(request),
             "files": _relative(request, source.files),
             "sidecars": _relative(request, source.sidecars),
             "stamps": stamps,
-            "metadata": to_json(source.metadata, "metadata"),
+            "metadata": to_json(small, "metadata"),
+            "arrays": list(large),
             "warnings": request.warnings,
             "skipped": request.skipped.records,
             **{name: getattr(source, name) for name in _FACTS},
@@ -157,6 +168,11 @@ def _write(source: Reader, folder: Path) -> None:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_large_array(value: object) -> bool:
+    """As JSON, it would make each opening slow."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size > 1000
 
 
 def _listing(request: Request) -> list[str]:

@@ -181,7 +181,9 @@ def reader_of(source: Readable | Location, **options: Any) -> Reader:
     request = source._reader.request
     if (merged := ReadOptions(**{**vars(request.options), **asked.changed()})) == request.options:
         return source._reader
-    return open_path(request.given if request.arrays is None else request.arrays, merged)
+    reader = open_path(request.given if request.arrays is None else request.arrays, merged)
+    Reader.verify(source._reader)  # Of the files, also where its rows are cached.
+    return reader
 
 
 def _versions(reader: Reader) -> list[Any]:

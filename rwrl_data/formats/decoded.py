@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.formats.arrays.names import rename_keys
-from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.formats.bad_content import wrap_errors
+from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.request import OnFault
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
-from rwrl_data.support.json_values import parse_json
 from rwrl_data.support.nests import Path
 from rwrl_data.support.progress import progress
 
@@ -74,10 +74,7 @@ class DecodedReader(Reader):
     def _checked(self, numbers: Array | None) -> Iterator[Placed]:
         for (number, place, _), episode in self._episodes(numbers, self.fault):
             if difference := self.layout.difference(episode.layout()):
-                error = DataError(f"{place}: {difference}, unlike in the first episode.")
-                if not self.request.on_fault:
-                    raise error  # It may well be sound, so skipping it is no advice to give.
-                self.fault(error)
+                self.fault(self.unlike_first(place, difference))
             else:
                 yield Placed(number, place, raw_episode(episode))
 
@@ -103,45 +100,6 @@ class DecodedReader(Reader):
             raise limits.LimitError(f"{place}: {error}") from None
         except DataError as error:
             on_fault(error)
-
-
-@contextlib.contextmanager
-def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
-    """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
-    try:
-        yield
-    except (ImportError, MemoryError, PermissionError, ConnectionError, Warning):
-        raise
-    except (ChangedError, limits.LimitError):
-        raise
-    except passed_on:
-        raise
-    except KeyError as error:
-        raise DataError(f"{place}: a key is missing: {error}") from error
-    except Exception as error:
-        raise DataError(f"{place}: {str(error) or type(error).__name__}") from error
-
-
-def read_object(file: Location) -> dict[str, Any]:
-    """A file that holds one JSON object."""
-    limits.RECORD_BYTES.check(file.size(), str(file))
-    with file.open() as stream:
-        text = stream.read()
-    refuse_lfs_pointer(file, text)
-    try:
-        content = parse_json(text, str(file))
-    except limits.LimitError:
-        raise
-    except ValueError as error:
-        raise DataError(f"{file} is cut short or is not JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise DataError(f"{file} holds a {type(content).__name__}, not a JSON object.")
-    return content
-
-
-def refuse_lfs_pointer(file: object, opening: bytes) -> None:
-    if opening.startswith(b"version https://git-lfs"):
-        raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
 
 
 def renamed_paths(paths: Iterable[Path], rename: Mapping[str, str] | None) -> dict[Path, Path]:

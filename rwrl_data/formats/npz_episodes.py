@@ -130,8 +130,8 @@ class _Files(GroupedEpisodes):
             self.request.warn(
                 f"{self.name}: row 0 holds an action or a reward. It is left out, since row "
                 "t is taken to hold the action and reward that led to observation t. If that is "
-                f"so, pass {format_advice('npz_episodes')}. If they follow the observation, build "
-                "rd.Episode objects instead."
+                f"so, pass {format_advice('npz_episodes')}. If they follow the observation, pass "
+                f"{format_advice('d4rl')}."
             )
 
     def _terminated(self, discounts: Array, terminals: Array) -> Array:

@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.formats.arrays import doubts
 from rwrl_data.formats.arrays.columns import Columns
 from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.flags import flagged_rows
+from rwrl_data.formats.arrays.flags import first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
-from rwrl_data.formats.arrays.names import standard_name, standard_names
+from rwrl_data.formats.arrays.names import format_advice, standard_name, standard_names
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
 from rwrl_data.formats.arrays.sources import ArraySource
 from rwrl_data.store.catalog import TRUNCATED
@@ -24,7 +25,7 @@ class Ogbench(ArrayReader):
     """Its npz files, and the dicts that its loader makes of them, compact or not."""
 
     name, title, boundaries = "ogbench", "OGBench", "at terminals, which mark any ending"
-    takes = frozenset({"rename", "last_step"})
+    takes = frozenset({"rename", "last_step", "time_limit"})
     allows_inner_terminals = True  # A mask is 0 wherever the task is solved.
 
     @classmethod
@@ -35,8 +36,9 @@ class Ogbench(ArrayReader):
         if "masks" in names:
             with source.open() as container:
                 masks = container.arrays(names={"masks"} & set(source.names))
-            is_scalar = all(x.shape and x.shape[1:] in ((), (1,)) for x in masks.values())
-            return is_scalar and len(standard & {"terminals", "dones"}) == 1
+                firsts = [first_values(array) for array in masks.values()]
+            are_discounts = all(x is not None and not ((x < 0) | (x > 1)).any() for x in firsts)
+            return are_discounts and len(standard & {"terminals", "dones"}) == 1
         # Without rewards, only OGBench's own names tell it from a file that has lost them.
         return (
             {"observations", "actions", "terminals"} <= set(names)
@@ -63,7 +65,13 @@ class Ogbench(ArrayReader):
             is_dropped = has_final_rows and request.options.last_step == "drop"
             alignment = Alignment.FINAL_ROW if is_dropped else Alignment.STEPS
             cuts = Cuts.merged(Cuts.at(self._last_rows(arrays, columns), TRUNCATED))
+            if is_dropped and request.options.time_limit:
+                raise ValueError(
+                    f"{place} marks where each episode ends, so it takes no time_limit=."
+                )
             part = FlatFile(source, arrays, columns, cuts, request, alignment)
+            if key := next((x for x, path in columns.paths.items() if path == DISCOUNT), None):
+                self._warn_of_odd_masks(columns, cuts, first_values(arrays[key]))
         columns.warn_of(columns.doubtful_keys(), place, {"masks": "holds each step's discount"})
         if REWARD not in stored:
             flagged = "its final observation" if is_dropped else "its last step"
@@ -73,6 +81,27 @@ class Ogbench(ArrayReader):
                 f"'terminals' truncates an episode, and the flagged row is {flagged}."
             )
         return part
+
+    def _warn_of_odd_masks(self, columns: Columns, cuts: Cuts, masks: Array | None) -> None:
+        """Other programs have `masks` too. OGBench's own trajectories all have one length."""
+        request, counts = self.request, doubts.row_counts(cuts, columns.rows)
+        if request.options.format or masks is None or "valids" in columns.by_role:
+            return
+        is_end = np.isin(np.arange(len(masks)), cuts.last_rows)
+        is_regular = len(cuts.last_rows) == len(counts) and np.ptp(counts) == 0
+        is_inverted = np.array_equal(masks, is_end) and not is_end.all()
+        if is_end.any() and not is_regular and (masks.all() or is_inverted):
+            request.warn(
+                f"{columns.place} is read as OGBench data, since it has 'masks': they are the "
+                f"discounts, and no flag terminates an episode. If so, pass "
+                f"{format_advice('ogbench')}. If the flags are terminations, pass "
+                f"{format_advice('d4rl')}."
+            )
+        shows_limits = masks[is_end].any() or columns.has_next_observations or is_regular
+        if not (shows_limits or request.options.time_limit) and doubts.may_hide_time_limits(
+            cuts, columns.rows
+        ):
+            doubts.warn_of_hidden_time_limits(request, columns.place, int(counts.max()))
 
     def _last_rows(self, arrays: Mapping[str, StoredArray], columns: Columns) -> Array:
         keys, place = columns.by_role, columns.place

@@ -131,6 +131,13 @@ class Reader(abc.ABC):
             raise DataError(f"{error} {hint}") from error.__cause__
         on_fault(error)
 
+    def unlike_first(self, place: str, difference: str) -> DataError:
+        """The fault of an episode with another layout."""
+        error = DataError(f"{place}: {difference}, unlike in the first episode.")
+        if self.request.on_fault is None:
+            error.records_lost = 0  # It may well be sound, so skipping it is no advice to give.
+        return error
+
     def verify(self) -> None:
         """Refuses to go on if a file on disk isn't the one that was opened."""
         for file in self.files:

@@ -11,7 +11,7 @@ from rwrl_data.formats.rl_unplugged import RlUnplugged
 from rwrl_data.formats.rlds.reading import Rlds
 from rwrl_data.formats.robomimic import Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.unrecognised import no_dataset
+from rwrl_data.formats.unrecognised import no_dataset, warn_of_datasets_left_out
 from rwrl_data.support.errors import unknown_name
 
 # The first that claims a path reads it, so a format stands before any that it resembles.
@@ -43,4 +43,6 @@ def open_reader(request: Request) -> Reader:
     reader.verify()  # So the files and what was read beside them are of one time.
     if request.arrays is None and request.given.is_local:
         request.given.verify()
+    if request.is_pattern:
+        warn_of_datasets_left_out(request, reader.files, reader.title)
     return reader

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.request import Request
@@ -31,13 +31,25 @@ _MOST_LISTED, _MOST_SEARCHED, _DEEPEST = 8, 200, 6
 def no_dataset(request: Request) -> Exception:
     if request.files == [file := request.single]:
         return DataError(f"{file} is {kind_of_file(file) or 'of an unknown format'}. {_READ}")
-    found = [str(x) for x in itertools.islice(_datasets_below(request.files), _MOST_LISTED + 1)]
+    places = request.files if request.is_pattern or request.arrays else [request.given]
+    found = [str(x) for x in itertools.islice(_datasets_below(places), _MOST_LISTED + 1)]
     more = " and more" if len(found) > _MOST_LISTED else ""
     hint = f"Name one of the datasets below it: {', '.join(found[:_MOST_LISTED])}{more}."
     return FileNotFoundError(
         f"{request.given} holds no dataset, only: {listing(request.files)}. "
         f"{hint if found else _READ}"
     )
+
+
+def warn_of_datasets_left_out(request: Request, read: Sequence[Location], title: str) -> None:
+    """A pattern may match datasets of several formats, of which one is read."""
+    used = {x.path for file in read for x in (file, file.parent, file.parent.parent)}
+    others = [file for file in request.files if file.path not in used]
+    if other := next(_datasets_below(others), None):
+        request.warn(
+            f"{request.name} is read as {title} data, so {other}, which it matches too, is left "
+            "out. Narrow the pattern."
+        )
 
 
 def kind_of_file(file: Location) -> str | None:

@@ -279,7 +279,7 @@ class Prioritized(Generic[Sample]):
             is_own &= keys - self._base < self._seating.seats
         if len(strangers := keys[~is_own & (keys != NO_KEY)]):
             hint = "In a mixture of two samplers, hand each its own rows, by label=."
-            if abs(strangers[0]) < 2**32:
+            if abs(int(strangers[0])) < 2**32:
                 hint = "Pass the keys with all their 64 bits: JAX cuts them to 32."
             raise ValueError(f"The key {strangers[0]} is not from this sampler. {hint}")
         return keys

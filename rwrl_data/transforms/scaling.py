@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, Episodes
+from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, CHANGED_REWARDS, Episodes
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Tensor
 from rwrl_data.support import nests
@@ -57,8 +57,11 @@ class Scaling:
             return self._field(field, data, history=history)
         if isinstance(data, Episodes):
             scaled = data.replace(**{x: functools.partial(self._field, x) for x in self._terms})
-            if self._is_inverse and "observation" in self._terms:
-                scaled.metadata.pop(CHANGED_OBSERVATIONS, None)
+            for name, mark in (("observation", CHANGED_OBSERVATIONS), ("reward", CHANGED_REWARDS)):
+                if name in self._terms and self._is_inverse:
+                    scaled.metadata.pop(mark, None)
+                elif name in self._terms:
+                    scaled.metadata[mark] = True
             return scaled
         if isinstance(data, tuple) and hasattr(data, "observation"):
             return data._replace(**self._batch(data._asdict(), form))  # type: ignore[attr-defined]

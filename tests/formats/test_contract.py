@@ -71,15 +71,15 @@ def d3rlpy(folder, episodes):
 
 
 def ogbench(folder, episodes):
-    ends = np.concatenate([last_only(len(x)) for x in episodes])
+    finals = np.concatenate([last_only(len(x) + 1) for x in episodes])
     np.savez(
         folder / "data.npz",
-        observations=np.concatenate([x.observation[:-1] for x in episodes]),
-        next_observations=np.concatenate([x.observation[1:] for x in episodes]),
-        actions=np.concatenate([x.action for x in episodes]),
-        rewards=np.concatenate([x.reward for x in episodes]),
-        terminals=ends,
-        masks=np.ones(len(ends)),
+        observations=np.concatenate([x.observation for x in episodes]),
+        actions=np.concatenate([padded(x.action, before=False) for x in episodes]),
+        rewards=np.concatenate([padded(x.reward, before=False) for x in episodes]),
+        terminals=finals | np.roll(finals, -1),
+        valids=~finals,
+        masks=np.ones(len(finals)),
     )
     return folder / "data.npz"
 

@@ -49,9 +49,12 @@ lock = {lock}
 def policy(observation):
     with lock or open(os.devnull), open(sys.argv[1], "a") as file:
         print(os.getpid(), file=file)
-    while len(set(open(sys.argv[1]))) < 2:  # Until another process plays too.
+    # The first two calls may be probes. Wait until another process plays too.
+    while has_played(os.getpid()) and sum(map(has_played, set(open(sys.argv[1])))) < 2:
         time.sleep(0.05)
     return [0.5]
+def has_played(process):
+    return list(map(int, open(sys.argv[1]))).count(int(process)) > 2
 if {guard}:
     env = rd.environment("easy", "cartpole", "swingup", time_limit=0.2)
     ours, theirs = (rd.evaluate(env, policy, episodes=3, workers=n).returns for n in (2, 1))
@@ -279,3 +282,82 @@ def test_the_environment_of_a_normalized_copy_comes_with_a_warning(recorded, tmp
     restored = normalizer.inverse(normalizer(episodes))
     rd.save(restored.map(lambda x: dataclasses.replace(x, reward=2 * x.reward)), tmp_path / "same")
     assert rd.environment_for(tmp_path / "same").reset().first()
+
+
+def test_an_evaluation_does_not_replay_the_recording(tmp_path):
+    path = rd.record(cartpole(), "swingup", tmp_path, episodes=3, num_shards=3, noise=0.3)
+    result = rd.evaluate(rd.environment_for(path), "swingup", episodes=3, noise=0.3, num_envs=3)
+    assert not np.isclose(result.returns[:, None], rd.load(path).returns(), 1e-5, 0).any()
+
+
+def test_a_policy_that_workers_would_import_with_other_weights_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "trained_agent.py").write_text(
+        "import time\ngain = 0.0\n"
+        "def policy(observation):\n    time.sleep(0.01)\n    return [gain]\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    import trained_agent
+
+    trained_agent.gain = 1.0
+    with pytest.raises(ValueError, match="acts differently in a worker"):
+        rd.evaluate(cartpole(), trained_agent.policy, episodes=1000, workers=2)
+
+
+def test_a_wrappers_state_does_not_pass_from_episode_to_episode():
+    env = gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1", max_episode_steps=10))
+    results = [rd.evaluate(env, lambda x: x[:, :1], episodes=4, num_envs=n) for n in (1, 2, 4)]
+    assert_same(results[0].returns, results[1].returns)
+    assert_same(results[0].returns, results[2].returns)
+
+
+def test_an_environments_own_seed_counts_behind_gymnasium(tmp_path):
+    def returns(seed, name):
+        env = gym.make("rwrl_data/cartpole-swingup-v0", seed=seed, time_limit=0.1)
+        found = [rd.evaluate(env, lean, episodes=1, workers=n).mean for n in (None, 1)]
+        return np.array([*found, *rd.load(rd.record(env, lean, name, episodes=1)).returns()])
+
+    assert (returns(1, tmp_path / "a") != returns(2, tmp_path / "b")).all()
+    assert_same(returns(1, tmp_path / "c"), returns(1, tmp_path / "d"))
+
+
+@pytest.mark.parametrize("safety", [{}, {"enable": True}])
+def test_a_wrappers_cost_replaces_the_tasks_violations(safety):
+    class Costly(gym.Wrapper):
+        def step(self, action):
+            *step, _ = self.env.step(action)
+            return *step, {"cost": 7.0}
+
+    env = Costly(rd.to_gymnasium(cartpole(safety_spec=safety)))
+    assert rd.evaluate(env, lean, episodes=2).violations == {"cost": 7.0 * 30}
+
+
+def test_returns_are_compared_only_with_like_returns(recorded, tmp_path):
+    def known_mean(path, **changes):
+        env = rd.to_gymnasium(rd.environment_for(path, **changes))
+        return rd.evaluate(env, lean, episodes=1).dataset_mean
+
+    episodes = rd.load(recorded)
+    assert known_mean(recorded) == pytest.approx(episodes.returns().mean())
+    assert known_mean(recorded, multiobj_spec={"enable": False}) is None
+    assert known_mean(rd.record(cartpole(), lean, tmp_path / "a", episodes=1, max_steps=5)) is None
+    rd.save(episodes.relabel(reward=lambda step: step.reward + 1), tmp_path / "b")
+    assert known_mean(tmp_path / "b") is None
+
+
+def test_a_normalized_copy_that_only_its_folders_name_is_warned_of(tmp_path):
+    recorded = rd.load(rd.record(cartpole(None, safety_spec={}), lean, tmp_path, episodes=1))
+    bare = rd.Episodes.from_episodes(recorded)
+    folder = tmp_path / "copy/combined_challenge_none/cartpole/swingup/1_percent"
+    rd.save(rd.Normalizer.fit(bare)(bare), folder)
+    with pytest.warns(UserWarning, match="differ from its environment's"):
+        rd.environment_for(folder)
+
+
+def test_an_empty_spec_leaves_the_challenges_own(recorded):
+    env = rd.environment_for(recorded, delay_spec=None, perturb_spec={"enable": False})
+    assert env.settings.arguments()["delay_spec"] == rd.challenge("easy", "cartpole")["delay_spec"]
+
+
+def test_a_policys_extras_may_be_text(tmp_path):
+    path = rd.record(cartpole(), lambda _: ([0.0], {"skill": "wait"}), tmp_path, episodes=1)
+    assert set(rd.load(path)[0].extras["skill"].tolist()) <= {"wait", b"wait"}

@@ -7,9 +7,10 @@ import gymnasium
 
 from rwrl_data.environments.gym.spaces import member_of, spec_of
 from rwrl_data.environments.gym.to_gymnasium import GymnasiumEnvironment
+from rwrl_data.environments.safety import broken_constraints
 
 # What one of our environments goes on telling from behind Gymnasium's wrappers.
-_SHOWN = frozenset({"task", "perturbation", "has_schedule", "logs_path"})
+_SHOWN = frozenset({"task", "perturbation", "has_schedule", "logs_path", "dataset_mean"})
 
 
 def as_dm_env(environment: Any) -> Any:
@@ -33,6 +34,12 @@ class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
     def name(self) -> str:
         return self.env.spec.id if self.env.spec else type(self.env.unwrapped).__qualname__
 
+    @property
+    def is_cost_foreign(self) -> bool:
+        """Whether `cost` is from another library's environment or wrapper, not from our task."""
+        is_ours = isinstance(self.env.unwrapped, GymnasiumEnvironment)
+        return not is_ours or self.cost != int(broken_constraints(self).sum())
+
     def reseed(self, seed: int) -> None:
         self._seed = seed
 
@@ -44,8 +51,7 @@ class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
     def step(self, action: Any) -> dm_env.TimeStep:
         action = member_of(self.env.action_space, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        is_ours = isinstance(self.env.unwrapped, GymnasiumEnvironment)  # Its task tells more.
-        self.cost = None if is_ours else info.get("cost")
+        self.cost = info.get("cost")
         if terminated:
             return dm_env.termination(reward, observation)
         return (dm_env.truncation if truncated else dm_env.transition)(reward, observation)

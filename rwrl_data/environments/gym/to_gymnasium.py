@@ -45,6 +45,8 @@ class GymnasiumEnvironment(gymnasium.Env[Any, Any]):
         if render_mode not in (None, *modes):
             raise unknown_name("render_mode", render_mode, [None, *modes])
         self.environment, self.render_mode, self._is_under_way = env, render_mode, False
+        # `reset(seed=)` replaces the environment's own.
+        self.given_seed = env.seed if hasattr(env, "settings") and hasattr(env, "factory") else None
         self.metadata = {"render_modes": modes}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = max(round(1 / env.control_timestep()), 1)

@@ -131,8 +131,13 @@ class Columns:
             and (may_bear_on_endings(key) or (standard_name(key) and not is_state(key)))
         ]
 
-    def warn_of(self, keys: Collection[str], place: str, meanings: Mapping[str, str]) -> None:
-        """`meanings` says, by the name that an array of steps could be given, when to give it."""
+    def warn_of(
+        self, keys: Collection[str], place: str, meanings: Mapping[str, str], otherwise: str = ""
+    ) -> None:
+        """`meanings` says, by the name that an array of steps could be given, when to give it.
+
+        `otherwise` is the advice where none of them applies.
+        """
         for key in keys:
             has_rows = key in self.paths
             group = "infos" if has_rows else "metadata"
@@ -145,8 +150,8 @@ class Columns:
             )
             self._request.warn(
                 f"{place}: {key!r} may bear on the steps, their endings or their discounts, but is "
-                f"only kept as {'an extra' if has_rows else 'metadata'}.{uses} If it is rightly "
-                f"left aside, pass {kept}."
+                f"only kept as {'an extra' if has_rows else 'metadata'}.{uses or otherwise} "
+                f"If it is rightly left aside, pass {kept}."
             )
 
     def _require(self, required: Collection[str], roles: Mapping[str, str]) -> None:

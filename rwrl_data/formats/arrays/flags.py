@@ -17,6 +17,12 @@ def scan(array: StoredArray) -> Iterator[tuple[int, Array]]:
         yield start, array[start : min(start + _ROWS_AT_ONCE, array.shape[0])].reshape(-1)
 
 
+def first_values(array: StoredArray) -> Array | None:
+    """Enough of them to tell what kind they are. None unless the array has one number a row."""
+    is_plain = array.shape and array.shape[1:] in ((), (1,)) and array.dtype.kind in "biuf"
+    return next((values for _, values in scan(array)), None) if is_plain else None
+
+
 def flagged_rows(
     array: StoredArray, key: str, place: str, fault: Callable[[DataError], None], value: bool = True
 ) -> Array:

@@ -14,7 +14,7 @@ from rwrl_data.formats.arrays.container import Container, StoredArray, claimed_b
 from rwrl_data.formats.arrays.flags import flagged_rows
 from rwrl_data.formats.arrays.reader import Part
 from rwrl_data.formats.arrays.sources import ArraySource
-from rwrl_data.formats.decoded import wrap_errors
+from rwrl_data.formats.bad_content import wrap_errors
 from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.reader import Placed, Reader
 from rwrl_data.store.catalog import Ending, RawEpisode
@@ -141,7 +141,7 @@ class GroupedEpisodes(Part):
             arrays = self.arrays_of(container, group)
             columns, layout = self._sorted(group, arrays)
         if layout is not self.layout and (difference := self.layout.difference(layout)):
-            raise DataError(f"{group.place}: {difference}, unlike in the first episode.")
+            raise self.reader.unlike_first(group.place, difference)
         if (rows := arrays[next(iter(columns.paths))].shape[0]) <= self.spare_rows:
             self.request.warn(f"{group.place} holds no step, and is left out.")
             return None

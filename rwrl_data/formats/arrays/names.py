@@ -107,6 +107,11 @@ def may_bear_on_endings(key: str) -> bool:
     )
 
 
+def is_named(request: Request, key: str) -> bool:
+    """Whether the user has said what the array is, which settles any doubt about it."""
+    return key in (request.options.rename or ())
+
+
 def rename_advice(request: Request, key: str, new: str) -> str:
     """The option to type, in Python and on the command line, with the renaming so far."""
     rename = dict(request.options.rename or {})

@@ -61,7 +61,10 @@ class _NpyArray:
         self.shape, self._is_fortran, self.dtype = _read_header(self._stream, member.filename)
         self._header_bytes = self._stream.tell()
         if self.dtype.hasobject:
-            raise ValueError(f"{member.filename} holds pickled objects, which are never loaded.")
+            raise ValueError(
+                f"{member.filename} holds pickled objects, which are never loaded. Pass a dict of "
+                "the other arrays, from np.load."
+            )
         size = self._header_bytes + claimed_bytes(self)
         if size != member.file_size or min(self.shape, default=0) < 0:
             described = f"{self.dtype}{list(self.shape)}"

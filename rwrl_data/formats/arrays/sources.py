@@ -8,7 +8,7 @@ from typing import Any
 
 from rwrl_data.formats.arrays.container import Container, DictContainer
 from rwrl_data.formats.arrays.npz import open_npz
-from rwrl_data.formats.decoded import wrap_errors
+from rwrl_data.formats.bad_content import wrap_errors
 from rwrl_data.formats.files import ChangedError, Location
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.tfrecord.shard_names import is_shard

@@ -1,17 +1,19 @@
 """D4RL, and flat arrays under other usual names: a row for each step, and flags for the endings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.formats.arrays import doubts
 from rwrl_data.formats.arrays.columns import Columns
+from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.flags import flagged_rows
+from rwrl_data.formats.arrays.flags import first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import FlatFile
-from rwrl_data.formats.arrays.names import rename_advice, standard_names
+from rwrl_data.formats.arrays.names import format_advice, is_named, rename_advice, standard_names
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
 from rwrl_data.formats.arrays.sources import ArraySource
-from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
+from rwrl_data.store.catalog import TERMINATED, TRUNCATED
 from rwrl_data.store.layout import DISCOUNT
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
@@ -25,6 +27,7 @@ MEANINGS = {
     "episode_starts": "is 1 on each episode's first step",
     "discounts": "holds each step's discount, without γ",
 }
+_OTHER_ENDS = " If it tells the endings in another way, make flags of it, and pass a dict."
 _FLAGS = {
     "terminals": "terminals",
     "timeouts": "timeouts",
@@ -33,7 +36,8 @@ _FLAGS = {
 }
 # They flag rows of observations. Some programs store an action before its row, and some after.
 _ROW_TYPES = {"is_first", "is_last", "is_terminal", "step_type"}
-_SHORTEST_TIME_LIMIT = 50  # Of Gymnasium's tasks. No shorter episode is likely to hide one.
+_MOST_SAMPLED = 10
+_OWN_NAMES = {"observations", "actions", "rewards", "terminals"}
 
 
 class D4rl(ArrayReader):
@@ -46,7 +50,13 @@ class D4rl(ArrayReader):
 
     def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]:
         self._cut_at: dict[str, None] = {}
+        self._longest_unlimited = 0  # Among the episodes in which a time limit may hide.
         parts = [self._part(source) for source in sources]
+        if self._longest_unlimited:
+            doubts.warn_of_hidden_time_limits(
+                self.request, self.request.name, self._longest_unlimited
+            )
+        self._warn_of_placeholder_rows(sources)
         if time_limit := self.request.options.time_limit:
             self._cut_at[f"a time limit of {time_limit:,} steps"] = None
         self.boundaries = f"at {', '.join(self._cut_at) or 'the end of the arrays'}"
@@ -54,13 +64,9 @@ class D4rl(ArrayReader):
 
     def _part(self, source: ArraySource) -> FlatFile:
         request, place = self.request, source.name
-        roles = standard_names(top_names(source, request), place, request)
-        if "discounts" in (request.options.rename or {}).values():
-            roles["discounts"] = "discounts"
-            self.allows_inner_terminals = True
         with source.open() as container:
             arrays = container.arrays()
-            columns = Columns(arrays, roles, place, request, _FLAGS)
+            columns = Columns(arrays, self._roles(source, arrays), place, request, _FLAGS)
             doubtful = columns.doubtful_keys()
             if OWN_MARK in container.attributes():
                 doubtful = [key for key in doubtful if not key.startswith("infos/")]
@@ -71,27 +77,46 @@ class D4rl(ArrayReader):
             }
             if columns.by_role.get("terminals") == "terminals":
                 columns.keep_as_extras(arrays, ("dones", "episode_starts"))
-            cuts = _cuts(flagged, columns.rows, has_discounts=DISCOUNT in columns.paths.values())
+            has_discounts = DISCOUNT in columns.paths.values()
+            cuts = _cuts(flagged, columns.rows, has_discounts, request.options.time_limit)
             part = FlatFile(source, arrays, columns, cuts, request)
+            for key in doubtful:
+                roles = doubts.fitting_roles(first_values(arrays[key]))
+                columns.warn_of([key], place, {x: MEANINGS[x] for x in roles}, _OTHER_ENDS)
+            truncations = cuts.last_rows[cuts.endings == TRUNCATED]
+            doubts.warn_of_observations_after_resets(request, columns, arrays, truncations)
         self._cut_at |= {words: None for role, words in _FLAGS.items() if role in flagged}
         if columns.has_next_observations:
             self._cut_at["breaks in the next observations"] = None
-        columns.warn_of(doubtful, place, MEANINGS)
+        doubts.warn_of_conflicting_flags(request, columns, flagged)
+        doubts.warn_of_replay_buffer(request, columns, part.metadata)
         self._warn_of_guessed_endings(columns, cuts)
         return part
+
+    def _roles(self, source: ArraySource, arrays: Mapping[str, StoredArray]) -> dict[str, str]:
+        names = top_names(source, self.request)
+        roles = standard_names(names, source.name, self.request)
+        if names >= _OWN_NAMES:  # The file is whole without other names, which may be extras.
+            roles = {x: role for x, role in roles.items() if x == role or _fits(arrays, x, role)}
+        if "discounts" in (self.request.options.rename or {}).values():
+            roles["discounts"] = "discounts"
+            self.allows_inner_terminals = True
+        return roles
 
     def _refuse_unclear_endings(self, columns: Columns, doubtful: Sequence[str]) -> None:
         flags, place = columns.by_role, columns.place
         if flags.keys() & {"terminals", "timeouts"} or DISCOUNT in columns.paths.values():
             return
         if key := flags.get("dones"):
+            if self.request.options.time_limit:
+                return
             terminals, timeouts = (
                 rename_advice(self.request, key, name) for name in ("terminals", "timeouts")
             )
             raise DataError(
                 f"{place} has {key!r} alone, which doesn't tell a termination from a time limit. "
                 f"If each is a termination, pass {terminals}. If each is a time limit, pass "
-                f"{timeouts}. If there are both, add an array 'timeouts' and pass a dict."
+                f"{timeouts}. If there are both, pass time_limit=STEPS (--time-limit STEPS)."
             )
         if row_types := [key for key in doubtful if key.lower() in _ROW_TYPES]:
             raise DataError(
@@ -103,8 +128,8 @@ class D4rl(ArrayReader):
     def _warn_of_guessed_endings(self, columns: Columns, cuts: Cuts) -> None:
         flags, options = columns.by_role, self.request.options
         is_flagged = len(cuts.last_rows) > 0
-        is_settled = is_flagged and any(key in (options.rename or ()) for key in flags.values())
-        counts = Cuts.merged(cuts, Cuts.at([columns.rows - 1], UNFINISHED)).row_counts()
+        is_settled = is_flagged and any(is_named(self.request, key) for key in flags.values())
+        counts = doubts.row_counts(cuts, columns.rows)
         if options.time_limit is not None:
             is_regular = (counts[:-1] == options.time_limit).all()
         else:
@@ -113,13 +138,8 @@ class D4rl(ArrayReader):
             return
         shows_limits = flags.keys() - {"terminals"} or columns.has_next_observations
         if not shows_limits and options.time_limit is None:
-            if not is_flagged or counts.max() > _SHORTEST_TIME_LIMIT:
-                self.request.warn(
-                    f"{columns.place} has neither 'timeouts' nor 'next_observations', so nothing "
-                    "shows where time limits fell, and its longest episode is taken to have "
-                    f"{counts.max():,} steps. Give the task's limit with time_limit=STEPS "
-                    f"(--time-limit STEPS); if it has none, any number above {counts.max():,}."
-                )
+            if doubts.may_hide_time_limits(cuts, columns.rows):
+                self._longest_unlimited = max(self._longest_unlimited, int(counts.max()))
         elif not (
             is_regular or flags.keys() & {"terminals", "dones"} or self.allows_inner_terminals
         ):
@@ -128,11 +148,42 @@ class D4rl(ArrayReader):
                 "them with rename= (--rename), or add that array and pass a dict."
             )
 
+    def _warn_of_placeholder_rows(self, sources: Sequence[ArraySource]) -> None:
+        """Files of one episode each look like flat arrays if they have a flag of D4RL's."""
+        if self.request.options.format or len(sources) < 2:
+            return
+        for source in sources[:_MOST_SAMPLED]:
+            if source.is_hdf5 or not {"action", "reward"} <= set(source.names):
+                return
+            with source.open() as container:
+                arrays = container.arrays(names={"action", "reward"})
+                if any(np.any(x[:1]) for x in arrays.values()):
+                    return
+        self.request.warn(
+            f"{self.request.name}: row 0 of each file has zeros for its action and reward, and is "
+            f"read as a step. If it is one, pass {format_advice('d4rl')}. If each row holds what "
+            f"led to its observation, pass {format_advice('npz_episodes')}."
+        )
 
-def _cuts(flagged: dict[str, Array], rows: int, has_discounts: bool) -> Cuts:
+
+def _fits(arrays: Mapping[str, StoredArray], name: str, role: str) -> bool:
+    """Whether the array can be what its name suggests. A group or a renamed array always can."""
+    if name not in arrays:
+        return True
+    if role == "next_observations":
+        return arrays[name].shape == arrays.get("observations", arrays[name]).shape
+    values = first_values(arrays[name])
+    return values is not None and bool(np.isin(values, (0, 1)).all())
+
+
+def _cuts(
+    flagged: dict[str, Array], rows: int, has_discounts: bool, time_limit: int | None
+) -> Cuts:
     none = np.zeros(0, np.int64)
     terminals, timeouts, dones, starts = (flagged.get(role, none) for role in _FLAGS)
     if "terminals" not in flagged and not has_discounts:
+        if "timeouts" not in flagged and time_limit:
+            timeouts = doubts.at_time_limit(dones, time_limit)
         terminals = np.setdiff1d(dones, timeouts)
     before_starts = starts[starts > 0] - 1
     if flagged.keys() == {"episode_starts"} and len(before_starts):

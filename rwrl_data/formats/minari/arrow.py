@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.decoded import read_object, refuse_lfs_pointer, wrap_errors
+from rwrl_data.formats.bad_content import read_object, refuse_lfs_pointer, wrap_errors
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari import tables
 from rwrl_data.formats.minari.storage import (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.formats.arrays.container import Container, StoredArray
-from rwrl_data.formats.decoded import refuse_lfs_pointer, wrap_errors
+from rwrl_data.formats.bad_content import refuse_lfs_pointer, wrap_errors
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari.storage import HDF5, Column, OpenStorage, Storage
 from rwrl_data.support import nests

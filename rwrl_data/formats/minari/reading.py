@@ -11,13 +11,8 @@ from rwrl_data.core.episode import Episode
 from rwrl_data.core.presence import mask_path
 from rwrl_data.formats import ending_keys
 from rwrl_data.formats.arrays.container import check_expansion
-from rwrl_data.formats.decoded import (
-    DecodedReader,
-    Encoded,
-    read_object,
-    renamed_paths,
-    wrap_errors,
-)
+from rwrl_data.formats.bad_content import read_object, wrap_errors
+from rwrl_data.formats.decoded import DecodedReader, Encoded, renamed_paths
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari.arrow import ArrowStorage
 from rwrl_data.formats.minari.hdf5 import Hdf5Storage

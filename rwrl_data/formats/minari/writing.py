@@ -28,6 +28,11 @@ from rwrl_data.support.nests import Path
 
 _MINARI_VERSION = "0.5.4"  # Whose storage this is. It obeys `jpeg_encoding`, so pixels stay exact.
 _GROUPS = {"observation": OBSERVATIONS, "action": ACTIONS, "extras": INFOS}
+_DESCRIPTIVE = (
+    *("env_spec", "eval_env_spec", "requirements", "description", "algorithm_name"),
+    *("ref_min_score", "ref_max_score", "num_episodes_average_score"),
+    *("author", "author_email", "code_permalink"),
+)
 _MOST_ATTRIBUTE_BYTES = 60_000  # HDF5 keeps an attribute within 64 KiB.
 _ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
@@ -53,6 +58,7 @@ def write(
                 raise ValueError("The dataset has no transitions, so there is nothing to write.")
             groups.fill_in_discounts(file)
         stated = {
+            **_description(metadata),
             "dataset_id": _dataset_id(target),
             "minari_version": _MINARI_VERSION,
             "data_format": "hdf5",
@@ -66,6 +72,12 @@ def write(
         }
         (folder / METADATA).write_text(json.dumps(stated))
     return groups.losses()
+
+
+def _description(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What Minari said of the dataset that the episodes came from, and still holds."""
+    facts = metadata.get("minari")
+    return {x: facts[x] for x in _DESCRIPTIVE if x in facts} if isinstance(facts, Mapping) else {}
 
 
 def _dataset_id(target: Location) -> str:

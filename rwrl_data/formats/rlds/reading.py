@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.formats.decoded import DecodedReader, Encoded, read_object, wrap_errors
+from rwrl_data.formats.bad_content import read_object, wrap_errors
+from rwrl_data.formats.decoded import DecodedReader, Encoded
 from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.notes import NOTES, DatasetNotes
 from rwrl_data.formats.reader import Contents

@@ -76,11 +76,16 @@ def _dataset_files(folder: Location) -> list[Location]:
     if not (folder / INFO).exists():
         return []
     try:
-        shards = [
-            name for names in Description.read(folder / INFO).splits.values() for name in names
-        ]
+        splits = Description.read(folder / INFO).splits
     except DataError:
         shards = [file.name for file in folder.children() if ".tfrecord-" in file.name]
+    else:
+        if len(splits) > 1:
+            raise FileExistsError(
+                f"{folder} holds the splits {', '.join(splits)}, and only one would be written. "
+                "Name another folder, or remove this one first."
+            )
+        shards = [name for names in splits.values() for name in names]
     return [
         file for name in (INFO, FEATURES, METADATA, *shards) if (file := folder / name).exists()
     ]

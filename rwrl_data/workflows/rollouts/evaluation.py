@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Generator
@@ -23,17 +24,16 @@ from rwrl_data.support.arguments import (
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, warn
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.matching import mean_return, own_seed
-from rwrl_data.workflows.rollouts.policies import Actor, Policy, seeded_globals
-from rwrl_data.workflows.rollouts.scoring import (
-    Score,
-    SeededRounds,
-    is_maker,
-    made_by,
-    score_episodes,
-)
+from rwrl_data.workflows.rollouts.matching import mean_return
+from rwrl_data.workflows.rollouts.policies import Actor, Policy, first_action, seeded_globals
+from rwrl_data.workflows.rollouts.scoring import Score, SeededRounds, score_episodes
+from rwrl_data.workflows.rollouts.sources import fresh_environment, is_maker, made_by, own_seed
 from rwrl_data.workflows.rollouts.video import checked_video_path
 from rwrl_data.workflows.rollouts.workers import run_in_workers
+
+_APART_FROM_RECORDINGS = (
+    1  # Among the seeds. Without it, episode k would replay a recording's shard k.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Evaluation:
         interval: Student's t interval for the mean. It is unbounded for one episode.
         confidence: the interval's level.
         violations: for each constraint, the mean number of an episode's states that break it,
-            the first state included. Empty if safety is off. A Gymnasium environment from
-            elsewhere has the sum of its `info["cost"]` under 'cost'.
+            the first state included. Empty if safety is off. Where another library's
+            environment or wrapper sets `info["cost"]`, its sum is under 'cost' instead.
         episode_violations: the same for each episode.
         dataset_mean: the mean return of the dataset, if that is known.
 
@@ -104,7 +104,8 @@ def evaluate(
     """Scores a policy over whole episodes.
 
     By default they run one after the other in `environment` itself. With `workers` or `num_envs`,
-    each runs in a copy of it, from a seed of its own, so the result doesn't depend on their number.
+    each runs in a copy of it, from a seed of its own. The result then doesn't depend on `workers`,
+    nor on `num_envs` unless the policy draws random numbers.
 
     Args:
         environment: a `dm_env` or Gymnasium environment, or a function from a seed to one.
@@ -147,9 +148,11 @@ def evaluate(
     else:
         Actor(policy, example, noise, seed)  # A wrong policy is refused before any worker starts.
         _warn_of_what_copies_lose(example)
-        seeds = [seed, own_seed(example)]
+        seeds = [seed, own_seed(example), _APART_FROM_RECORDINGS]
         rounds = SeededRounds(source, policy, episodes, seeds, noise, max_steps, num_envs, film)
-        played = run_in_workers(rounds, range(len(rounds)), workers or 1)
+        make = functools.partial(fresh_environment, source)
+        probe = functools.partial(first_action, policy, make, num_envs)
+        played = run_in_workers(rounds, range(len(rounds)), workers or 1, probe)
     found: dict[int, list[Score]] = {}
     with contextlib.closing(played), progress("Evaluating", episodes, unit=" episodes") as bar:
         for number, scores in played:
@@ -170,7 +173,7 @@ def _in_turn(
 ) -> Generator[tuple[int, list[Score]], None, None]:
     actor = Actor(policy, environment, noise, seed)
     if isinstance(environment, FromGymnasium):
-        environment.reseed(seed)
+        environment.reseed(seed + own_seed(environment))
     with seeded_globals(seed):
         for number in range(episodes):
             film = None if number else video
@@ -201,8 +204,11 @@ def _summarized(scores: list[Score], confidence: float, dataset_mean: float | No
     if count > 1:
         quantile = special.stdtrit(count - 1, (1 + confidence) / 2)
         margin = float(quantile * returns.std(ddof=1) / math.sqrt(count))
-    names = dict.fromkeys(name for score in scores for name in score.violations)
-    each = {name: np.array([x.violations.get(name, 0.0) for x in scores]) for name in names}
+    if any(score.is_cost_foreign for score in scores):
+        each = {"cost": np.array([score.cost for score in scores])}
+    else:
+        names = dict.fromkeys(name for score in scores for name in score.violations)
+        each = {name: np.array([x.violations.get(name, 0.0) for x in scores]) for name in names}
     means = {name: float(counts.mean()) for name, counts in each.items()}
     interval = mean - margin, mean + margin
     return Evaluation(returns, mean, interval, confidence, means, each, dataset_mean)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, Episodes, episode_store
+from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, CHANGED_REWARDS, Episodes, episode_store
 from rwrl_data.environments.making import challenge, environment
-from rwrl_data.environments.settings import Seed, Settings, seed_number
+from rwrl_data.environments.settings import Seed, Settings
 from rwrl_data.formats.dataset import Dataset, reader_of
 from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.reader import Reader
@@ -78,7 +78,7 @@ def environment_for(
         dataset.request.name, [*leaves, *dataset.layout.under("action")], specs, made.settings
     )
     conformed = Conformed(made, leaves, flat)
-    if not changes.keys() & {"domain", "task", "time_limit"}:
+    if _are_returns_comparable(dataset.metadata, changes):
         conformed.dataset_mean = _mean_return_if_small(dataset)
     return (
         conformed if history is None else History(conformed, whole_number("history", history), flat)
@@ -95,19 +95,6 @@ def mean_return(pieces: Iterable[Episodes]) -> float | None:
         )
     whole = np.concatenate(returns)
     return float(whole.mean()) if len(whole) else None
-
-
-def settings_of(environment: Any) -> Settings | None:
-    """Those of one of our environments. A user's wrapper around one has none."""
-    is_ours = hasattr(type(environment), "factory")
-    settings: Settings | None = environment.settings if is_ours else None
-    return settings
-
-
-def own_seed(environment: Any) -> int:
-    """The seed that one of our environments was given, or else 0."""
-    own = environment.seed if settings_of(environment) else None
-    return 0 if own is None else seed_number(own)
 
 
 def described(settings: Settings) -> dict[str, Any]:
@@ -143,8 +130,8 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
             )
     if "combined_challenge" not in changes and arguments["combined_challenge"]:
         combined = challenge(arguments["combined_challenge"], arguments["domain"])
-        if any(changes.get(name) for name in combined):
-            return {**arguments, **combined, **changes, "combined_challenge": None}
+        if replaced := {name: changes[name] for name in combined if changes.get(name)}:
+            return {**arguments, **combined, **replaced, "combined_challenge": None}
     return arguments
 
 
@@ -155,6 +142,14 @@ def _parts_of_flat_observation(stored: Sequence[Leaf], specs: Mapping[Any, Any])
     observed = sorted(path for path in specs if path[0] == "observation")
     parts = [Leaf(path, specs[path].shape, specs[path].dtype, True) for path in observed]
     return parts if stored[0].shape == (sum(leaf.width for leaf in parts),) else []
+
+
+def _are_returns_comparable(metadata: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """Whether the dataset's episodes are as long as the environment's, and rewarded alike."""
+    recording = metadata.get("recording")
+    was_cut_short = isinstance(recording, Mapping) and recording.get("max_steps") is not None
+    is_other_task = changes.keys() & {"domain", "task", "time_limit", "multiobj_spec"}
+    return not (was_cut_short or is_other_task or metadata.get(CHANGED_REWARDS))
 
 
 def _mean_return_if_small(dataset: Reader) -> float | None:

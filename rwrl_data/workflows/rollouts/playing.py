@@ -71,7 +71,9 @@ def _stacked_extras(steps: list[dict[Path, Array]]) -> dict[Path, Array]:
                 f"The policy gave {nests.path_name(min(differing))!r} at only one of the steps 0 "
                 f"and {number}. Its extras must have the same keys at every step."
             )
-    return {path: as_array([x[path] for x in steps], nests.path_name(path)) for path in steps[0]}
+    # `[()]` takes a single text out of its array.
+    columns = {path: [step[path][()] for step in steps] for path in steps[0]}
+    return {path: as_array(rows, nests.path_name(path)) for path, rows in columns.items()}
 
 
 def _by_path(fields: dict[str, Nest]) -> dict[Path, Any]:

@@ -135,6 +135,20 @@ class Actor:
         return tree.map_structure(draw, self._spec)
 
 
+def first_action(policy: Policy, make: Callable[[int], Any], batch_size: int | None) -> Array:
+    """All values of a seeded episode's first action, by which two copies of a policy compare."""
+    with seeded_globals(0):
+        environment = make(0)
+        actor = Actor(policy, environment, 0.0, 0)
+        actor.start_episode()
+        observation = environment.reset().observation
+        if batch_size is None:
+            action, _ = actor.act(observation)
+        else:
+            [action] = Actor.act_together([actor], [observation] * batch_size)
+    return np.concatenate([np.ravel(leaf) for leaf in tree.flatten(action)])
+
+
 def resolve(policy: Policy) -> Callable[[Nest], Nest]:
     """The function that a policy other than 'random' stands for."""
     if callable(policy):

@@ -25,16 +25,17 @@ from rwrl_data.support.arrays import rows_differ
 from rwrl_data.support.atomic import atomic_file, remove_partials
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.matching import described, own_seed, settings_of
+from rwrl_data.workflows.rollouts.matching import described
 from rwrl_data.workflows.rollouts.playing import recorded_layout, roll_out
 from rwrl_data.workflows.rollouts.policies import (
     Actor,
     Policy,
+    first_action,
     name_of,
     seed_of_part,
     seeded_globals,
 )
-from rwrl_data.workflows.rollouts.scoring import made_by
+from rwrl_data.workflows.rollouts.sources import made_by, own_seed, settings_of
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
 _EPISODES_PER_SHARD = 10
@@ -147,6 +148,10 @@ def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int],
     return lambda _: environment, environment
 
 
+def _ignore(shard: int) -> None:
+    """For episodes that no progress bar counts."""
+
+
 @dataclasses.dataclass(frozen=True)
 class _Job:
     make: Callable[[int], Any]
@@ -160,7 +165,7 @@ class _Job:
     def path(self, number: int) -> Path:
         return self.folder / str(ShardName(STEM, number, len(self.manifest.episodes_per_shard)))
 
-    def write(self, number: int, on_episode: Callable[[int], object] = int) -> int:
+    def write(self, number: int, on_episode: Callable[[int], object] = _ignore) -> int:
         """Writes one shard, and returns its number of episodes."""
         remove_partials(self.path(number))
         played = self._play(number, on_episode)
@@ -180,7 +185,7 @@ class _Job:
         counts = self.manifest.episodes_per_shard
         kept = [number for number, n in enumerate(counts) if n and self.path(number).exists()]
         for number in kept[:1]:
-            with contextlib.closing(self._play(number, int)) as episodes:
+            with contextlib.closing(self._play(number, _ignore)) as episodes:
                 again, _ = next(episodes)
             earlier, _ = next(reader_of(self.path(number), allow_missing=True).raw_episodes())
             is_same = again.keys() == earlier.keys() and all(
@@ -282,6 +287,7 @@ def _run(job: _Job, numbers: list[int], workers: int) -> None:
             bar.update()
 
         own = functools.partial(job.write, on_episode=on_episode)
-        with contextlib.closing(run_in_workers(job.write, numbers, workers, own)) as written:
+        probe = functools.partial(first_action, job.policy, job.make, None)
+        with contextlib.closing(run_in_workers(job.write, numbers, workers, probe, own)) as written:
             for number, count in written:
                 bar.update(count - shown[number])

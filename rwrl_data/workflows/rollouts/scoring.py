@@ -1,23 +1,24 @@
 """Playing episodes for their scores: one after the other, or each from a seed of its own."""
 
-import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
-from rwrl_data.environments.reseeding import reseeded
+from rwrl_data.environments.gym.from_gymnasium import FromGymnasium
 from rwrl_data.environments.safety import broken_constraints, constraint_names
 from rwrl_data.workflows.rollouts.policies import Actor, Policy, seed_of_part, seeded_globals
+from rwrl_data.workflows.rollouts.sources import fresh_environment
 from rwrl_data.workflows.rollouts.video import Video
 
 
 class Score(NamedTuple):
     total_reward: float
-    violations: dict[str, float]
+    violations: dict[str, float]  # By the constraints of our task.
+    cost: float  # The sum of Gymnasium's `info["cost"]`.
+    is_cost_foreign: bool  # Whether that told something else than our task does.
 
 
 class _Play:
@@ -27,7 +28,7 @@ class _Play:
         self._environment, self._video = environment, Video(environment, video) if video else None
         self._names = constraint_names(environment)
         self._total, self._broken = 0.0, np.zeros(len(self._names))
-        self._costs: list[float] = []
+        self._cost, self._is_cost_foreign = 0.0, False
         self._note(environment.reset())
 
     def step(self, action: Any) -> None:
@@ -37,15 +38,16 @@ class _Play:
         if self._video:
             self._video.write()
         violations = dict(zip(self._names, self._broken.tolist(), strict=True))
-        return Score(self._total, violations or ({"cost": sum(self._costs)} if self._costs else {}))
+        return Score(self._total, violations, self._cost, self._is_cost_foreign)
 
     def _note(self, step: Any) -> None:
         environment, self.latest = self._environment, step
         self._total += float(step.reward or 0)
         if self._names:
             self._broken += broken_constraints(environment)
-        elif isinstance(environment, FromGymnasium) and environment.cost is not None:
-            self._costs.append(float(environment.cost))
+        if isinstance(environment, FromGymnasium) and environment.cost is not None:
+            self._cost += float(environment.cost)
+            self._is_cost_foreign |= environment.is_cost_foreign
         if self._video:
             self._video.capture()
 
@@ -91,7 +93,6 @@ class SeededRounds:
     max_steps: int | None
     num_envs: int | None
     video: Path | None
-    _copies: list[Any] = dataclasses.field(default_factory=list)
 
     def __len__(self) -> int:
         return -(-self.episodes // (self.num_envs or 1))
@@ -101,33 +102,9 @@ class SeededRounds:
         numbers = range(round * width, min((round + 1) * width, self.episodes))
         seeds = [seed_of_part(self.seeds, number) for number in numbers]
         with seeded_globals(seeds[0]):
-            made = [self._environment(slot, seed) for slot, seed in enumerate(seeds)]
+            made = [fresh_environment(self.source, seed) for seed in seeds]
             pairs = list(zip(made, seeds, strict=True))
             # Backwards, so that the policy keeps the seed of the round's first episode.
             actors = [Actor(self.policy, x, self.noise, seed) for x, seed in pairs[::-1]][::-1]
             video = None if round else self.video
             return score_episodes(made, actors, self.max_steps, self.num_envs, video)
-
-    def _environment(self, slot: int, seed: int) -> Any:
-        if is_maker(self.source):
-            return made_by(self.source, seed)
-        if slot == len(self._copies):
-            self._copies.append(copy.deepcopy(self.source))
-        if not reseeded(self._copies[slot], seed):
-            raise ValueError(
-                "With workers or num_envs, each episode has its own seed, and this environment has "
-                "no method reseed(seed). Pass a function from a seed to the environment."
-            )
-        return self._copies[slot]
-
-
-def is_maker(source: Any) -> bool:
-    return callable(source) and not hasattr(source, "observation_spec")
-
-
-def made_by(make: Callable[[int], Any], seed: int) -> Any:
-    """Gymnasium's environments take their seed at the reset, so `make` may leave it unused."""
-    environment = as_dm_env(make(seed))
-    if isinstance(environment, FromGymnasium):
-        environment.reseed(seed)
-    return environment

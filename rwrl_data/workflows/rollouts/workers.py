@@ -9,6 +9,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 import cloudpickle
+import numpy as np
+
+from rwrl_data.support.arrays import Array
 
 Result = TypeVar("Result")
 
@@ -19,12 +22,14 @@ def run_in_workers(
     task: Callable[[int], Result],
     numbers: Sequence[int],
     workers: int,
+    probe: Callable[[], Array],
     own_task: Callable[[int], Result] | None = None,
 ) -> Generator[tuple[int, Result], None, None]:
     """Each number with its result, in any order. Close it if you stop early.
 
     This process is one of the workers, so the job is under way while the others start. It runs
-    `own_task` if that is given, which need not be picklable.
+    `own_task` if that is given, which need not be picklable. `probe` gives an action of the policy,
+    and must give the same in every process.
     """
     own_task = task if own_task is None else own_task
     others = min(workers, len(numbers)) - 1
@@ -33,7 +38,9 @@ def run_in_workers(
         return
     import loky
 
-    sent, needs_main = _pickled(task)
+    sent, needs_main = _pickled((task, probe))
+    expected = probe()
+    is_repeatable = _agree(expected, probe())
     # These start afresh: forking is unsafe once TensorFlow or JAX has started threads.
     context = loky.backend.get_context("loky_init_main" if needs_main else "loky")
     stop, stopper = context.Pipe(duplex=False)
@@ -47,7 +54,13 @@ def run_in_workers(
     def feed(pool: Any, started: Any) -> None:
         try:
             started.result()
-            pool.submit(_receive, sent).result()  # A worker takes a number only once it is ready.
+            found = pool.submit(_receive, sent).result()  # Only then does it take a number.
+            if is_repeatable and not _agree(found, expected):
+                raise ValueError(
+                    "The policy acts differently in a worker process. Workers import its module "
+                    "afresh, and don't see variables that were set since. Keep its weights in an "
+                    "object or a closure, or use workers=1."
+                )
             for number in waiting:
                 results.put((number, pool.submit(_run, number).result()))
         except BaseException as error:
@@ -69,7 +82,12 @@ def run_in_workers(
                 pool.shutdown(kill_workers=True)
 
 
-def _pickled(task: Callable[[int], Any]) -> tuple[bytes, bool]:
+def _agree(first: Array, second: Array) -> bool:
+    """Up to the rounding by which devices and thread counts differ."""
+    return first.shape == second.shape and np.allclose(first, second, rtol=1e-2, atol=1e-4)
+
+
+def _pickled(task: object) -> tuple[bytes, bool]:
     """The task, and whether a worker must import the user's script to read it."""
     try:
         return cloudpickle.dumps(task), False
@@ -94,9 +112,10 @@ def _end_when_closed(pipe: Any) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _receive(sent: bytes) -> None:
+def _receive(sent: bytes) -> Any:
     global _task
-    _task = pickle.loads(sent)  # These bytes are the parent process's own.
+    _task, probe = pickle.loads(sent)  # These bytes are the parent process's own.
+    return probe()
 
 
 def _run(number: int) -> Any:

@@ -1,0 +1,49 @@
+"""Turning whatever is wrong with a file's content into a `DataError` that names the file."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.support import limits
+from rwrl_data.support.errors import DataError
+from rwrl_data.support.json_values import parse_json
+
+
+@contextlib.contextmanager
+def wrap_errors(place: object, *passed_on: type[Exception]) -> Iterator[None]:
+    """Libraries meet bad content with errors of every type. Here they become `DataError`s."""
+    try:
+        yield
+    except (ImportError, MemoryError, PermissionError, ConnectionError, Warning):
+        raise
+    except (ChangedError, limits.LimitError):
+        raise
+    except passed_on:
+        raise
+    except KeyError as error:
+        raise DataError(f"{place}: a key is missing: {error}") from error
+    except Exception as error:
+        raise DataError(f"{place}: {str(error) or type(error).__name__}") from error
+
+
+def read_object(file: Location) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    limits.RECORD_BYTES.check(file.size(), str(file))
+    with file.open() as stream:
+        text = stream.read()
+    refuse_lfs_pointer(file, text)
+    try:
+        content = parse_json(text, str(file))
+    except limits.LimitError:
+        raise
+    except ValueError as error:
+        raise DataError(f"{file} is cut short or is not JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise DataError(f"{file} holds a {type(content).__name__}, not a JSON object.")
+    return content
+
+
+def refuse_lfs_pointer(file: object, opening: bytes) -> None:
+    if opening.startswith(b"version https://git-lfs"):
+        raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
