@@ -3,6 +3,8 @@ PYTHON ?= python3
 # Reverb needs Python 3.11 and Acme 3.10, whatever the default is.
 PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
+# pip knows the user's own indexes and certificates. UV=PATH installs with uv, which is faster.
+INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
 PYTEST = -m pytest -n 2 $(ARGS)
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
@@ -62,8 +64,8 @@ clean:
 # From Python 3.13 on, dm_control needs an install of its own: pyproject.toml says why.
 define environment
 	$(1) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< --editable ".[$(2)]"
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $< --no-deps dm-control
+	$(INSTALL) --quiet --no-compile --constraint $< --editable ".[$(2)]"
+	$(INSTALL) --quiet --no-compile --constraint $< --no-deps dm-control
 	touch $@
 endef
 comma := ,

@@ -125,13 +125,13 @@ def main() -> None:
     )
     parser.add_argument("--learner", choices=["crr", "d4pg"], default="crr")
     parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--episodes", type=int, default=5, help="for scoring")
+    parser.add_argument("--episodes", type=int, default=10, help="for scoring")
     parser.add_argument("--seed", type=int, default=0, help="for recording, training and scoring")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         cartpole = rd.environment(None, "cartpole", "swingup")
         dataset = arguments.dataset or rd.record(
-            cartpole, "swingup", scratch, episodes=10, noise=0.8, seed=arguments.seed
+            cartpole, "swingup", scratch, episodes=30, noise=0.8, seed=arguments.seed
         )
         train_and_score(
             str(dataset), arguments.learner, arguments.steps, arguments.episodes, arguments.seed
