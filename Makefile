@@ -3,10 +3,12 @@ PYTHON ?= python3
 # Reverb needs Python 3.11 and Acme 3.10, whatever the default is.
 PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
+PYTHON_NEWEST ?= $(shell .ci/find-python 3.13)
 # pip knows the user's own indexes and certificates. UV=PATH installs with uv, which is faster.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
 PYTEST = -m pytest -n 2 $(ARGS)
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
+TENSORFLOW_TESTS = tests/pipelines/test_drop_in.py tests/pipelines/test_one_oracle.py tests/test_rwrl.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -26,7 +28,7 @@ test-sanitized: .venv/ready
 	.ci/test-sanitized $(ARGS)
 
 test-reverb: .venv-reverb/ready
-	.venv-reverb/bin/python $(PYTEST) --stack reverb
+	.venv-reverb/bin/python $(PYTEST) --stack reverb tests/stacks/reverb $(TENSORFLOW_TESTS)
 
 test-acme: .venv-acme/ready
 	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme
@@ -39,7 +41,7 @@ test-notebooks: .venv-interop/ready .venv-acme/ready
 	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack
 
 test-wheel:
-	.ci/test-wheel $(PYTHON)
+	.ci/test-wheel $(PYTHON_NEWEST)
 
 test-bazel: .venv/ready
 	.ci/test-bazel $(ARGS)

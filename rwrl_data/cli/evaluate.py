@@ -10,6 +10,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dataset", metavar="PATH", help="use this dataset's environment")
     parser.add_argument("--split", help="with --dataset: which part, where it has several")
     parser.add_argument("--flat", action="store_true", help="with --dataset: flat observations")
+    parser.add_argument(
+        "--keys", nargs="+", help="with --dataset: the observation's leaves to keep"
+    )
     policy_options.add_arguments(parser, needs_task=False)
     parser.add_argument("--workers", type=int, help="processes; each episode gets its own seed")
     parser.add_argument("--num-envs", type=int, help="call the policy on batches of this size")
@@ -24,12 +27,16 @@ def run(arguments: argparse.Namespace) -> None:
     given = policy_options.environment_arguments(arguments)
     if arguments.dataset:
         made = environment_for(
-            arguments.dataset, flat=arguments.flat, split=arguments.split, **given
+            arguments.dataset,
+            flat=arguments.flat,
+            keys=arguments.keys,
+            split=arguments.split,
+            **given,
         )
-    elif {"domain", "task"} <= given.keys() and not arguments.flat:
+    elif {"domain", "task"} <= given.keys() and not (arguments.flat or arguments.keys):
         made = policy_options.named_environment(arguments)
     else:
-        raise ValueError("Give --dataset, or else --domain and --task without --flat.")
+        raise ValueError("Give --dataset, or else --domain and --task without --flat and --keys.")
     result = evaluate(
         made,
         arguments.policy,

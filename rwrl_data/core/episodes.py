@@ -457,7 +457,8 @@ def episode_store(episodes: object) -> EpisodeStore:
     """For the library's own parts."""
     if not isinstance(episodes, Episodes):
         raise TypeError(
-            f"Expected Episodes, not a {type(episodes).__name__}. A buffer has .episodes()."
+            f"Expected Episodes, not a {type(episodes).__name__}. A view has .source, and a "
+            "buffer .episodes()."
         )
     return episodes._store
 

@@ -361,3 +361,50 @@ def test_an_empty_spec_leaves_the_challenges_own(recorded):
 def test_a_policys_extras_may_be_text(tmp_path):
     path = rd.record(cartpole(), lambda _: ([0.0], {"skill": "wait"}), tmp_path, episodes=1)
     assert set(rd.load(path)[0].extras["skill"].tolist()) <= {"wait", b"wait"}
+
+
+def test_a_sweep_that_moves_other_knobs_or_none_is_warned_of(recorded):
+    with pytest.warns(UserWarning, match="also sets 'observations', 'rewards'"):
+        rd.environment_for(recorded, delay_spec={"enable": True, "actions": 3})
+    more = {"enable": True, "num_random_state_observations": 25}
+    with pytest.warns(UserWarning, match="doesn't see 15 of the environment's dummies"):
+        rd.environment_for(recorded, dimensionality_spec=more)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_challenges_own_specs_change_nothing_and_noise_can_be_switched_off(recorded):
+    def returns(**changes):
+        return rd.evaluate(rd.environment_for(recorded, seed=1, **changes), lean).returns.tolist()
+
+    assert returns(**rd.challenge("easy", "cartpole")) == returns()
+    assert returns(noise_spec={"enable": False}) != returns()
+
+
+def test_a_seed_that_does_not_reach_the_environment_is_warned_of():
+    with pytest.warns(UserWarning, match="doesn't reach the environment"):
+        rd.evaluate(cartpole(seed=0), lean, episodes=1, seed=1)
+
+
+def test_a_recording_of_some_flat_leaves_has_its_environment(recorded, tmp_path):
+    keys = ["position", "velocity"]
+    env = rd.environment_for(recorded, flat=True, keys=keys, seed=0)
+    again = rd.environment_for(rd.record(env, "random", tmp_path, episodes=1), keys=keys, seed=0)
+    assert_same(again.reset().observation, env.reset().observation)
+
+
+def test_a_recording_through_gymnasium_is_not_taken_for_the_plain_task(tmp_path):
+    env = gym.make("rwrl_data/cartpole-swingup-v0", combined_challenge="easy", time_limit=0.1)
+    with pytest.raises(ValueError, match=r"recorded in rwrl_data/cartpole-swingup-v0.*again"):
+        rd.environment_for(rd.record(env, "random", tmp_path, episodes=1))
+
+
+def test_a_function_for_the_environment_must_take_a_seed():
+    with pytest.raises(TypeError, match="must take a seed"):
+        rd.evaluate(lambda: cartpole(), "random")
+
+
+def test_the_command_picks_leaves(recorded, capsys):
+    command = ["evaluate", "--dataset", str(recorded), "--episodes", "1", "--keys"]
+    assert main([*command, "position", "velocity"]) == 0
+    assert main([*command, "speed"]) != 0
+    assert "speed" in capsys.readouterr().err

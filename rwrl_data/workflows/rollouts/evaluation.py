@@ -27,13 +27,18 @@ from rwrl_data.support.progress import progress
 from rwrl_data.workflows.rollouts.matching import mean_return
 from rwrl_data.workflows.rollouts.policies import Actor, Policy, first_action, seeded_globals
 from rwrl_data.workflows.rollouts.scoring import Score, SeededRounds, score_episodes
-from rwrl_data.workflows.rollouts.sources import fresh_environment, is_maker, made_by, own_seed
+from rwrl_data.workflows.rollouts.sources import (
+    fresh_environment,
+    is_maker,
+    made_by,
+    own_seed,
+    settings_of,
+)
 from rwrl_data.workflows.rollouts.video import checked_video_path
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
-_APART_FROM_RECORDINGS = (
-    1  # Among the seeds. Without it, episode k would replay a recording's shard k.
-)
+# Among the seeds. Without it, episode k would replay a recording's shard k.
+_APART_FROM_RECORDINGS = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +140,8 @@ def evaluate(
         >>> rd.evaluate(env, lambda observation: [0.0], episodes=3).returns.shape
         (3,)
     """
+    if seed and workers is None and num_envs is None and not noise:
+        _warn_of_unused_seed(environment, policy, seed)
     episodes, seed = whole_number("episodes", episodes), seed_or_drawn(seed)
     confidence = real_number("confidence", confidence, 0, 1)
     max_steps = optional_whole_number("max_steps", max_steps)
@@ -178,6 +185,16 @@ def _in_turn(
         for number in range(episodes):
             film = None if number else video
             yield number, score_episodes([environment], [actor], max_steps, None, film)
+
+
+def _warn_of_unused_seed(environment: Any, policy: Policy, seed: int) -> None:
+    """A loop over such seeds would look like independent trials."""
+    is_policy_seeded = policy == "random" or hasattr(policy, "seed")
+    if settings_of(environment) and own_seed(environment) != seed and not is_policy_seeded:
+        warn(
+            "seed= doesn't reach the environment, which goes by its own. Make it with this seed, "
+            "or pass num_envs= or workers=, which give each episode a seed."
+        )
 
 
 def _warn_of_what_copies_lose(environment: Any) -> None:

@@ -20,6 +20,7 @@ from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.errors import DataError, warn
 
 _CODE = "<code>"
+_OFF = {"enable": False}
 _MOST_READ_BYTES = 2**27  # For the mean return. This takes a fraction of a second.
 
 
@@ -65,7 +66,7 @@ def environment_for(
     made = environment(**_arguments(dataset, changes), seed=seed)
     specs = nests.flatten({"observation": made.observation_spec(), "action": made.action_spec()})
     stored = dataset.layout.under("observation")
-    if parts := _parts_of_flat_observation(stored, specs):
+    if parts := _parts_of_flat_observation(stored, specs, keys):
         stored, flat = parts, True
     leaves = select(stored, keys, flat)
     if dataset.metadata.get(CHANGED_OBSERVATIONS):
@@ -77,6 +78,8 @@ def environment_for(
     _check_fit(
         dataset.request.name, [*leaves, *dataset.layout.under("action")], specs, made.settings
     )
+    if keys is None and changes.keys() & {"dimensionality_spec", "combined_challenge"}:
+        _warn_of_hidden_dummies(dataset.request.name, leaves, specs)
     conformed = Conformed(made, leaves, flat)
     if _are_returns_comparable(dataset.metadata, changes):
         conformed.dataset_mean = _mean_return_if_small(dataset)
@@ -117,6 +120,12 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
         raise DataError(f"{folder}: the metadata's 'environment' is not an environment's settings.")
     arguments = {"combined_challenge": None, **stored, **changes}
     if not {"domain", "task"} <= arguments.keys():
+        recording = dataset.metadata.get("recording")
+        if isinstance(recording, Mapping) and (made_in := recording.get("environment")):
+            raise ValueError(
+                f"{folder} was recorded in {made_in}, whose arguments and wrappers a dataset "
+                "doesn't store. Make that environment again, and give it to rd.evaluate."
+            )
         raise ValueError(
             f"{folder} doesn't say which environment it is from: it has no such metadata, and is "
             "not in combined_challenge_NAME/DOMAIN/TASK/SIZE. Pass domain= and task=. For "
@@ -131,17 +140,48 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
     if "combined_challenge" not in changes and arguments["combined_challenge"]:
         combined = challenge(arguments["combined_challenge"], arguments["domain"])
         if replaced := {name: changes[name] for name in combined if changes.get(name)}:
+            _warn_of_dropped_knobs(combined, replaced)
+            if replaced.get("noise_spec") == _OFF:  # Only its parts have an 'enable'.
+                replaced["noise_spec"] = {}
             return {**arguments, **combined, **replaced, "combined_challenge": None}
     return arguments
 
 
-def _parts_of_flat_observation(stored: Sequence[Leaf], specs: Mapping[Any, Any]) -> list[Leaf]:
+def _warn_of_dropped_knobs(combined: Mapping[str, Any], replaced: Mapping[str, Any]) -> None:
+    """A sweep of one delay or noise would otherwise change the others too, unseen."""
+    for name in ("delay_spec", "noise_spec"):
+        given = replaced.get(name)
+        if not isinstance(given, Mapping) or not given.get("enable", True):
+            continue
+        if dropped := [key for key in combined[name] if key not in given]:
+            warn(
+                f"{name} replaces all of the recorded challenge's, which also sets "
+                f"{', '.join(map(repr, dropped))}. To change one knob alone, edit the specs that "
+                "rd.challenge gives, and pass those."
+            )
+
+
+def _warn_of_hidden_dummies(path: str, leaves: Sequence[Leaf], specs: Mapping[Any, Any]) -> None:
+    hidden = specs.keys() - {leaf.path for leaf in leaves}
+    if count := sum(str(leaf_path[-1]).startswith("dummy-") for leaf_path in hidden):
+        warn(
+            f"Observations keep the leaves of {path}, so the policy doesn't see {count} of the "
+            "environment's dummies. To vary their number, record data with each."
+        )
+
+
+def _parts_of_flat_observation(
+    stored: Sequence[Leaf], specs: Mapping[Any, Any], keys: Names | None
+) -> list[Leaf]:
     """The environment's leaves, if the dataset has them as one vector, as D4RL's format must."""
     if [leaf.path for leaf in stored] != [("observation",)] or ("observation",) in specs:
         return []
     observed = sorted(path for path in specs if path[0] == "observation")
     parts = [Leaf(path, specs[path].shape, specs[path].dtype, True) for path in observed]
-    return parts if stored[0].shape == (sum(leaf.width for leaf in parts),) else []
+    for candidates in (parts, select(parts, keys, flat=True)):
+        if stored[0].shape == (sum(leaf.width for leaf in candidates),):
+            return list(candidates)
+    return []
 
 
 def _are_returns_comparable(metadata: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
@@ -170,7 +210,7 @@ def _check_fit(
         if spec is None or spec.generate_value().size != leaf.width:
             found = "no such leaf" if spec is None else f"it as {list(spec.shape)}"
             raise DataError(
-                f"{path} has {leaf.name!r} as {leaf.describe()}, but {settings.domain} "
-                f"with the challenge {settings.combined_challenge!r} has {found}. Pass the right "
-                "settings, or leave the leaf out by keys=."
+                f"{path} has {leaf.name!r} as {leaf.describe()}, but {settings.domain} with these "
+                f"settings has {found}. Pass the right settings, or name the leaves that the "
+                "policy sees by keys=."
             )

@@ -42,7 +42,10 @@ class Actor:
 
     def __init__(self, policy: Policy, environment: Any, noise: float, seed: int) -> None:
         if not hasattr(environment, "action_spec"):
-            raise TypeError(f"Expected a dm_env or Gymnasium environment, not {environment!r}.")
+            raise TypeError(
+                f"Expected a dm_env or Gymnasium environment, not {environment!r}. It goes before "
+                "the policy, and rd.environment_for makes a dataset's."
+            )
         self._spec, self._noise = environment.action_spec(), real_number("noise", noise)
         self._rng = np.random.default_rng([seed, 1])
         if policy == "swingup":

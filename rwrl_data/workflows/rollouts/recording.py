@@ -194,8 +194,9 @@ class _Job:
             )
             if not (may_go_on and is_same):
                 raise FileExistsError(
-                    f"{self.folder} holds shards that this policy and environment don't reproduce, "
-                    "or would repeat. Name another folder, or keep them and go on with resume=True."
+                    f"{self.folder} holds shards that may be another job's: this policy and "
+                    "environment don't reproduce them, or can't go on after them. Name another "
+                    "folder, or keep them and go on with resume=True."
                 )
 
     def _play(

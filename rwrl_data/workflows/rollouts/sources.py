@@ -16,7 +16,12 @@ def is_maker(source: Any) -> bool:
 
 def made_by(make: Callable[[int], Any], seed: int) -> Any:
     """Gymnasium's environments take their seed at the reset, so `make` may leave it unused."""
-    environment = as_dm_env(make(seed))
+    try:
+        environment = as_dm_env(make(seed))
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:  # The call itself failed.
+            raise TypeError(f"A function for the environment must take a seed: {error}") from None
+        raise
     if isinstance(environment, FromGymnasium):
         environment.reseed(seed)
     return environment
