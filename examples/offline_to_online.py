@@ -5,6 +5,8 @@
 FOLDER keeps the recorded data and a checkpoint. Run it again to go on from there.
 """
 
+# ruff: noqa: B905 (in a tf.function, older TensorFlow's zip takes no strict=)
+
 import argparse
 import itertools
 import json
@@ -28,7 +30,7 @@ class Network(tf.Module):
 
     def __call__(self, *inputs: Any) -> Any:
         x = tf.concat(inputs, -1) @ self.weights[0] + self.biases[0]
-        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
+        for weight, bias in zip(self.weights[1:], self.biases[1:]):
             x = tf.nn.relu(x) @ weight + bias
         return x
 
@@ -64,8 +66,8 @@ class Learner(tf.Module):
         gradients = tape.gradient(critic_loss, self.critic.variables)
         gradients += tape.gradient(actor_loss, self.actor.variables)
         variables = self.critic.variables + self.actor.variables
-        self.optimizer.apply_gradients(zip(gradients, variables, strict=True))
-        for slow, fast in zip(self.target.variables, self.critic.variables, strict=True):
+        self.optimizer.apply_gradients(zip(gradients, variables))
+        for slow, fast in zip(self.target.variables, self.critic.variables):
             slow.assign_add(0.02 * (fast - slow))
         return tf.reduce_max(tf.abs(errors), -1)
 

@@ -12,6 +12,7 @@ def test_offline_to_online_goes_on_from_its_checkpoint(tmp_path):
         command = [sys.executable, EXAMPLES / "offline_to_online.py", tmp_path, "--episodes", "1"]
         result = subprocess.run([*command, "--steps", str(steps)], capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
+        assert "UserWarning: The mixed" not in result.stderr
         return result.stdout
 
     assert "ReplayBuffer(20 of" in run(5)

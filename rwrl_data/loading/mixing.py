@@ -96,7 +96,9 @@ def mix(
             "discounts then mean different things from row to row."
         )
     forms = [x._form for x in loaders.values() if x._form and not x._form.is_mapped]
-    if len(flat := {tuple(leaf.name for leaf in x.leaves) for x in forms if x.flat}) > 1:
+    flat = {tuple(leaf.name for leaf in x.leaves) for x in forms if x.flat}
+    flat.discard(("observation",))  # A bare array, such as a buffer's, doesn't name its columns.
+    if len(flat) > 1:
         warn(f"The mixed views' flat observations are made of different leaves: {sorted(flat)}.")
     return Mixture(loaders, shares[shares > 0], order, exact, no_rows, label)
 
