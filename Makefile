@@ -8,7 +8,12 @@ PYTHON_NEWEST ?= $(shell .ci/find-python 3.13)
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
 PYTEST = -m pytest -n 2 $(ARGS)
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
-TENSORFLOW_TESTS = tests/pipelines/test_drop_in.py tests/pipelines/test_one_oracle.py tests/test_rwrl.py
+# On the older stacks: what depends on TensorFlow's version, and on the oldest a sample of each layer.
+TENSORFLOW_TESTS = tests/stacks/reverb tests/test_rwrl.py \
+	$(addprefix tests/pipelines/test_,drop_in.py one_oracle.py sequences.py tf_dataset.py)
+LAYER_TESTS = tests/core tests/views tests/replay tests/cli tests/test_docstrings.py \
+	tests/test_examples.py tests/formats/test_contract.py tests/formats/test_stored.py \
+	tests/environments/test_gymnasium_tasks.py tests/workflows/test_studies.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -28,10 +33,10 @@ test-sanitized: .venv/ready
 	.ci/test-sanitized $(ARGS)
 
 test-reverb: .venv-reverb/ready
-	.venv-reverb/bin/python $(PYTEST) --stack reverb tests/stacks/reverb $(TENSORFLOW_TESTS)
+	.venv-reverb/bin/python $(PYTEST) --stack reverb $(TENSORFLOW_TESTS)
 
 test-acme: .venv-acme/ready
-	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme
+	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme tests/stacks/acme $(TENSORFLOW_TESTS) $(LAYER_TESTS)
 
 test-interop: .venv-interop/ready
 	.venv-interop/bin/python $(PYTEST) --stack interop tests/stacks/interop

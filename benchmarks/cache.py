@@ -76,8 +76,9 @@ def shared_memory(folder: Path, cache: Path) -> float:
 
 def draws(folder: Path, cache: Path) -> None:
     mapped, held = (rd.transitions(rd.load(folder, cache=x), flat=True) for x in (cache, None))
-    for _ in rd.batches(mapped, 4096, epochs=1, shuffle=False):  # It warms the pages.
-        pass
+    for view in (mapped, held):
+        for _ in rd.batches(view, 4096, epochs=1, shuffle=False):  # It warms the pages.
+            pass
     rng = np.random.default_rng(0)
     rates = samples_per_second(
         {

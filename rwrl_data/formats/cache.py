@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
@@ -46,6 +45,8 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     folder = root / _entry_name(request)
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
+    import filelock  # Importing it takes a fifth as long as opening a cache.
+
     root.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         with contextlib.suppress(_Unusable):  # Another process may have written it meanwhile.
