@@ -503,9 +503,16 @@ def test_our_notes_beside_others_records_are_not_trusted(tmp_path):
     assert rd.load(folder, last_step="keep").returns().tolist() == [1]
 
 
-def test_a_folder_of_tfds_is_replaced_with_all_its_splits(tmp_path):
+def test_saving_one_split_never_removes_the_others(tmp_path):
     folder = write(tmp_path, {"test": [episode(2)], "train": [episode(3), episode(4)]})
-    episodes = rd.load(folder)
+    with pytest.raises(FileExistsError, match="holds the splits test, train"):
+        rd.save(rd.load(folder), folder, format="rlds", overwrite=True)
+    assert len(rd.load(folder, split="test")) == 1
+
+
+def test_a_folder_of_tfds_is_replaced(tmp_path):
+    folder = write(tmp_path, {"train": [episode(3), episode(4)]})
+    episodes = rd.load(folder)[:1]
     rd.save(episodes, folder, format="rlds", overwrite=True)
     assert len(list(folder.glob("*.tfrecord*"))) == 1
     assert_same_episodes(rd.load(folder), episodes)
