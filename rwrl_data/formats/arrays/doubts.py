@@ -14,6 +14,7 @@ from rwrl_data.store.catalog import TERMINATED, UNFINISHED
 from rwrl_data.support.arrays import Array
 
 _SHORTEST_TIME_LIMIT = 50  # Of Gymnasium's tasks. No shorter episode is likely to hide one.
+_FEW_BREAKS = 4
 _RESET_JUMP = 3  # A reset moves the observation at least so many times as far as a step does.
 
 
@@ -96,6 +97,21 @@ def warn_of_observations_after_resets(
             "observation, so those transitions seem to span a reset. To leave them out, pass "
             f"{rename_advice(request, following, f'infos/{following}')}. If they are true, pass "
             f"{rename_advice(request, following, 'next_observations')}."
+        )
+
+
+def warn_of_scattered_rows(request: Request, columns: Columns, cuts: Cuts) -> None:
+    """`cuts` has the breaks in the next observations too."""
+    breaks = np.count_nonzero(cuts.endings[:-1] == UNFINISHED)
+    key = next(x for x, path in columns.paths.items() if path[0] == NEXT)
+    name = key.partition("/")[0]
+    if breaks > max(columns.rows / 2, _FEW_BREAKS) and not is_named(request, name):
+        request.warn(
+            f"{columns.place}: in {breaks:,} of {columns.rows:,} rows, {name!r} isn't the "
+            "next row's observation, so most episodes have one step, and returns and n-step "
+            "samples mean nothing. If the rows are separate transitions, pass "
+            f"{rename_advice(request, name, 'next_observations')}. If {name!r} is "
+            f"something else, pass {rename_advice(request, name, f'infos/{name}')}."
         )
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.formats.arrays import doubts
 from rwrl_data.formats.arrays.columns import NEXT, Columns, breaks_in, take_finals
 from rwrl_data.formats.arrays.container import StoredArray, rows_inflated_together
 from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.names import is_named, rename_advice
 from rwrl_data.formats.arrays.reader import Part
 from rwrl_data.formats.arrays.sources import ArraySource
 from rwrl_data.formats.reader import PIECE_BYTES, Placed
@@ -28,7 +28,6 @@ from rwrl_data.support.progress import progress
 from rwrl_data.support.threads import ReadAhead
 
 _CACHED_BYTES = 2**22  # Plain rows are best handled while they are in the processor's cache.
-_FEW_BREAKS = 4
 _LEAST_PIECES = 4  # Fewer don't repay a thread.
 _LONG_CHUNK = 4  # From so many episodes in a compressed chunk, they are best read in runs.
 
@@ -232,20 +231,7 @@ class FlatFile(Part):
                 yield _Piece(start, whole, numbers, first_rows, Cuts(last_rows, cuts.endings))
                 start, count = int(cuts.last_rows[-1]) + 1, count + len(last_rows)
         self._cuts = Cuts.merged(*found)
-        self._warn_of_scattered_rows(self._cuts)
-
-    def _warn_of_scattered_rows(self, cuts: Cuts) -> None:
-        breaks = np.count_nonzero(cuts.endings[:-1] == UNFINISHED)
-        key = next(x for x, path in self._columns.paths.items() if path[0] == NEXT)
-        name = key.partition("/")[0]
-        if breaks > max(self._columns.rows / 2, _FEW_BREAKS) and not is_named(self._request, name):
-            self._request.warn(
-                f"{self.name}: in {breaks:,} of {self._columns.rows:,} rows, {name!r} isn't the "
-                "next row's observation, so most episodes have one step, and returns and n-step "
-                "samples mean nothing. If the rows are separate transitions, pass "
-                f"{rename_advice(self._request, name, 'next_observations')}. If {name!r} is "
-                f"something else, pass {rename_advice(self._request, name, f'infos/{name}')}."
-            )
+        doubts.warn_of_scattered_rows(self._request, self._columns, self._cuts)
 
     def _read_observations(
         self, arrays: Mapping[str, StoredArray], start: int, stop: int
