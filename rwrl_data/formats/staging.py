@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from rwrl_data.formats.files import Location, listing
 from rwrl_data.support import atomic
+from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.stand_in import behind_stand_in
 
 DatasetFiles: TypeAlias = Callable[[Location], Sequence[Location]]
@@ -27,27 +28,38 @@ def staged(target: Location, overwrite: bool, dataset_files: DatasetFiles) -> It
     if target.is_local:
         target = Location.of(os.path.realpath(target.path))
     _to_replace(target, overwrite, dataset_files)
-    stage = _new_stage(target)
-    is_beside = stage.parent != target
+    stage = None
     try:
+        with uninterrupted():
+            stage = _new_stage(target)
         with atomic.naming_full_disk(target):
             yield stage
             if target.is_local:
                 atomic.flush_folder(stage.path)
-        with contextlib.ExitStack() as stack:
-            if target.is_local:
-                stack.enter_context(atomic.writers_lock(stage.parent.path, target.name))
-            old = _to_replace(target, overwrite, dataset_files)  # Another writer may have finished.
-            if is_beside and _renamed_to_new_folder(stage, target):
-                return
-            # A folder of other things alone may be anything, such as a home: that is never swapped.
-            if is_beside and (old or not target.children()):
-                old_names = _names_within(target, old)
-                target = Location.of(stack.enter_context(behind_stand_in(target.path)))
-                old = [target / name for name in old_names]
-            _move_file_by_file(stage, target, old, overwrite)
+        with uninterrupted():
+            _publish(stage, target, overwrite, dataset_files)
+            _remove(stage)
     finally:
-        _remove(stage)
+        if stage:
+            _remove(stage)
+
+
+def _publish(
+    stage: Location, target: Location, overwrite: bool, dataset_files: DatasetFiles
+) -> None:
+    is_beside = stage.parent != target
+    with contextlib.ExitStack() as stack:
+        if target.is_local:
+            stack.enter_context(atomic.writers_lock(stage.parent.path, target.name))
+        old = _to_replace(target, overwrite, dataset_files)  # Another writer may have finished.
+        if is_beside and _renamed_to_new_folder(stage, target):
+            return
+        # A folder without a dataset may be anything, such as a home folder, so it isn't swapped.
+        if is_beside and (old or not target.children()):
+            old_names = _names_within(target, old)
+            target = Location.of(stack.enter_context(behind_stand_in(target.path)))
+            old = [target / name for name in old_names]
+        _move_file_by_file(stage, target, old, overwrite)
 
 
 def _to_replace(
@@ -108,21 +120,24 @@ def _move_file_by_file(
     So at every moment between the two datasets a described file is missing, and readers refuse.
     """
     aside = _new_partial_folder(target, "replaced")
-    done: list[_Move] = []
+    begun: list[_Move] = []  # A move is noted first, since it may fail after it took effect.
     try:
         for name in sorted(_names_within(target, old), key=_is_description):
             aside.filesystem.makedirs((aside / name).parent.path, exist_ok=True)
+            begun.append((target / name, aside / name))
             (target / name).move_to(aside / name)
-            done.append((target / name, aside / name))
         arrivals = sorted(_arrivals(stage, target), key=lambda x: not _is_description(x[0].name))
         for source, destination in arrivals:
-            if not (done or overwrite or target.is_local):
+            if not (begun or overwrite or target.is_local):
                 _claim(source, destination)
+            begun.append((source, destination))
             source.move_to(destination)
-            done.append((source, destination))
     except BaseException:
-        for source, destination in reversed(done):
-            destination.move_to(source)
+        for source, destination in reversed(begun):
+            if not source.exists():
+                destination.move_to(source)
+            elif not target.is_local and destination.exists():  # It was copied, but not removed.
+                destination.filesystem.rm_file(destination.path)
         _remove(aside)  # Not reached if the old files couldn't be put back.
         raise
     _remove(aside)

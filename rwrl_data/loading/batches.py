@@ -1,7 +1,6 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
 import functools
-import itertools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.loading.chunks import read_batches, sample_bytes
-from rwrl_data.loading.loader import Loader, check_state
+from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.locks import Lock
+from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.steps import StepView
 from rwrl_data.views.view import Sample, View, checked_view, example_batch, layers_of
@@ -71,14 +70,14 @@ def batches(
     return Batches(view, order)
 
 
-class ViewLoader(Loader[Sample]):
+class ViewLoader(PositionedLoader[Sample]):
     """Its position is the number of batches that it has given."""
 
     def __init__(self, view: View[Sample], order: Order) -> None:
-        self._view, self._order, self._form, self._delivered = view, order, view._form, 0
+        self._view, self._order, self._form, self._position = view, order, view._form, 0
 
     def get_state(self) -> dict[str, Any]:
-        return {**self._order.identity(), **self._view.identity(), **self._counters()}
+        return {**self._order.identity(), **self._view.identity(), "batches": self._position}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
@@ -89,48 +88,39 @@ class ViewLoader(Loader[Sample]):
             if saved != expected["data"] and saved == base.source.fingerprint:
                 expected["data"] = saved
         [delivered] = check_state(state, expected, ("batches",))
-        self._order = order
-        self._seek(delivered)
+        self.close()
+        self._order, self._position = order, delivered
 
     def close(self) -> None:
-        self._seek(self._delivered)
-
-    def _counters(self) -> dict[str, int]:
-        return {"batches": self._delivered}
+        """By default nothing is read ahead."""
 
     def _example_batch(self) -> Sample:
         return example_batch(self._view)
-
-    def _seek(self, delivered: int) -> None:
-        self._delivered = delivered
 
 
 class Draws(ViewLoader[Any]):
     """Each batch is drawn afresh, from what the view has then."""
 
-    @property
-    def lock(self) -> Lock:
-        return self._view._space.lock
+    def __init__(self, view: View[Any], order: Order) -> None:
+        super().__init__(view, order)
+        self._turn = fork_safe_lock()
 
-    def __next__(self) -> Any:
-        return self.draw(self._order.batch_size)
+    def _take(self, position: int) -> tuple[int, int]:
+        return position, position + 1
 
-    def draw(self, count: int) -> Any:
-        """The next batch, with so many rows."""
-        with self.lock:
-            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
-            drawn = self._sample(count, rng)
-            self._delivered += 1
-        return drawn
+    def _finish(self, taken: int) -> Any:
+        return self._draw(taken, self._order.batch_size)
 
-    def _sample(self, count: int, rng: np.random.Generator) -> Any:
-        return self._view.sample(count, rng=rng)
+    def _draw(self, number: int, count: int) -> Any:
+        """The batch of this number, with so many rows."""
+        return self._view.sample(count, rng=self._generator(number))
+
+    def _generator(self, number: int) -> np.random.Generator:
+        return np.random.default_rng(self._order.entropy(DRAWS, number))
 
 
 class Batches(ViewLoader[Sample]):
     """Passes over a view. See `batches`."""
-
-    _ready: Iterator[Sample]
 
     def __init__(self, view: View[Sample], order: Order) -> None:
         super().__init__(view, order)
@@ -149,34 +139,29 @@ class Batches(ViewLoader[Sample]):
         threaded = is_large and (os.cpu_count() or 1) > 1
         self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(threads=2 if threaded else 0, depth=3)
         self._orders: ReadAhead[Array] = ReadAhead(threads=1 if threaded else 0, depth=1)
-        self._seek(0)
+        self._ready: dict[int, Sample] = {}  # By position.
+        self._epoch: tuple[int, Array] | None = None
 
-    def __next__(self) -> Sample:
-        if self._view.is_fixed:
-            return self._next_of_pass()
-        with self._view._space.lock:
-            if self._view.version != self._version:
-                raise RuntimeError("The store changed during a pass over it. Start a new pass.")
-            return self._next_of_pass()
-
-    def _next_of_pass(self) -> Sample:
-        batch = next(self._ready, None)
-        if batch is None:
-            number, skipped = divmod(self._delivered, self._batches_per_chunk)
-            self._ready = self._chunks.result(number, self._chunk_job) or iter(())
-            batch = next(itertools.islice(self._ready, skipped, None), None)
-            if batch is None:
-                self.close()
-                raise StopIteration
-        self._delivered += 1
-        return batch
-
-    def _seek(self, delivered: int) -> None:
+    def close(self) -> None:
+        self._ready, self._epoch = {}, None
         self._chunks.close()
         self._orders.close()
-        self._delivered = delivered
-        self._ready = iter(())
-        self._epoch: tuple[int, Array] | None = None
+
+    def _take(self, position: int) -> tuple[Sample, int]:
+        self._check_unchanged()
+        if position not in self._ready:
+            number = position // self._batches_per_chunk
+            chunk = self._chunks.result(number, self._chunk_job) or ()
+            self._check_unchanged()  # Another thread may have added a step meanwhile.
+            self._ready = dict(enumerate(chunk, number * self._batches_per_chunk))
+            if position not in self._ready:
+                self.close()
+                raise StopIteration
+        return self._ready.pop(position), position + 1
+
+    def _check_unchanged(self) -> None:
+        if not self._view.is_fixed and self._view.version != self._version:
+            raise RuntimeError("The store changed during a pass over it. Start a new pass.")
 
     def _chunk_job(self, number: int) -> Job[Iterator[Sample]] | None:
         size = self._batches_per_chunk * self._order.batch_size

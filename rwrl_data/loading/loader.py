@@ -1,9 +1,11 @@
 """What every iterator of batches can do."""
 
 import abc
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from rwrl_data.support.locks import Lock
 from rwrl_data.views.view import Sample
 
 _Self = TypeVar("_Self")
@@ -80,6 +82,41 @@ class Loader(Iterator[Sample]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class PositionedLoader(Loader[Sample]):
+    """A loader whose next batch is a function of its position, which is one immutable value.
+
+    All else that it keeps is a cache. So a batch is either handed out and counted, or neither,
+    wherever an error or Ctrl-C lands.
+    """
+
+    _position: Any
+    _turn: Lock = contextlib.nullcontext()  # A real lock in loaders that threads may share.
+
+    @abc.abstractmethod
+    def _take(self, position: Any) -> tuple[Any, Any]:
+        """What `_finish` makes a batch of, and the position after it. Or StopIteration."""
+
+    def _finish(self, taken: Any) -> Sample:
+        """It runs once the turn is over, so it may wait for a buffer's lock."""
+        batch: Sample = taken
+        return batch
+
+    def __next__(self) -> Sample:
+        start = end = None
+        try:
+            with self._turn:
+                start = self._position
+                taken, end = self._take(start)
+                self._position = end
+            return self._finish(taken)
+        except BaseException:
+            with self._turn:
+                # If they differ, the position never moved, or another thread has gone on since.
+                if self._position == end:
+                    self._position = start
+            raise
 
 
 def check_state(state: object, expected: Mapping[str, Any], counters: tuple[str, ...]) -> list[int]:

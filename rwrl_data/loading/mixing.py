@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from rwrl_data.loading.batches import Batches, Draws, ViewLoader
 from rwrl_data.loading.chunks import concatenated
-from rwrl_data.loading.loader import Loader, check_state
+from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import NO_KEY, Prioritized
 from rwrl_data.loading.stream import Stream
@@ -18,7 +18,8 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, real_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
-from rwrl_data.support.locks import Lock
+from rwrl_data.support.interrupts import uninterrupted
+from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.views.view import View, checked_view
 
 _PRIORITIES = "key", "weight"
@@ -132,10 +133,6 @@ class _ByPriority(Draws):
         self._sampler = sampler
         self._beta = beta if callable(beta) else real_number("beta", beta)
 
-    @property
-    def lock(self) -> Lock:
-        return self._sampler._lock
-
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "sampler": self._sampler.get_state()}
 
@@ -143,9 +140,9 @@ class _ByPriority(Draws):
         super().set_state({name: x for name, x in state.items() if name != "sampler"})
         self._sampler.set_state(state.get("sampler", {}))
 
-    def _sample(self, count: int, rng: np.random.Generator) -> Any:
-        beta = self._beta(self._delivered) if callable(self._beta) else self._beta
-        return self._sampler.sample(count, beta, rng)
+    def _draw(self, number: int, count: int) -> Any:
+        beta = self._beta(number) if callable(self._beta) else self._beta
+        return self._sampler.sample(count, beta, self._generator(number))
 
 
 def _widest_types(examples: Mapping[int, Any]) -> Any:
@@ -177,44 +174,38 @@ def _widest_types(examples: Mapping[int, Any]) -> Any:
 
 
 class _Rows:
-    """A loader's rows, any number at a time."""
+    """A loader's rows, any number at a time.
+
+    A position is the loader's own, and how many rows of the batch at that position are used.
+    """
 
     def __init__(self, loader: ViewLoader[Any] | Stream) -> None:
-        self.loader = loader
-        self._batch: Any = None
-        self._size = self._used = 0
-        self._counters = loader._counters()  # From before that batch.
+        self.loader, self.used = loader, 0
+        self._latest: tuple[Any, Any, Any] = None, None, None  # A position, its batch, the next.
 
-    def mark(self) -> tuple[dict[str, int], int]:
-        """The loader's counters, and how many rows of the batch after them are used."""
-        return (
-            (self._counters, self._used)
-            if self._used < self._size
-            else (self.loader._counters(), 0)
-        )
+    def take(self, position: tuple[Any, int], count: int) -> tuple[Any, tuple[Any, int]]:
+        """Pieces with so many rows in all, and the position after them.
 
-    def take(self, count: int) -> list[Any]:
-        if isinstance(self.loader, Draws):  # Rows that were drawn ahead would be out of date.
-            return [self.loader.draw(count)] if count else []
-        parts = []
+        A buffer is drawn from only later, so in the pieces' place it has the draw's number.
+        """
+        at, used = position
+        if isinstance(self.loader, Draws):
+            return at, (at + (count > 0), 0)
+        pieces = []
         while count:
-            if self._used == self._size:
-                counters, batch = self.loader._counters(), next(self.loader)
-                self._counters, self._batch = counters, batch
-                self._size, self._used = nests.num_rows(batch), 0
-            rows = slice(self._used, min(self._used + count, self._size))
-            is_whole = rows == slice(0, self._size)
-            parts.append(
-                self._batch
-                if is_whole
-                else nests.map_leaves(operator.itemgetter(rows), self._batch)
-            )
-            count, self._used = count - (rows.stop - rows.start), rows.stop
-        return parts
+            if self._latest[0] != at:
+                self._latest = at, *self.loader._take(at)
+            _, batch, following = self._latest
+            size = nests.num_rows(batch)
+            rows = slice(min(used, size), min(used + count, size))
+            is_whole = rows == slice(0, size)
+            pieces.append(batch if is_whole else nests.map_leaves(operator.itemgetter(rows), batch))
+            count -= rows.stop - rows.start
+            at, used = (following, 0) if rows.stop == size else (at, rows.stop)
+        return pieces, (at, used)
 
     def get_state(self) -> dict[str, Any]:
-        counters, used = self.mark()
-        return {**self.loader.get_state(), **counters, **({"rows": used} if used else {})}
+        return {**self.loader.get_state(), **({"rows": self.used} if self.used else {})}
 
     def set_state(self, state: Any) -> None:
         own = dict(state) if isinstance(state, Mapping) else {}
@@ -222,12 +213,11 @@ class _Rows:
         if type(used) is not int or used < 0:
             raise ValueError(f"The state is damaged: its rows is {used!r}.")
         self.loader.set_state(own)
-        self._size = self._used = 0
-        self.take(used)
+        self.used, self._latest = used, (None, None, None)
 
 
-class Mixture(Loader[Any]):
-    """See `mix`."""
+class Mixture(PositionedLoader[Any]):
+    """See `mix`. Its position is the number of batches that it has given, and its parts' own."""
 
     def __init__(
         self,
@@ -242,55 +232,82 @@ class Mixture(Loader[Any]):
         self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
         self._counts = _nearest_counts(shares, order.batch_size) if exact else None
         self._delivered = 0
-        self._shared = [loader for loader in loaders.values() if isinstance(loader, Draws)]
+        self._drawn = [n for n, x in enumerate(loaders.values()) if isinstance(x, Draws)]
+        if self._drawn:
+            self._turn = fork_safe_lock()
         self._has_priorities = any(isinstance(x, _ByPriority) for x in loaders.values())
         added = [
             *([] if label is None else [label]),
             *(_PRIORITIES if self._has_priorities else ()),
         ]
         _check_names(added, next(iter(loaders.values()))._example_batch())
-        self._marks: list[tuple[dict[str, int], int]] = []  # From before those rows were taken.
-        self._taken: list[list[Any]] = []  # For the next batch, from the first sources.
 
-    def __next__(self) -> Any:
-        with self._turn():
-            return self._next_batch()
+    @property
+    def _position(self) -> tuple[int, list[tuple[Any, int]]]:
+        return self._delivered, [(part.loader._position, part.used) for part in self._parts]
+
+    @_position.setter
+    def _position(self, position: tuple[int, list[tuple[Any, int]]]) -> None:
+        with uninterrupted():
+            self._delivered, own = position
+            for part, (at, used) in zip(self._parts, own, strict=True):
+                part.loader._position, part.used = at, used
 
     def close(self) -> None:
-        with self._turn():
+        with self._turn:
             for part in self._parts:
                 part.loader.close()
 
     def get_state(self) -> dict[str, Any]:
-        with self._turn():
-            return self._state()
+        with self._standing_still():
+            parts = [part.get_state() for part in self._parts]
+            own = {**self._identity(self._order), "batches": self._delivered}
+        return {"parts": parts, **({} if self._parts_suffice() else {"mixture": own})}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        with self._turn():
-            self._resume(state)
+        saved = state.get("parts") if isinstance(state, Mapping) else None
+        if not isinstance(saved, list) or len(saved) != len(self._parts):
+            raise ValueError("This is not what get_state() of such a mixture returned.")
+        order, delivered = self._order.resuming(state.get("mixture")), 0
+        if "mixture" in state or not self._parts_suffice():
+            [delivered] = check_state(state.get("mixture"), self._identity(order), ("batches",))
+        with self._standing_still():
+            before = self.get_state()["parts"]
+            self.close()
+            with uninterrupted():
+                try:
+                    self._set_parts(saved)
+                except ValueError:
+                    self._set_parts(before)
+                    raise
+                self._order, self._delivered = order, delivered
 
-    def _turn(self) -> contextlib.ExitStack:
-        """Threads take turns by the locks of the buffers and samplers.
+    def _set_parts(self, states: Sequence[Any]) -> None:
+        for part, state in zip(self._parts, states, strict=True):
+            part.set_state(state)
 
-        A lock of its own would deadlock with a thread that calls it within `with buffer.lock:`.
-        """
+    def _standing_still(self) -> contextlib.ExitStack:
+        """The buffers' locks come before the turn, as for a caller within `with buffer.lock:`."""
+        drawn = (cast(Draws, self._parts[number].loader) for number in self._drawn)
         with contextlib.ExitStack() as held:
-            for lock in sorted((loader.lock for loader in self._shared), key=id):
+            for lock in (*sorted((x._view._space.lock for x in drawn), key=id), self._turn):
                 held.enter_context(lock)
             return held.pop_all()
 
-    def _next_batch(self) -> Any:
-        counts = self._counts
+    def _take(self, position: tuple[int, list[tuple[Any, int]]]) -> tuple[Any, Any]:
+        (number, starts), counts = position, self._counts
         if counts is None:
-            rng = np.random.default_rng(self._order.entropy(DRAWS, self._delivered))
+            rng = np.random.default_rng(self._order.entropy(DRAWS, number))
             counts = rng.multinomial(self._order.batch_size, self._shares)
-        if not self._taken:
-            self._marks = [part.mark() for part in self._parts]
-        # If a source fails, as an empty buffer does, the others' rows wait for the next call.
-        for part, count in list(zip(self._parts, counts.tolist(), strict=True))[len(self._taken) :]:
-            self._taken.append(part.take(count))
-        taken, self._taken = self._taken, []
-        self._delivered += 1
+        each = zip(self._parts, starts, counts.tolist(), strict=True)
+        found = [part.take(start, count) for part, start, count in each]
+        return ([pieces for pieces, _ in found], counts), (number + 1, [end for _, end in found])
+
+    def _finish(self, taken: Any) -> Any:
+        taken, counts = taken
+        for number in self._drawn:
+            loader, count = cast(Draws, self._parts[number].loader), counts.item(number)
+            taken[number] = [loader._draw(taken[number], count)] if count else []
         added = self._keys_and_weights(taken, counts) if self._has_priorities else {}
         if self._label is not None:
             added[self._label] = self._numbers.repeat(counts)
@@ -302,31 +319,8 @@ class Mixture(Loader[Any]):
             return {**batch, **added}
         return batch._replace(extras={**dict(batch.extras), **added})
 
-    def _state(self) -> dict[str, Any]:
-        parts = [part.get_state() for part in self._parts]
-        for state, (counters, used) in zip(parts, self._marks if self._taken else (), strict=False):
-            state.update(counters, rows=used)
-        own = {**self._identity(self._order), "batches": self._delivered}
-        return {"parts": parts, **({} if self._is_settled_by_parts() else {"mixture": own})}
-
-    def _resume(self, state: Mapping[str, Any]) -> None:
-        saved = state.get("parts") if isinstance(state, Mapping) else None
-        if not isinstance(saved, list) or len(saved) != len(self._parts):
-            raise ValueError("This is not what get_state() of such a mixture returned.")
-        order, delivered = self._order.resuming(state.get("mixture")), 0
-        if "mixture" in state or not self._is_settled_by_parts():
-            [delivered] = check_state(state.get("mixture"), self._identity(order), ("batches",))
-        before = self.get_state()
-        try:
-            for part, own in zip(self._parts, saved, strict=True):
-                part.set_state(own)
-        except ValueError:
-            self.set_state(before)
-            raise
-        self._order, self._delivered, self._taken = order, delivered, []
-
-    def _is_settled_by_parts(self) -> bool:
-        """The batch sizes of views' loaders are the counts."""
+    def _parts_suffice(self) -> bool:
+        """True if the sources' own states are enough to resume from."""
         return self._counts is not None and all(
             isinstance(x.loader, ViewLoader) for x in self._parts
         )

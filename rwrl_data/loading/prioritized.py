@@ -14,6 +14,7 @@ from rwrl_data.support.arguments import real_number, whole_number
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
+from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.views.keys import Rng, generator
 from rwrl_data.views.view import Sample, View, checked_view
@@ -144,8 +145,10 @@ class Prioritized(Generic[Sample]):
                 is_held = self._keys.take(seats, mode="clip") == self._own(keys)
                 seats, masses = seats[is_held], masses[is_held]
             if len(seats):
-                self._masses.set(seats, masses)
-                self._largest_mass = max(self._largest_mass, masses.item(masses.argmax()))
+                largest = max(self._largest_mass, masses.item(masses.argmax()))
+                with uninterrupted():
+                    self._masses.set(seats, masses)
+                    self._largest_mass = largest
 
     def get_state(self) -> dict[str, Any]:
         """The priorities, to save with a checkpoint.
@@ -208,12 +211,13 @@ class Prioritized(Generic[Sample]):
                 has_same_seats = own["tickets"] == fingerprint("tickets", [tickets])
             except (KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"The state's priorities are damaged: {error}") from None
-            if has_same_seats:  # The keys that were drawn before the state was saved then hold.
-                self._base = sampler << _TICKET_BITS
-                _restored.add(sampler)
-            seats = tickets & self._seating.mask
-            self._keys[seats], self._largest_mass = tickets + self._base, largest
-            self._masses.set(seats, masses.astype(np.float64))
+            with uninterrupted():
+                if has_same_seats:  # The keys that were drawn before the state was saved then hold.
+                    self._base = sampler << _TICKET_BITS
+                    _restored.add(sampler)
+                seats = tickets & self._seating.mask
+                self._keys[seats], self._largest_mass = tickets + self._base, largest
+                self._masses.set(seats, masses.astype(np.float64))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # Copies, since the caller reads them after the lock is gone.
@@ -235,12 +239,13 @@ class Prioritized(Generic[Sample]):
         """It runs before every update, so a new sample gets the largest priority of its time."""
         if self._version == (version := self._space.version):
             return
-        left, came = self._seating.changes()
-        if len(left):
-            self._seat(left, np.full(len(left), NO_KEY), 0.0)
-        came = came[self._keys.take(came & self._seating.mask) != came + self._base]
-        self._seat(came, came + self._base, self._largest_mass)
-        self._version = version
+        with uninterrupted():
+            left, came = self._seating.changes()
+            if len(left):
+                self._seat(left, np.full(len(left), NO_KEY), 0.0)
+            came = came[self._keys.take(came & self._seating.mask) != came + self._base]
+            self._seat(came, came + self._base, self._largest_mass)
+            self._version = version
 
     def _seat(self, tickets: Array, keys: Array, mass: float) -> None:
         seats = tickets & self._seating.mask

@@ -5,7 +5,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rwrl_data.formats.files import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
-from rwrl_data.loading.loader import Loader, check_state
+from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Names
@@ -137,11 +137,12 @@ def stream(
     return Stream(reader_of(path, cache=cache, **reading), make_view, order, budget)
 
 
-class Stream(Loader[Any]):
-    """See `stream`. Its thread ends with it, on an error, and on `close`."""
+class Stream(PositionedLoader[Any]):
+    """See `stream`. Its position is a block's number, and how many of its samples are given."""
 
-    _ready: Iterator[Any]
-    _held: tuple[View[Any], Array] | None
+    _position: tuple[int, int]
+    _ready: dict[tuple[int, int], Any]  # Batches that are read already, by position.
+    _held: "_Block | None"
 
     def __init__(
         self,
@@ -170,41 +171,27 @@ class Stream(Loader[Any]):
                 "Pass cache=FOLDER to read it once."
             )
         self._blocks: ReadAhead[View[Any]] = ReadAhead(threads=1, depth=1)
-        self._seek(0, 0)
-
-    def __next__(self) -> Any:
-        batch = next(self._ready, None)
-        if batch is not None:
-            self._position += self._order.batch_size
-            return batch
-        before = self._number, self._position
-        try:
-            return self._refill()
-        except StopIteration:
-            self.close()
-            raise
-        except BaseException:
-            self._seek(*before)  # So that no sample is lost if the caller tries again.
-            raise
+        self._position = 0, 0
+        self.close()
 
     def close(self) -> None:
-        self._seek(self._number, self._position)
+        self._packers: dict[int, Packer] = {}
+        self._held, self._ready = None, {}
+        self._blocks.close()
 
     def get_state(self) -> dict[str, Any]:
-        return {**self._identity(self._order), **self._counters()}
-
-    def _counters(self) -> dict[str, int]:
-        return {"block": self._number, "position": self._position}
+        block, given = self._position
+        return {**self._identity(self._order), "block": block, "position": given}
 
     def _example_batch(self) -> Any:
         return example_batch(self._example)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
-        counters = check_state(state, self._identity(order), ("block", "position"))
-        self._order = order
-        self._dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
-        self._seek(*counters)
+        block, given = check_state(state, self._identity(order), ("block", "position"))
+        dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
+        self.close()
+        self._order, self._dealer, self._position = order, dealer, (block, given)
 
     def _identity(self, order: Order) -> dict[str, Any]:
         own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-2"}
@@ -214,71 +201,70 @@ class Stream(Loader[Any]):
     def _fingerprint(self) -> str:
         return self._reader.fingerprint()
 
-    def _seek(self, number: int, position: int) -> None:
-        self._packers: dict[int, Packer] = {}
-        self._blocks.close()
-        self._number, self._position, self._held, self._ready = number, position, None, iter(())
+    def _take(self, position: tuple[int, int]) -> tuple[Any, tuple[int, int]]:
+        if position in self._ready:
+            return self._ready.pop(position), (position[0], position[1] + self._order.batch_size)
+        try:
+            return self._read_on(*position)
+        except BaseException:
+            self.close()
+            raise
 
-    def _refill(self) -> Any:
-        """Reads some batches and gives the first, which may be made of several blocks."""
+    def _read_on(self, number: int, given: int) -> tuple[Any, tuple[int, int]]:
+        """As `_take`, for a batch that isn't ready. It may be made of several blocks."""
         parts: list[Any] = []
         size, empty_blocks = self._order.batch_size, 0
         missing = size
-        while missing and self._hold():
-            assert self._held
-            left = len(self._held[1]) - self._position
+        while missing and (samples := self._hold(number)) is not None:
+            left = samples - given
             if left >= size and not parts:
                 # A random view draws by the chunk, so a resumed stream must begin the same one.
-                given = self._position // size % (self._chunk // size)
-                start, full = self._position - given * size, given * size + left - left % size
-                chunk = self._read(start, min(self._chunk, full), size)
-                self._ready = itertools.islice(chunk, given, None)
-                self._position += size
-                return next(self._ready)
+                start = given - given // size % (self._chunk // size) * size
+                count = min(self._chunk, (samples - start) // size * size)
+                positions = ((number, at) for at in itertools.count(start, size))
+                self._ready = dict(zip(positions, self._read(start, count, size), strict=False))
+                return self._take((number, given))
             if left > 0:
                 count = min(left, missing)
-                parts += self._read(self._position, count, count)
-                self._position, missing = self._position + count, missing - count
+                parts += self._read(given, count, count)
+                given, missing = given + count, missing - count
                 continue
-            empty_blocks = 0 if len(self._held[1]) else empty_blocks + 1
+            empty_blocks = 0 if samples else empty_blocks + 1
             if empty_blocks >= 2 * self._dealer.blocks_per_epoch:  # That holds a whole epoch.
                 self._order.refuse_empty_share(0, "samples, or no episode as long as a window")
-            self._next_block()
+            number, given = number + 1, 0
         if not parts or (missing and self._order.drop_remainder):
             raise StopIteration
-        return concatenated(parts)
+        return concatenated(parts), (number, given)
 
-    def _next_block(self) -> None:
-        self._number, self._position = self._number + 1, 0
-        if self._held and self._dealer.blocks_per_epoch == 1 and self._job_is_due(self._number):
-            self._held = self._shuffled(self._held[0])  # The whole share is in memory already.
-        else:
+    def _hold(self, number: int) -> int | None:
+        """Brings a block into memory, and gives its number of samples; None past the last."""
+        if not self._is_due(number):
+            return None
+        if self._held is None or self._held.number != number:
+            # A single block is the reader's whole share, and serves every epoch.
+            view = self._held.view if self._held and self._dealer.blocks_per_epoch == 1 else None
             self._held = None
-
-    def _hold(self) -> bool:
-        """Makes sure that the current block is in memory; false past the last one."""
-        if self._held is None:
-            block = self._blocks.result(self._number, self._job)
-            self._held = self._shuffled(block) if block is not None else None
-        return self._held is not None
-
-    def _shuffled(self, view: View[Any]) -> tuple[View[Any], Array]:
-        key = divmod(self._number, self._dealer.blocks_per_epoch)
-        return view, self._order.permutation(len(view), *key)
+            if view is None:
+                view = self._blocks.result(number, functools.partial(self._job, number))
+                assert view is not None
+            key = divmod(number, self._dealer.blocks_per_epoch)
+            self._held = _Block(number, view, self._order.permutation(len(view), *key))
+        return len(self._held.order)
 
     def _read(self, start: int, count: int, batch_size: int) -> Iterator[Any]:
         assert self._held
-        view, order = self._held
-        entropy = self._order.entropy(DRAWS, self._number, start)
+        number, view, order = self._held
+        entropy = self._order.entropy(DRAWS, number, start)
         return read_batches(view, order[start : start + count], batch_size, entropy)
 
-    def _job_is_due(self, number: int) -> bool:
+    def _is_due(self, number: int) -> bool:
         epochs = self._order.epochs
         return epochs is None or number < epochs * self._dealer.blocks_per_epoch
 
-    def _job(self, number: int) -> Job[View[Any]] | None:
-        is_needless = self._dealer.blocks_per_epoch == 1 and number > self._number
-        if is_needless or not self._job_is_due(number):
+    def _job(self, wanted: int, number: int) -> Job[View[Any]] | None:
+        is_needless = self._dealer.blocks_per_epoch == 1 and number > wanted
+        if is_needless or not self._is_due(number):
             return None
         # Block n + 2 is asked for only once block n is dropped, so they can share their memory.
         if number % 2 not in self._packers:
@@ -287,6 +273,12 @@ class Stream(Loader[Any]):
         return functools.partial(
             _load, self._reader, records, packer, self._make_view, self._blocks.cancelled
         )
+
+
+class _Block(NamedTuple):
+    number: int
+    view: View[Any]
+    order: Array  # Of the view's indices.
 
 
 def _load(

@@ -25,6 +25,7 @@ from rwrl_data.store.layout import Layout
 from rwrl_data.store.store import Source
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.errors import warn
+from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import Lock
 from rwrl_data.support.nests import Nest
 from rwrl_data.views.keys import Rng
@@ -129,8 +130,9 @@ class ReplayBuffer(Source):
         """
         with self._store.lock:
             steps = self._parser.of_transition(transition, last, active)
-            self._writer.add(steps)
-            self._parser.commit(steps)
+            with uninterrupted():
+                self._writer.add(steps)
+                self._parser.commit(steps)
 
     def add_step(
         self,
@@ -189,8 +191,9 @@ class ReplayBuffer(Source):
             )
             if self._info_leaves:
                 steps.values.update(stored_columns(steps.infos, self._info_leaves))
-            self._writer.add(steps)
-            self._parser.commit(steps)
+            with uninterrupted():
+                self._writer.add(steps)
+                self._parser.commit(steps)
 
     def reset(self, *, mask: Any = True) -> None:
         """Call this when you reset environments yourself, as after loading a checkpoint.
@@ -208,7 +211,7 @@ class ReplayBuffer(Source):
             >>> len(buffer.episodes())
             2
         """
-        with self._store.lock:
+        with self._store.lock, uninterrupted():
             self._store.is_open[self._parser.reset(mask)] = False
 
     def extend(self, episodes: Episodes) -> None:
@@ -232,7 +235,7 @@ class ReplayBuffer(Source):
         """
         if not isinstance(episodes, Episodes):
             raise TypeError(f"extend takes Episodes, not a {type(episodes).__name__}.")
-        with self._store.lock:
+        with self._store.lock, uninterrupted():
             self._extend(episode_store(episodes))
             if len(self) < min(episodes.num_transitions, self.capacity):
                 warn(
@@ -296,7 +299,7 @@ class ReplayBuffer(Source):
             >>> len(buffer)
             0
         """
-        with self._store.lock:
+        with self._store.lock, uninterrupted():
             self._store.clear(slice(None))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
@@ -386,19 +389,20 @@ class ReplayBuffer(Source):
 
     def _extend(self, store: EpisodeStore) -> None:
         ring, counts = self._store, store.catalog.transition_counts
-        lanes = np.zeros(len(counts), np.int64)
+        lanes, environments = np.zeros(len(counts), np.int64), self._named_environments
         if self.num_envs:
             named = (
                 x + 1 for x in map(extending.environment_of, store.catalog.info) if x is not None
             )
-            self._named_environments = max([self._named_environments, *named])
-            known = max(self._named_environments, ring.lanes if self._parser.has_stepped else 0)
+            environments = max([environments, *named])
+            known = max(environments, ring.lanes if self._parser.has_stepped else 0)
             lanes = extending.lanes_of(store.catalog, ring, self._lane, known)
         evicted = extending.evicted_at_once(counts, lanes, ring.capacities)
         overflowing, kept = lanes[evicted > 0], np.flatnonzero(evicted < counts)
         if len(kept) < len(counts):  # Episodes that would be evicted at once aren't worth casting.
             store = store.select(kept)
         slabs, catalog, are_cut = extending.fitted_slabs(store, self.layout), store.catalog, False
+        self._named_environments = environments  # Nothing is refused from here on.
         if len(overflowing):
             ring.clear(overflowing)
         for number, (lane, skipped) in enumerate(zip(lanes[kept], evicted[kept], strict=True)):

@@ -13,7 +13,7 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay.step_fields import Values, leaves_of, next_path
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
-from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser
+from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser, Steps
 from rwrl_data.replay.step_pool import StepPool
 from rwrl_data.replay.vector_steps import DISABLED
 from rwrl_data.store.catalog import ENDINGS, Ending, Entry
@@ -22,6 +22,7 @@ from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.arrays import Array, rows_differ
 from rwrl_data.support.errors import counted
+from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.nests import Nest, Path
 
 
@@ -84,9 +85,12 @@ class Collector:
         # For each environment: its run, and where its last step led.
         self._open: list[_Run | None] = [None] * self._parser.width
         self._latest: dict[Path, Array] = {}
+        # The rows that `take` gave last. The next call forgets them, so `take` is one assignment.
+        self._handed_over: dict[_Run, list[int]] = {}
 
     def __len__(self) -> int:
         """The number of steps that wait to be taken."""
+        self._forget_handed_over()
         return len(self._steps)
 
     def __repr__(self) -> str:
@@ -134,6 +138,7 @@ class Collector:
             >>> collector.take()[0].extras["lives"].tolist()
             [3]
         """
+        self._forget_handed_over()
         is_batched = self._parser.num_envs is not None
         leaves = self._leaves or self._expect(observation, action, policy_state, is_batched)
         steps = self._parser.of_arguments(
@@ -151,23 +156,11 @@ class Collector:
             episode_info,
         )
         info_keys, infos = self._info_keys.admit(steps.infos)
-        if len(steps.envs):
-            given = steps.values
-            before = {x.path: given[x.path] for x in leaves if x.per_observation}
-            after = {
-                x.path: given[next_path(x.path) if x.path in before else x.path] for x in leaves
-            }
-            rows = self._pool.put(after, len(steps.envs))
-            self._leaves, self._info_keys = leaves, info_keys
-            for number, run in enumerate(self._runs_for(steps.envs, before, after)):
-                run.rows.append(rows[number])
-                self._steps[rows[number]], self._runs[run] = (run, infos[number]), None
-                if steps.episode_infos:
-                    run.info.update(steps.episode_infos[number])
-                if steps.endings is not None:
-                    run.ending = ENDINGS[steps.endings[number]]
-                    self._open[run.env] = run if run.ending == Ending.UNFINISHED else None
-        self._parser.commit(steps)
+        with uninterrupted():
+            if len(steps.envs):
+                self._leaves, self._info_keys = leaves, info_keys
+                self._store(steps, infos)
+            self._parser.commit(steps)
 
     def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
         """Hands over the oldest steps, and keeps the rest.
@@ -190,6 +183,7 @@ class Collector:
             >>> len(collector.take(ended=True)), len(collector.take())
             (0, 1)
         """
+        self._forget_handed_over()
         counts = self._counts_to_take(steps, flag("ended", ended))
         if not self._leaves:
             raise ValueError("The collector has had no step, and no example to give the spec.")
@@ -208,9 +202,12 @@ class Collector:
             info, done = copy.deepcopy(run.info), done + len(rows)
             packer.append(leaves, Entry(len(rows), ending, run.first_step, True, info))
         episodes = Episodes(packer.finish(), self._metadata)
-        for run, rows in taken.items():
-            self._forget(run, rows)
-        return episodes
+        try:
+            self._handed_over = taken
+            return episodes
+        except BaseException:  # The caller didn't get them.
+            self._handed_over = {}
+            raise
 
     def reset(self, *, mask: Any = True) -> None:
         """Call this when you reset environments yourself.
@@ -228,8 +225,23 @@ class Collector:
             >>> len(collector.take())
             2
         """
-        for env in self._parser.reset(mask):
-            self._open[env] = None
+        with uninterrupted():
+            for env in self._parser.reset(mask):
+                self._open[env] = None
+
+    def _store(self, steps: Steps, infos: list[Info]) -> None:
+        given, leaves = steps.values, self._leaves
+        before = {x.path: given[x.path] for x in leaves if x.per_observation}
+        after = {x.path: given[next_path(x.path) if x.path in before else x.path] for x in leaves}
+        rows = self._pool.put(after, len(steps.envs))
+        for number, run in enumerate(self._runs_for(steps.envs, before, after)):
+            run.rows.append(rows[number])
+            self._steps[rows[number]], self._runs[run] = (run, infos[number]), None
+            if steps.episode_infos:
+                run.info.update(steps.episode_infos[number])
+            if steps.endings is not None:
+                run.ending = ENDINGS[steps.endings[number]]
+                self._open[run.env] = run if run.ending == Ending.UNFINISHED else None
 
     def _expect(self, observation: Nest, action: Nest, state: Nest, batched: bool) -> list[Leaf]:
         extras = () if state is None else {POLICY_STATE: state, f"next_{POLICY_STATE}": state}
@@ -247,6 +259,12 @@ class Collector:
         if count > len(self):
             raise ValueError(f"Can't take {counted(count, 'step')}: {self!r} has too few.")
         return collections.Counter(run for run, _ in itertools.islice(self._steps.values(), count))
+
+    def _forget_handed_over(self) -> None:
+        if self._handed_over:
+            with uninterrupted():
+                while self._handed_over:
+                    self._forget(*self._handed_over.popitem())
 
     def _forget(self, run: _Run, rows: list[int]) -> None:
         """The run's first steps."""

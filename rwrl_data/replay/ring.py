@@ -4,7 +4,7 @@ import collections
 import copy
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ import numpy as np
 from rwrl_data.replay.ring_returns import RewardSums
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import reserve
-from rwrl_data.store.backend import Runs, aligned
+from rwrl_data.store.backend import Rings, Runs, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.gather import Gather
 from rwrl_data.store.layout import Layout
 from rwrl_data.store.store import GrowingStore, Places
 from rwrl_data.support.arrays import Array, offsets, ranges
@@ -201,25 +202,24 @@ class Ring(GrowingStore):
         if items:
             self._infos.setdefault(self._newest_slots.item(lane), {}).update(items)
 
-    def advance(self, lanes: Array) -> Array:
-        """Counts one transition in each lane, at its head, and gives the rows that close them."""
-        return self.backend.advance(self.added, self.heads, lanes, self.lane_rows)
+    def append(self, lanes: Array, rows: Array, copies: Gather, arrays: Sequence[Array]) -> None:
+        """Adds a transition at each lane's head. `copies` fill those `rows` and the new heads."""
+        backend, self.version = self.backend, self.version + 1
+        backend.pack(copies, self.slabs, (rows, backend.advance(self._rings, lanes)), arrays)
 
-    def link(self, lanes: Array, rows: Array, closing_rows: Array) -> None:
-        """Puts the transitions that were just counted into their lanes' newest episodes."""
-        self.slot_of[rows], self.successors[rows] = self._newest_slots.take(lanes), closing_rows
+    def make_room(self, lane: int, count: int) -> Array:
+        """Evicts for so many transitions, which must fit. Gives their rows and a closing one."""
         self.version += 1
-
-    def next_rows(self, lane: int, count: int) -> Array:
-        """Those of the lane's next transitions, at most its capacity, and a closing one."""
-        rows: Array = (self.added[lane] + np.arange(count + 1)) % self.lane_rows
+        added = self.added[lane]
+        self._cleared[lane] = max(self._cleared[lane], added + count - self.capacities[lane])
+        rows: Array = (added + np.arange(count + 1)) % self.lane_rows
         return rows + self.lane_starts.item(lane)
 
-    def extend(self, lane: int, rows: Array, added: int) -> None:
-        """Books `next_rows`, after which the lane has had `added` transitions."""
-        self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self._newest_slots[lane], rows[1:]
-        self.heads[lane], self.added[lane] = rows[-1], added
+    def extend(self, lane: int, rows: Array) -> None:
+        """Counts the transitions that were written to the rows from `make_room`."""
         self.version += 1
+        self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self._newest_slots[lane], rows[1:]
+        self.heads[lane], self.added[lane] = rows[-1], self.added[lane] + len(rows) - 1
 
     def episode_indices(self, lanes: Array | int, slots: Array) -> Array:
         """Where these episodes are in the catalog."""
@@ -249,7 +249,7 @@ class Ring(GrowingStore):
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:
-            derived = "lock", "_counted", "_sums"
+            derived = "lock", "_counted", "_sums", "_rings"
             state = {name: x for name, x in vars(self).items() if name not in derived}
             state["slabs"] = [slab[: self.ring_rows + self._used_slots] for slab in self.slabs]
             state["successors"] = self.successors[: self.ring_rows]
@@ -275,6 +275,8 @@ class Ring(GrowingStore):
         self.episodes = reserve((slots, len(_COLUMNS)), _INDEX, 0)
         self.slot_of = np.zeros(self.ring_rows, np.int64)
         self.successors: Array = reserve((self.ring_rows + slots,), _INDEX, self.ring_rows)
+        by_lane = self.added, self.heads, self._newest_slots
+        self._rings = Rings(*by_lane, self.slot_of, self.successors, self.lane_rows)
         self._counted: _Census | None = None
         self._sums = {}
         self.lock = fork_safe_lock()

@@ -9,6 +9,7 @@ from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, blank, cast
+from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
 from rwrl_data.views.keys import KeySpace
@@ -95,7 +96,7 @@ class RingTable(TableView):
         if not isinstance(record, Mapping):
             raise TypeError(f"A record must be a dict of arrays, not a {type(record).__name__}.")
         fitted, records = self._fitted(nests.flatten(record), ()), self._space
-        with records.lock:
+        with records.lock, uninterrupted():
             for column, value in fitted:
                 column[records.added % self._capacity, ...] = value
             records.added += 1
@@ -146,7 +147,7 @@ class RingTable(TableView):
     def _write(self, columns: Mapping[Path, Array]) -> None:
         count, records = common_length(columns), self._space
         fitted, skipped = self._fitted(columns, (count,)), max(0, count - self._capacity)
-        with records.lock:
+        with records.lock, uninterrupted():
             rows = (records.added + np.arange(skipped, count)) % self._capacity
             for column, values in fitted:
                 column[rows] = values[skipped:]

@@ -17,7 +17,7 @@ _STEP_ROW, _CLOSING_ROW = range(2)
 
 
 class RingWriter:
-    """Its caller holds the ring's lock, and has checked the values."""
+    """Its caller has checked the values, holds the ring's lock, and is `uninterrupted`."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring, layout = ring, ring.layout
@@ -43,16 +43,18 @@ class RingWriter:
         ring, lanes, values = self._ring, steps.envs, steps.values
         backend, rows = ring.backend, ring.heads.take(lanes)
         observed = [values[path] for path in self._observed_paths]
-        if np.count_nonzero(ring.is_open) < ring.lanes or not backend.equal(
+        if 0 in ring.is_open.tobytes() or not backend.equal(
             self._observations, ring.slabs, (rows,), observed
         ):
             self._begin_episodes(lanes, rows, observed)
-        try:
-            self._write_step(steps, rows, ring.advance(lanes))
-        except KeyboardInterrupt:  # A step that is counted but not written would be a false one.
-            if ((closing_rows := ring.heads.take(lanes)) != rows).any():
-                self._write_step(steps, rows, closing_rows)
-            raise
+        arrays = [values[path] for path in self._step_paths]
+        arrays += self._blanks if len(rows) == ring.lanes else [x[lanes] for x in self._blanks]
+        ring.append(lanes, rows, self._step, arrays)
+        if steps.episode_infos:
+            for lane, info in zip(lanes.tolist(), steps.episode_infos, strict=True):
+                ring.update_info(lane, info)
+        if steps.endings is not None:
+            ring.end_episodes(lanes, steps.endings)
 
     def extend(
         self,
@@ -73,36 +75,15 @@ class RingWriter:
             goes_on = not self._changes(ring.heads[lane : lane + 1], first).any()
         if not goes_on:
             ring.begin_episode(lane, step)
-        rows, added = ring.next_rows(lane, count), int(ring.added[lane]) + count
-
-        def write() -> None:
-            ring.extend(lane, rows, added)
-            for slab, given in zip(ring.slabs, slabs, strict=True):
-                slab[rows] = given[row : row + count + 1]
-            if not catalog.has_final_observation[number]:  # The last row may hold a step.
-                self._rows.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
-            is_terminated = ring.reward_slab[rows[-2], 1] == 0
-            ring.end_episodes(lane, TERMINATED if is_terminated else int(catalog.endings[number]))
-
-        try:
-            write()
-        except KeyboardInterrupt:  # As in `add`.
-            write()
-            raise
+        rows = ring.make_room(lane, count)
+        for slab, given in zip(ring.slabs, slabs, strict=True):
+            slab[rows] = given[row : row + count + 1]
+        if not catalog.has_final_observation[number]:  # The last row may hold a step.
+            self._rows.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
+        ring.extend(lane, rows)
+        is_terminated = ring.reward_slab[rows[-2], 1] == 0
+        ring.end_episodes(lane, TERMINATED if is_terminated else int(catalog.endings[number]))
         return goes_on
-
-    def _write_step(self, steps: Steps, rows: Array, closing_rows: Array) -> None:
-        """It may be repeated."""
-        ring, lanes = self._ring, steps.envs
-        ring.link(lanes, rows, closing_rows)
-        arrays = [steps.values[path] for path in self._step_paths]
-        arrays += self._blanks if len(rows) == ring.lanes else [x[lanes] for x in self._blanks]
-        ring.backend.pack(self._step, ring.slabs, (rows, closing_rows), arrays)
-        if steps.episode_infos:
-            for lane, info in zip(lanes.tolist(), steps.episode_infos, strict=True):
-                ring.update_info(lane, info)
-        if steps.endings is not None:
-            ring.end_episodes(lanes, steps.endings)
 
     def _begin_episodes(self, lanes: Array, rows: Array, observed: Sequence[Array]) -> None:
         """In the lanes whose step doesn't start where an open episode has led."""

@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 3
+#define INTERFACE 4
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -353,14 +353,19 @@ static PyObject *equal(PyObject *self, PyObject *given) {
 /* ---- Rings ---- */
 
 static PyObject *advance(PyObject *self, PyObject *arguments) {
-    Array *counts, *heads, *given;
+    Array *counts, *heads, *tags, *row_tags, *successors, *given;
     long long size;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&L", indices, &counts, indices, &heads, indices, &given,
-                          &size) ||
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&LO&", indices, &counts, indices, &heads, indices,
+                          &tags, indices, &row_tags, indices, &successors, &size, indices, &given) ||
         !require(PyArray_ISWRITEABLE(counts) && PyArray_ISWRITEABLE(heads) &&
-                     size_of(counts) == size_of(heads),
-                 "a writable count and head for each ring"))
+                     size_of(counts) == size_of(heads) && size_of(tags) == size_of(heads),
+                 "a writable count and head, and a tag, for each ring") ||
+        !require(PyArray_ISWRITEABLE(row_tags) && PyArray_ISWRITEABLE(successors),
+                 "writable tags and successors of the rows"))
         return NULL;
+    uint64_t *row_tag = PyArray_DATA(row_tags), *successor = PyArray_DATA(successors);
+    const uint64_t *tag = PyArray_DATA(tags);
+    Size num_rows = MIN(size_of(row_tags), size_of(successors));
     Array *moved = shaped_like(given, NPY_INT64);
     if (!moved) return NULL;
     uint64_t *count = PyArray_DATA(counts), *head = PyArray_DATA(heads), *to = PyArray_DATA(moved);
@@ -369,8 +374,10 @@ static PyObject *advance(PyObject *self, PyObject *arguments) {
     for (; number < wanted; number++) {
         int64_t ring = load(rings + number);
         if (!is_below(ring, num_rings)) break;
-        uint64_t first = (uint64_t)ring * (uint64_t)size, next = head[ring] + 1;
-        to[number] = head[ring] = next == first + (uint64_t)size ? first : next;
+        uint64_t first = (uint64_t)ring * (uint64_t)size, row = load((int64_t *)head + ring);
+        if (!is_below(row, num_rows)) break;
+        to[number] = head[ring] = successor[row] = row + 1 == first + size ? first : row + 1;
+        row_tag[row] = tag[ring];
         count[ring]++;
     }
     take_gil(NULL, number == wanted);
@@ -913,7 +920,7 @@ static PyMethodDef methods[] = {
     LOOP(gather, "(slabs, rows, outputs, copies) -> arrays. Row -1 gives zeros."),
     LOOP(pack, "(slabs, rows, arrays, copies)"),
     LOOP(equal, "(slabs, rows, arrays, copies) -> whether a pack would change no byte"),
-    LOOP(advance, "(counts, heads, rings, size) -> their new heads"),
+    LOOP(advance, "(counts, heads, tags, row_tags, successors, size, rings) -> their new heads"),
     LOOP(shift, "(images, offsets, rows) -> images"),
     LOOP(affine, "(values, shift, factor) -> values"),
     LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),

@@ -35,6 +35,17 @@ class Runs(NamedTuple):
         return Runs(move(self.ends), move(self.shifts), self.common_length)
 
 
+class Rings(NamedTuple):
+    """Rings of rows that fill one row at a time. Ring r is the `size` rows from r·`size` on."""
+
+    counts: Array  # For each ring, the rows that it has had.
+    heads: Array  # For each ring, the row to fill next.
+    tags: Array  # For each ring, the number that its next rows are tagged with.
+    row_tags: Array
+    successors: Array
+    size: int
+
+
 class Backend:
     """NumPy's operations. Indices are int64."""
 
@@ -199,14 +210,13 @@ class Backend:
         held = self._gather_outputs(copies.outputs, slabs, rows, None)
         return all(x.tobytes() == y.tobytes() for x, y in zip(held, arrays, strict=True))
 
-    def advance(self, counts: Array, heads: Array, rings: Array, size: int) -> Array:
-        """Moves these rings' heads one row on, counts that, and gives the new heads.
-
-        Ring r is the `size` rows from r·`size` on.
-        """
-        counts[rings] += 1
-        moved: Array = rings * size + (heads[rings] + 1) % size
-        heads[rings] = moved
+    def advance(self, rings: Rings, chosen: Array) -> Array:
+        """Counts the row at each chosen ring's head, tags and links it, and gives the new heads."""
+        rows = rings.heads[chosen]
+        moved: Array = chosen * rings.size + (rows + 1) % rings.size
+        rings.row_tags[rows], rings.successors[rows] = rings.tags[chosen], moved
+        rings.counts[chosen] += 1
+        rings.heads[chosen] = moved
         return moved
 
     def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, Runs, aligned, pack_leaf
+from rwrl_data.store.backend import Backend, Rings, Runs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
 
-_INTERFACE = 3  # As in _kernel.c.
+_INTERFACE = 4  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -104,8 +104,8 @@ class KernelBackend(Backend):
             is_equal = compiled.equal(slabs, rows, _all_plain(arrays, copies), copies.copies)
         return is_equal
 
-    def advance(self, counts: Array, heads: Array, rings: Array, size: int) -> Array:
-        moved: Array = compiled.advance(counts, heads, rings, size)
+    def advance(self, rings: Rings, chosen: Array) -> Array:
+        moved: Array = compiled.advance(*rings, chosen)
         return moved
 
     def affine(self, values: Array, shift: Array, factor: Array) -> Array:

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from rwrl_data.support.interrupts import uninterrupted
+
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
 
@@ -62,10 +64,8 @@ def atomic_path(path: str | os.PathLike[str], overwrite: bool = True) -> Iterato
         with naming_full_disk(target):
             yield partial
             flush_to_disk(partial)
-        if overwrite:
-            partial.replace(target)
-        else:
-            _create_from(partial, target)
+        with uninterrupted():
+            (os.replace if overwrite else _create_from)(partial, target)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -78,6 +78,8 @@ def _create_from(partial: Path, target: Path) -> None:
     except OSError:  # The file system has no links, so an empty file takes the name first.
         target.touch(exist_ok=False)
         partial.replace(target)
+    else:
+        partial.unlink()
 
 
 @contextlib.contextmanager

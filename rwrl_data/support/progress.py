@@ -3,6 +3,10 @@
 import sys
 from typing import Any
 
+from rwrl_data.support.locks import fork_safe_lock
+
+_LOCK = fork_safe_lock()  # Forked processes share tqdm's own lock, which a killed one never frees.
+
 
 def progress(description: str, total: int | None, unit: str = "B") -> Any:
     """A tqdm bar: use it as a context manager, and call `update(amount)`."""
@@ -11,6 +15,7 @@ def progress(description: str, total: int | None, unit: str = "B") -> Any:
     class Bar(tqdm):  # type: ignore[type-arg]
         monitor_interval = 0  # The monitor is a thread that would outlive the work.
 
+    Bar.set_lock(_LOCK)
     return Bar(
         desc=description,
         total=total,

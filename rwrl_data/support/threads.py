@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, cast
 
+from rwrl_data.support.interrupts import uninterrupted
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Job = Callable[[], Result]
@@ -36,13 +38,18 @@ class _Workers:
         self._jobs.put((job, outcome))
         return outcome
 
+    def cancel(self) -> None:
+        """Drops the jobs that haven't begun. Each thread ends after the job that it has."""
+        if self._process == os.getpid():
+            self._cancelled.set()
+            for _ in self._threads:
+                self._jobs.put(None)
+
     def stop(self, patience: float | None) -> None:
-        """Drops the jobs that haven't begun, and waits for the others."""
+        """Cancels, and waits for the threads."""
         if self._process != os.getpid():
             return
-        self._cancelled.set()
-        for _ in self._threads:
-            self._jobs.put(None)
+        self.cancel()
         began = time.monotonic()
         for thread in self._threads:
             if thread is not threading.current_thread():  # The garbage collector runs anywhere.
@@ -82,7 +89,8 @@ class ReadAhead(Generic[Result]):
         for ahead in range(number + len(self._pending), number + 1 + self._depth):
             if (job := job_for(ahead)) is None:
                 break
-            self._pending[ahead] = self._running_workers().submit(job)
+            with uninterrupted():
+                self._pending[ahead] = self._running_workers().submit(job)
         if number not in self._pending:
             return None
         try:
@@ -105,8 +113,10 @@ class ReadAhead(Generic[Result]):
         """
         self._pending, self._process = {}, os.getpid()
         if workers := self._workers:
-            self._workers, self.cancelled = None, threading.Event()
-            self._stop_when_dropped.detach()
+            with uninterrupted():
+                self._workers, self.cancelled = None, threading.Event()
+                self._stop_when_dropped.detach()
+                workers.cancel()
             workers.stop(patience)
 
     def _running_workers(self) -> _Workers:

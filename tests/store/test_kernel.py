@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwrl_data.store import kernel
-from rwrl_data.store.backend import Runs
+from rwrl_data.store.backend import Rings, Runs
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column
 from rwrl_data.store.sum_tree import KernelSumTree, SumTree
@@ -198,7 +198,9 @@ def test_a_tree_finds_by_weight_and_sums_any_range(kind, seed):
 @each_backend
 def test_rings_advance_and_rows_compare(backend):
     counts, heads = np.array([0, 5, 2]), np.array([0, 5, 8])
-    assert backend.advance(counts, heads, np.array([0, 2]), 3).tolist() == [1, 6]
+    rings = Rings(counts, heads, np.array([7, 8, 9]), *np.zeros((2, 9), np.int64), 3)
+    assert backend.advance(rings, np.array([0, 2])).tolist() == [1, 6]
+    assert (rings.row_tags[[0, 8]].tolist(), rings.successors[[0, 8]].tolist()) == ([7, 9], [1, 6])
     assert (counts.tolist(), heads.tolist()) == ([1, 5, 3], [1, 5, 6])
     slab, rows = np.arange(12.0).reshape(4, 3), np.array([3, 0])
     copies = Gather([Output(0, (Column(0, 1, 3),), (2,), slab.dtype)], [slab.dtype])

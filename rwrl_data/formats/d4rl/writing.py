@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.formats.arrays.shielded_file import ShieldedFile
+from rwrl_data.formats.arrays.shielded_file import new_hdf5
 from rwrl_data.formats.d4rl.reading import OWN_MARK
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.reader import PIECE_BYTES
@@ -44,7 +44,7 @@ def _write_file(
     episodes: Iterable[RawEpisode], layout: Layout, metadata: Mapping[str, Any], path: Path
 ) -> list[str]:
     rows = _Rows(layout)
-    with ShieldedFile(path) as raw, h5py.File(raw, "w") as file:
+    with new_hdf5(path, episodes) as (file, episodes):
         file.attrs[OWN_MARK] = True
         pending: list[dict[str, Array]] = []
         size = 0
@@ -57,7 +57,6 @@ def _write_file(
                 rows.lost["The ending 'unfinished' of {} is written as a timeout."] += 1
             if size > PIECE_BYTES // 4:
                 _append(file, pending)
-                raw.raise_failure()
                 pending, size = [], 0
             # The caller may write to its arrays again for the next episode.
             pending.append({key: array.copy() for key, array in arrays.items()})

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.formats.arrays.shielded_file import ShieldedFile
+from rwrl_data.formats.arrays.shielded_file import new_hdf5
 from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari import spaces
 from rwrl_data.formats.minari.storage import ACTIONS, HDF5, INFOS, METADATA, OBSERVATIONS
@@ -50,10 +50,9 @@ def write(
     with staged(target, overwrite, _dataset_files) as stage:
         folder = pathlib.Path(stage.path, "data")
         folder.mkdir()
-        with ShieldedFile(folder / HDF5) as raw, h5py.File(raw, "w") as file:
+        with new_hdf5(folder / HDF5, episodes) as (file, episodes):
             for episode in episodes:
                 groups.add(file, episode)
-                raw.raise_failure()
             if not groups.count:
                 raise ValueError("The dataset has no transitions, so there is nothing to write.")
             groups.fill_in_discounts(file)
