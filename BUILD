@@ -24,11 +24,16 @@ genrule(
     tools = ["build_kernel.py"],
 )
 
-layer("store", data = [":kernel"], deps = [":support"])
+layer("files", deps = [":support"])
+
+layer("store", data = [":kernel"], deps = [":files"])
 
 layer("core", deps = [":store"])
 
-layer("formats", deps = [":core"])
+# `rwrl_data.formats.dataset` forwards to `datasets`, so one target holds both folders.
+layer("formats", also = ["datasets"], deps = [":core"])
+
+alias(name = "datasets", actual = ":formats")
 
 layer("transforms", deps = [":formats"])
 

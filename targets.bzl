@@ -11,14 +11,14 @@ def check_repository_name():
             "Name it 'rwrl_data_repo' in your WORKSPACE.",
         )
 
-def layer(name, data = [], deps = []):
-    """A py_library of the folder rwrl_data/NAME, with its data files."""
-    folder = "rwrl_data/" + name
+def layer(name, also = [], data = [], deps = []):
+    """A py_library of the folder rwrl_data/NAME and those in `also`, with their data files."""
+    folders = ["rwrl_data/" + folder for folder in [name] + also]
     native.py_library(
         name = name,
-        srcs = native.glob([folder + "/**/*.py"], allow_empty = True),
+        srcs = native.glob([folder + "/**/*.py" for folder in folders], allow_empty = True),
         data = data + native.glob(
-            [folder + "/**"],
+            [folder + "/**" for folder in folders],
             exclude = NO_DATA,
             allow_empty = True,
         ),

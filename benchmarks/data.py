@@ -7,8 +7,9 @@ import numpy as np
 
 import rwrl_data as rd
 from rwrl_data.core.episodes import episode_store
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.rwrl.writing import even_counts, write_dataset
+from rwrl_data.files.locations import Location
+from rwrl_data.formats.rwrl.writing import write
+from rwrl_data.formats.writer import Content, Target
 
 DUMMIES = {f"dummy-{number}": 1 for number in range(10)}
 WALKER = {"height": 1, "orientations": 14, "velocity": 9, **DUMMIES}
@@ -52,7 +53,7 @@ def humanoid_folder(root: Path, count: int, num_shards: int) -> Path:
     if not folder.exists():
         some = rd.Episodes.from_episodes(episodes(50, HUMANOID, 21))
         raw = (episode_store(some).episode(n % 50) for n in range(count))
-        counts = even_counts(count, num_shards)
-        write_dataset(raw, some.layout, {}, Location.of(folder), episodes_per_shard=counts)
+        content = Content(raw, some.layout, {}, lambda: count)
+        write(content, Target(Location.of(folder), num_shards=num_shards))
         (folder / "rwrl_data.json").unlink()
     return folder

@@ -11,10 +11,10 @@ from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Pair, Step, Transition, Window
 from rwrl_data.core.statistics import Moments
+from rwrl_data.datasets.dataset import Dataset, load, open_dataset
+from rwrl_data.datasets.saving import save
 from rwrl_data.environments.gym.to_gymnasium import register_tasks, to_gymnasium
 from rwrl_data.environments.making import challenge, environment
-from rwrl_data.formats.dataset import Dataset, load, open_dataset
-from rwrl_data.formats.saving import save
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.devices import DeviceView, to_device
 from rwrl_data.loading.loader import Loader

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from rwrl_data.environments.domain import action_roc_constraint
 from rwrl_data.environments.making import environment
-from rwrl_data.formats.files import PathLike
+from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.rwrl.published import find_folder
 from rwrl_data.support import nests
 from rwrl_data.support.nests import DELIMITER, Nest

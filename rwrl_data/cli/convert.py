@@ -3,9 +3,10 @@
 import argparse
 
 from rwrl_data.cli import options
-from rwrl_data.formats.dataset import reader_of
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.saving import WRITTEN_FORMATS, write
+from rwrl_data.datasets.dataset import reader_of
+from rwrl_data.datasets.saving import WRITTEN_FORMATS, write
+from rwrl_data.files.locations import Location
+from rwrl_data.formats.writer import Target
 from rwrl_data.support.errors import printable
 
 
@@ -22,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = "format", "num_shards", "compress", "overwrite"
-    chosen, dataset = {name: getattr(arguments, name) for name in names}, options.dataset(arguments)
-    lost = write(dataset, Location.of(arguments.destination), **chosen)
+    dataset, location = options.dataset(arguments), Location.of(arguments.destination)
+    target = Target(location, arguments.overwrite, arguments.num_shards, arguments.compress)
+    lost = write(dataset, target, arguments.format)
     for loss in (*reader_of(dataset).losses, *lost):
         print(f"Note: {printable(loss)}")
     print(f"Wrote {arguments.destination}")

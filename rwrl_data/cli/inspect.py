@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rwrl_data.cli import options
 from rwrl_data.core.statistics import statistics
-from rwrl_data.formats.dataset import reader_of
+from rwrl_data.datasets.dataset import reader_of
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import printable

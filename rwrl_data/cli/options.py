@@ -5,9 +5,9 @@ import json
 import sys
 from typing import Any
 
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.opening import open_path
-from rwrl_data.formats.registry import FORMATS
+from rwrl_data.datasets.dataset import Dataset
+from rwrl_data.datasets.opening import open_path
+from rwrl_data.datasets.registry import FORMATS
 from rwrl_data.formats.request import LAST_STEPS, ReadOptions, Request
 
 

@@ -7,7 +7,7 @@ import argparse
 import sys
 
 from rwrl_data.cli import policy_options
-from rwrl_data.formats.tfrecord.shard_names import STEM
+from rwrl_data.files.tfrecord.shard_names import STEM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

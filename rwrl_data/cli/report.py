@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from rwrl_data.cli import options
-from rwrl_data.formats.dataset import reader_of
+from rwrl_data.datasets.dataset import reader_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -39,8 +39,7 @@ class Episodes(Source):
         metadata: a dict of facts about the whole set, which is saved with it.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> len(episodes), episodes.num_transitions, len(episodes[episodes.returns() > 10])
         (2, 8, 2)
     """
@@ -77,6 +76,21 @@ class Episodes(Source):
         for leaves, entry in checked:
             packer.append(leaves, entry)
         return cls(packer.finish(), metadata)
+
+    @classmethod
+    def example(cls) -> "Episodes":
+        """Two equal episodes of four steps, to try things on. The docstrings' examples use them.
+
+        Returns:
+            The `Episodes`. Each has the observations 0 to 4, and is truncated.
+
+        Example:
+            >>> episode = rd.Episodes.example()[0]
+            >>> episode.action.tolist(), episode.reward.tolist()
+            ([0, 1, 0, 1], [1.0, 2.0, 4.0, 8.0])
+        """
+        episode = Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        return cls.from_episodes([episode, episode])
 
     @classmethod
     def from_arrays(
@@ -137,8 +151,7 @@ class Episodes(Source):
             ValueError: there is no set, or one differs from the first.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> len(rd.Episodes.concatenate([episodes, episodes, episodes[:1]]))
             5
         """
@@ -155,8 +168,7 @@ class Episodes(Source):
             row, except that of an unfinished one at the very end.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> np.flatnonzero(episodes.to_arrays()["last"]).tolist()
             [3, 7]
         """
@@ -266,8 +278,7 @@ class Episodes(Source):
             A float64 for each episode.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> episodes.returns(gamma=0.5).tolist()
             [4.0, 4.0]
         """
@@ -284,8 +295,7 @@ class Episodes(Source):
             Those two dicts are empty if the count is 0.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> episodes.statistics()["returns"]["mean"]
             15.0
         """
@@ -306,8 +316,7 @@ class Episodes(Source):
             ValueError: there are no episodes.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> float(episodes.moments().mean["observation"])
             2.0
         """
@@ -327,8 +336,7 @@ class Episodes(Source):
             ValueError: both sides need an episode, and there is only one.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> [len(side) for side in episodes.split(0.1)]
             [1, 1]
         """
@@ -361,8 +369,7 @@ class Episodes(Source):
             ValueError: a function returns another number of rows.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> episodes.replace(reward=lambda rewards: rewards / 10).returns().round(3).tolist()
             [1.5, 1.5]
         """
@@ -386,8 +393,7 @@ class Episodes(Source):
             TypeError, ValueError: a result is no `Episode`, or differs in its spec from the first.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> import dataclasses
             >>> episodes.map(lambda x: dataclasses.replace(x, reward=-x.reward)).returns().tolist()
             [-15.0, -15.0]
@@ -416,8 +422,7 @@ class Episodes(Source):
             ValueError: there are no episodes, or a function returns another number of rows.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> moved = episodes.relabel(reward=lambda t: t.next_observation - t.observation)
             >>> moved.returns().tolist()
             [4.0, 4.0]

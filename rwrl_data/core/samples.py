@@ -40,8 +40,7 @@ class Window(NamedTuple):
         mask: true for real steps, and false for padding.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.windows(episodes, 3).sample(2).mask.shape
         (2, 3)
     """
@@ -63,8 +62,7 @@ class Pair(NamedTuple):
         second: as many, drawn uniformly.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> isinstance(rd.paired(rd.transitions(episodes)).sample(4), rd.Pair)
         True
     """
@@ -81,8 +79,7 @@ class Step(NamedTuple):
         start_of_episode: true in an episode's first row.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> next(iter(rd.tf_sequences(episodes, 1, 5))).start_of_episode.numpy().tolist()
         [[True, False, False, False, False]]
     """

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.files.atomic import atomic_file
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.atomic import atomic_file
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "std_dev": np.std, "min": np.min, "max": np.max}
 

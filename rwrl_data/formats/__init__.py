@@ -1,1 +1,1 @@
-"""Files to episodes and back."""
+"""One module or folder for each format, and the base classes that they share."""

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.files.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.flags import flagged_rows, scan
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
@@ -29,6 +29,7 @@ _INDEX = {"columns", "num_episodes"}
 
 class D3rlpy(ArrayReader):
     name, title = "d3rlpy", "d3rlpy"
+    looks_like = "the HDF5 file of a dataset or replay buffer"
 
     @classmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rwrl_data.core.episode import Episode, raw_episode
+from rwrl_data.files.bad_content import wrap_errors
+from rwrl_data.files.locations import ChangedError
 from rwrl_data.formats.arrays.names import rename_keys
-from rwrl_data.formats.bad_content import wrap_errors
-from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.request import OnFault
 from rwrl_data.store.layout import Layout

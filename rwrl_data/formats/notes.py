@@ -7,8 +7,8 @@ import json
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from rwrl_data.files.documents import versioned_document
 from rwrl_data.store.catalog import Entry
-from rwrl_data.support.documents import versioned_document
 from rwrl_data.support.json_values import from_json, parse_json, to_json
 from rwrl_data.support.nests import Path
 

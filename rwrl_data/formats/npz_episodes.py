@@ -4,12 +4,14 @@ Every array has T + 1 rows. Row t holds observation t, and the action, reward an
 to it, so row 0 has placeholders for those.
 """
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.files.container import StoredArray
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
 from rwrl_data.formats.arrays.names import (
     format_advice,
@@ -35,11 +37,19 @@ _MOST_TRIED = 20
 
 class NpzEpisodes(ArrayReader):
     name, title, boundaries = "npz_episodes", "npz episodes", "one a file"
+    looks_like = "a folder with an .npz file for each episode"
+    yields_to = ("shards",)
 
     @classmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
         standard = {standard_name(name) for name in names}
         return {"action", "reward"} <= set(names) and "next_observations" not in standard
+
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        # A series of files has names that differ only in their numbers, which may be hexadecimal.
+        stems = [re.sub("[0-9a-f]", "", name) for name in names_within if name.endswith(".npz")]
+        return place / "*.npz" if len(stems) > 1 and len(set(stems)) == 1 else None
 
     @classmethod
     def claims(cls, request: Request) -> bool:

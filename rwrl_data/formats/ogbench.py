@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from rwrl_data.formats.arrays import doubts
+from rwrl_data.files.container import StoredArray
+from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.flags import first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
@@ -25,6 +25,7 @@ class Ogbench(ArrayReader):
     """Its npz files, and the dicts that its loader makes of them, compact or not."""
 
     name, title, boundaries = "ogbench", "OGBench", "at terminals, which mark any ending"
+    looks_like = "an .npz file without rewards"
     takes = frozenset({"rename", "last_step", "time_limit"})
     allows_inner_terminals = True  # A mask is 0 wherever the task is solved.
 
@@ -84,7 +85,7 @@ class Ogbench(ArrayReader):
 
     def _warn_of_odd_masks(self, columns: Columns, cuts: Cuts, masks: Array | None) -> None:
         """Other programs have `masks` too. OGBench's own trajectories all have one length."""
-        request, counts = self.request, doubts.row_counts(cuts, columns.rows)
+        request, counts = self.request, ambiguities.row_counts(cuts, columns.rows)
         if request.options.format or masks is None or "valids" in columns.by_role:
             return
         is_end = np.isin(np.arange(len(masks)), cuts.last_rows)
@@ -98,10 +99,10 @@ class Ogbench(ArrayReader):
                 f"{format_advice('d4rl')}."
             )
         shows_limits = masks[is_end].any() or columns.has_next_observations or is_regular
-        if not (shows_limits or request.options.time_limit) and doubts.may_hide_time_limits(
+        if not (shows_limits or request.options.time_limit) and ambiguities.may_hide_time_limits(
             cuts, columns.rows
         ):
-            doubts.warn_of_hidden_time_limits(request, columns.place, int(counts.max()))
+            ambiguities.warn_of_hidden_time_limits(request, columns.place, int(counts.max()))
 
     def _last_rows(self, arrays: Mapping[str, StoredArray], columns: Columns) -> Array:
         keys, place = columns.by_role, columns.place

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
@@ -49,12 +49,20 @@ class Contents(NamedTuple):
         return cls(numbers, sizes, np.zeros_like(numbers), np.full(len(numbers), is_sequential))
 
 
+class NoDatasetError(Exception):
+    """Raised by a reader that `format=` chose. The registry replaces it with advice."""
+
+
 class Reader(abc.ABC):
     """One opened dataset. Its constructor finds the files and the layout, and reads little more.
 
     Attributes:
         name: what `format=` calls the format.
         title: what people call it.
+        looks_like: what its files are, for the error about a path that no format claims.
+        writer: the module that writes the format (see `writer.py`). It is imported when used.
+        written_suffixes: the endings of file names by which `rd.save` knows to write it.
+        yields_to: formats that may be written into its folder, and are then read in its place.
         takes: which of `split`, `rename`, `time_limit` and `last_step` it obeys.
         files: that hold the steps. They are `pinned` before any of them is read.
         sidecars: all other files that the result depends on, also ones that may yet appear.
@@ -64,6 +72,10 @@ class Reader(abc.ABC):
     """
 
     name: ClassVar[str]
+    looks_like: ClassVar[str]
+    writer: ClassVar[str | None] = None
+    written_suffixes: ClassVar[tuple[str, ...]] = ()
+    yields_to: ClassVar[tuple[str, ...]] = ()
     takes: ClassVar[frozenset[str]] = frozenset()
 
     title: str
@@ -83,6 +95,11 @@ class Reader(abc.ABC):
     def claims(cls, request: Request) -> bool:
         """Whether the path is of this format. With `format=`, the constructor is called anyway."""
 
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        """The path to suggest to a user, if names alone make `place` look like such a dataset."""
+        return None
+
     @abc.abstractmethod
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         """These episodes, whose numbers ascend, or all. Each is checked against `layout`.
@@ -100,6 +117,10 @@ class Reader(abc.ABC):
     def tolerated_faults(self) -> Iterator[str]:
         """Faults that reading copes with, and that validation reports; each with its place."""
         return iter(())
+
+    def metadata_for_copy(self) -> Mapping[str, Any]:
+        """`metadata`, with any facts that only the files' location tells."""
+        return self.metadata
 
     def expected_rows(self) -> int:
         """A guess at the number of rows in memory. One too high costs nothing."""

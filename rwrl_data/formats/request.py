@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.skipping import Skipped
 from rwrl_data.support.arguments import flag, optional_whole_number, settle
 from rwrl_data.support.errors import DataError, DataWarning, printable, unknown_name, warn

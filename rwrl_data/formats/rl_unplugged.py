@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.files.tfrecord.example import Feature
 from rwrl_data.formats.arrays.names import may_bear_on_endings
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.record import FIRST, LAST, RecordCodec, count_rows
-from rwrl_data.formats.tfrecord.example import Feature
-from rwrl_data.formats.tfrecord.shard import Shard
-from rwrl_data.formats.tfrecord.sharded import ShardedReader, first_features, shard_files
+from rwrl_data.formats.sharded.reader import ShardedReader, first_features, shard_files
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import text_array
@@ -30,6 +30,7 @@ _STEP_FIELDS = ("observation", "action", "reward", "discount", "step_type")
 
 class RlUnplugged(ShardedReader):
     name, title = "rl_unplugged", "RL Unplugged"
+    looks_like = "TFRecord shards"
 
     @classmethod
     def claims(cls, request: Request) -> bool:

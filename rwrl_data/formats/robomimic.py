@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.files.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.columns import Columns, breaks_in, take_finals
-from rwrl_data.formats.arrays.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
 from rwrl_data.formats.arrays.names import rename_keys, standard_name
 from rwrl_data.formats.arrays.reader import ArrayReader, Part
@@ -29,6 +29,7 @@ _SCENE = "model_file"  # Tens of kilobytes of XML for each demonstration.
 
 class Robomimic(ArrayReader):
     name, title, boundaries = "robomimic", "robomimic", "one a demonstration"
+    looks_like = "an HDF5 file with data/demo_0"
     takes = frozenset({"rename", "split"})
     allows_inner_terminals = True  # `dones` is set on every step that ends in success.
 

@@ -56,8 +56,7 @@ def batches(
         ValueError: an option is out of its range, or an endless run has no samples.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> [len(batch.reward) for batch in rd.batches(rd.transitions(episodes), 3, epochs=1)]
         [3, 3, 2]
     """

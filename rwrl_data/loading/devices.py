@@ -40,8 +40,7 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
         ValueError: the view is empty, or a value doesn't fit JAX's 32 bits.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> import jax
         >>> on_device = rd.to_device(rd.transitions(episodes, n_step=2), "jax")
         >>> draw = jax.jit(lambda data, key: data.sample(32, rng=key))
@@ -146,8 +145,7 @@ class DeviceView(abc.ABC):
     Indices that JAX traces can't be checked: as in JAX itself, they are clamped to the view.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.to_device(rd.transitions(episodes), "torch")[[0, 3]].reward
         tensor([1., 8.])
     """
@@ -178,8 +176,7 @@ class DeviceView(abc.ABC):
             IndexError: an index is outside the view.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> on_device = rd.to_device(rd.goals(rd.transitions(episodes)), "jax")
             >>> on_device.draw([0, 1], rng=0).extras["goal"].shape
             (2,)
@@ -205,8 +202,7 @@ class DeviceView(abc.ABC):
             TypeError: JAX gets no `rng`.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.to_device(rd.transitions(episodes), "torch").sample(32, rng=0).reward.shape
             torch.Size([32])
         """

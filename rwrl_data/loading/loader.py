@@ -18,8 +18,7 @@ class Loader(Iterator[Sample]):
     when it does, when it is dropped, and at the end of a `with` block.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> with rd.batches(rd.transitions(episodes), 4) as loader:
         ...     next(loader).reward.shape
         (4,)
@@ -35,8 +34,7 @@ class Loader(Iterator[Sample]):
             reads some evenly spaced steps.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> loader = rd.batches(rd.transitions(episodes), 4)
             >>> batch = next(loader)
             >>> loader.get_state()["batches"]
@@ -54,8 +52,7 @@ class Loader(Iterator[Sample]):
             ValueError: the state is of other data or other options. Nothing has then changed.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> loader = rd.batches(rd.transitions(episodes), 4)
             >>> state, first = loader.get_state(), next(loader)
             >>> loader.set_state(state)
@@ -68,8 +65,7 @@ class Loader(Iterator[Sample]):
         """Ends the threads and frees what was read ahead. Iterating again goes on where it was.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> loader = rd.batches(rd.transitions(episodes), 5, epochs=1)
             >>> batch = next(loader)
             >>> loader.close()

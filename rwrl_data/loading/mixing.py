@@ -66,8 +66,7 @@ def mix(
         ValueError: the samples differ, or with `exact` a weight above 0 is too small to get a row.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> view = rd.transitions(episodes)
         >>> mixture = rd.mix([view, view], [3, 1], batch_size=4, label="source")
         >>> next(mixture).extras["source"].tolist()

@@ -43,8 +43,7 @@ class Prioritized(Generic[Sample]):
         TypeError: `view` is no view, or is a subclass of your own whose samples change.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+        >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.example()[:1]))
         >>> sampler.update(sampler.keys, [0, 0, 5, 0])
         >>> batch, keys, weights = sampler.sample(2)
         >>> batch.reward.tolist(), weights.tolist()
@@ -98,8 +97,7 @@ class Prioritized(Generic[Sample]):
             ValueError: the view is empty, or all its priorities are 0.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.example()[:1]))
             >>> batch, keys, weights = sampler.sample(32, beta=0.5, rng=0)
             >>> batch.reward.shape, keys.shape, weights.shape
             ((32,), (32,), (32,))
@@ -131,8 +129,7 @@ class Prioritized(Generic[Sample]):
                 their numbers differ. Nothing has then changed.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.example()[:1]))
             >>> batch, keys, _ = sampler.sample(32)
             >>> sampler.update(keys, batch.reward)
         """
@@ -158,8 +155,7 @@ class Prioritized(Generic[Sample]):
             buffer, hold `buffer.lock` around this call and `buffer.save`.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.from_episodes([episode])))
+            >>> sampler = rd.Prioritized(rd.transitions(rd.Episodes.example()[:1]))
             >>> sampler.get_state()["alpha"]
             0.6
         """
@@ -187,8 +183,7 @@ class Prioritized(Generic[Sample]):
                 changed.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> view = rd.transitions(rd.Episodes.from_episodes([episode]))
+            >>> view = rd.transitions(rd.Episodes.example()[:1])
             >>> first, second = rd.Prioritized(view), rd.Prioritized(view)
             >>> first.update(first.keys, [0, 1, 0, 0])
             >>> second.set_state(first.get_state())

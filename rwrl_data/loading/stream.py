@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.dataset import Readable, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.datasets.dataset import Readable, reader_of
+from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
@@ -104,8 +104,7 @@ def stream(
         ValueError: an option is out of its range, or `memory` is too small.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> rd.save([episode, episode], "shards")
+        >>> rd.save(rd.Episodes.example(), "shards")
         >>> with rd.stream("shards", 3, memory="100MB", n_step=2, epochs=1) as loader:
         ...     [len(batch.reward) for batch in loader]
         [3, 3, 2]

@@ -9,8 +9,8 @@ import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store, no_episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.dataset import Dataset
-from rwrl_data.formats.files import PathLike
+from rwrl_data.datasets.dataset import Dataset
+from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import PIECE_BYTES
 from rwrl_data.replay import extending, saved_buffer
 from rwrl_data.replay.ring import Ring
@@ -226,8 +226,7 @@ class ReplayBuffer(Source):
             ValueError: a leaf is missing or doesn't fit. Nothing has then changed.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> buffer = rd.ReplayBuffer(episodes, capacity=100)
             >>> buffer.extend(episodes)
             >>> len(buffer)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.datasets.saving import write
+from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.manifest import Manifest
-from rwrl_data.formats.rwrl.writing import write_dataset
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.step_parser import ENVIRONMENT
 from rwrl_data.replay.vector_steps import DISABLED, autoreset_mode
@@ -62,7 +63,8 @@ def write_buffer(
     overwrite, target = flag("overwrite", overwrite), Location.of(path)
     items = {key: list(x) if type(x) is tuple else x for key, x in vars(settings).items()}
     stored = {**metadata, _KEY: {"version": _VERSION, **items}}
-    write_dataset(pieces, layout, stored, target, overwrite=overwrite or _holds_buffer(target))
+    overwrite = overwrite or _holds_buffer(target)
+    write(Content(pieces, layout, stored), Target(target, overwrite), "shards")
 
 
 def open_buffer(path: PathLike | Dataset) -> tuple[Reader, dict[str, Any], Settings]:

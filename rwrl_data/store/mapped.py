@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.files import atomic
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import map_file
 from rwrl_data.store.catalog import Catalog, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore, digest_of, episode_in
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.support import atomic
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.fingerprint import Pieces, fingerprint

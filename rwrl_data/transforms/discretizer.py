@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from rwrl_data.files.documents import save_document, saved_document
 from rwrl_data.store import kernel
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, as_array, read_only
-from rwrl_data.support.documents import save_document, saved_document
 from rwrl_data.support.errors import counted, unknown_name
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.bins import STRATEGIES, thresholds

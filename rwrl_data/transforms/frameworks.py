@@ -39,8 +39,7 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
         ImportError: PyTorch is not installed.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.to_torch(rd.transitions(episodes)[:2]).reward
         tensor([1., 2.])
     """
@@ -85,8 +84,7 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
         ValueError: 32 bits can't hold a value.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.to_jax(rd.transitions(episodes)[:2]).reward
         Array([1., 2.], dtype=float32)
     """
@@ -119,8 +117,7 @@ def to_lists(data: Any) -> Any:
         The same nesting.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.to_lists(episodes[0])["reward"]
         [1.0, 2.0, 4.0, 8.0]
     """

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.files.documents import save_document, saved_document
+from rwrl_data.files.locations import PathLike
 from rwrl_data.store.backend import Backend
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf, Names, as_names, select
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, read_only
-from rwrl_data.support.documents import save_document, saved_document
 from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.nests import Nest, Path
@@ -39,8 +39,7 @@ class Normalizer:
         method: that of `fit`.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> float(rd.Normalizer.fit(episodes)(2.0))
         0.0
     """
@@ -95,8 +94,7 @@ class Normalizer:
             ValueError: a name is unknown, there are no episodes, or a value is NaN or infinite.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> normalizer = rd.Normalizer.fit(episodes, fields="action", method="minmax")
             >>> normalizer(rd.transitions(episodes)[:2]).action.tolist()
             [-1.0, 1.0]
@@ -165,8 +163,7 @@ class Normalizer:
             ValueError: a leaf is missing, unexpected or of another shape.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> normalizer = rd.Normalizer.fit(episodes, fields="action", method="minmax")
             >>> normalizer.inverse([-1, 0, 1]).tolist()
             [0.0, 0.5, 1.0]
@@ -180,8 +177,7 @@ class Normalizer:
             path: the file. One that is there is replaced.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.Normalizer.fit(episodes).save("normalizer.json")
         """
         paths = (*self._figures, *self._untouched)
@@ -216,8 +212,7 @@ class Normalizer:
             DataError: the file is damaged, or of a newer version.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.Normalizer.fit(episodes).save("normalizer.json")
             >>> float(rd.Normalizer.load("normalizer.json").mean)
             2.0

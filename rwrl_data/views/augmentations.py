@@ -27,8 +27,7 @@ def paired(view: View[Any]) -> View[Pair]:
         ValueError: `view` has a patch of `distracted`, which the two would not share.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> first, second = rd.paired(rd.transitions(episodes)).sample(16, rng=0)
         >>> first.reward.shape, second.reward.shape
         ((16,), (16,))

@@ -56,8 +56,7 @@ def goals(
             changes observations, which the goals would miss.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> batch = rd.goals(rd.transitions(episodes), current=0, future=1, random=0).sample(64)
         >>> bool((batch.extras["goal"] == batch.observation + batch.extras["goal_steps"]).all())
         True

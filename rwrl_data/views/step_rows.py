@@ -33,8 +33,7 @@ def join(episodes: Episodes, *, gamma: float = 0.99, keys: Names | None = None) 
         ValueError: a leaf is text.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.join(episodes, gamma=1)[1].tolist()
         [1.0, 1.0, 2.0, 12.0]
     """

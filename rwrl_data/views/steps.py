@@ -54,8 +54,7 @@ def transitions(
         ValueError: an option is out of its range, or names what the data lacks.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> first = rd.transitions(episodes, n_step=3, gamma=0.5)[0]  # The rewards are 1, 2, 4.
         >>> float(first.reward), float(first.discount)
         (3.0, 0.25)
@@ -112,8 +111,7 @@ def windows(
         ValueError: an option is out of its range, or names what the data lacks.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> window = rd.windows(episodes, 3, stride=2, pad=True)[1]
         >>> window.reward.tolist(), window.mask.tolist()
         ([4.0, 8.0, 0.0], [True, True, False])
@@ -137,8 +135,7 @@ def without_last_steps(view: View[Transition]) -> View[Transition]:
         TypeError: `view` is of another kind.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.without_last_steps(rd.transitions(episodes))[:].reward.tolist()
         [1.0, 2.0, 4.0, 1.0, 2.0, 4.0]
     """

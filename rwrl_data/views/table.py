@@ -155,8 +155,7 @@ class Table(TableView):
             limits included.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.Table.from_episodes(episodes, steps=[0, 3])["rewards"].tolist()
             [1.0, 8.0]
         """

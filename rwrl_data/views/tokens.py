@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.files.atomic import atomic_file
 from rwrl_data.store import kernel
 from rwrl_data.store.fixed import EpisodeIndex, FixedStore
 from rwrl_data.store.gather import Gather, Output
@@ -15,7 +16,6 @@ from rwrl_data.store.layout import Column, Names
 from rwrl_data.store.store import Store
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, offsets, read_only
-from rwrl_data.support.atomic import atomic_file
 from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.bins import thresholds
@@ -39,8 +39,7 @@ class TokenWindow(NamedTuple):
         loss_mask: true where the target is data.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> window = rd.tokens(episodes, rd.Discretizer.fit(rd.join(episodes)), 2)[0]
         >>> window.inputs[1:].tolist() == window.targets[:-1].tolist()
         True
@@ -79,8 +78,7 @@ def tokens(
         ValueError: the discretizer has another number of columns, or a value is NaN.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> discretizer = rd.Discretizer.fit(rd.join(episodes), num_bins=10)
         >>> rd.tokens(episodes, discretizer, length=3).sample(2).inputs.shape
         (2, 11)
@@ -105,8 +103,7 @@ class Tokens(KeyedView[TokenWindow]):
         discretizer, length, gamma: as they were given.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.tokens(episodes, rd.Discretizer.fit(rd.join(episodes)), 3).columns.action
         slice(1, 2, None)
     """

@@ -55,8 +55,7 @@ class View(abc.ABC, Generic[Sample]):
         is_fixed: false if the samples may change between two reads, as those of a buffer do.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> view = rd.transitions(episodes)
         >>> len(view), view[[0, -1]].reward.tolist()
         (8, [1.0, 8.0])
@@ -78,8 +77,7 @@ class View(abc.ABC, Generic[Sample]):
             New arrays with a row for each index, or dicts and tuples of them.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.transitions(episodes).read(np.array([2])).reward.tolist()
             [4.0]
         """
@@ -91,8 +89,7 @@ class View(abc.ABC, Generic[Sample]):
             The options and a digest of the data, in JSON's types.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.transitions(episodes, n_step=3).identity()["n_step"]
             3
         """
@@ -109,8 +106,7 @@ class View(abc.ABC, Generic[Sample]):
             The batch.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> pairs = rd.paired(rd.transitions(episodes))
             >>> pairs.draw(np.arange(2), rng=0).first.reward.tolist()
             [1.0, 2.0]
@@ -131,8 +127,7 @@ class View(abc.ABC, Generic[Sample]):
             ValueError: the view is empty.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.transitions(episodes).sample(32, rng=0).reward.shape
             (32,)
         """
@@ -157,8 +152,7 @@ class View(abc.ABC, Generic[Sample]):
             TypeError, ValueError: on reading, if the result isn't arrays with as many rows.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> view = rd.transitions(episodes).map(lambda b: b._replace(reward=b.reward - 1))
             >>> view[:2].reward.tolist()
             [0.0, 1.0]
@@ -180,8 +174,7 @@ class View(abc.ABC, Generic[Sample]):
             TypeError, ValueError: on reading, if the result isn't arrays with as many rows.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> noisy = lambda batch, rng: batch.observation + rng.normal(size=len(batch.reward))
             >>> rd.transitions(episodes).random_map(noisy).sample(3, rng=0).shape
             (3,)
@@ -201,8 +194,7 @@ class View(abc.ABC, Generic[Sample]):
             IndexError: an index is outside the view, or the mask has another length.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> view = rd.transitions(episodes)
             >>> view.subset(view[:].reward > 2)[:].reward.tolist()
             [4.0, 8.0, 4.0, 8.0]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from rwrl_data.formats.dataset import Dataset, reader_of
+from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.stream import stream
 from rwrl_data.support.arguments import real_number, whole_number

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.dataset import Dataset, Readable, reader_of
-from rwrl_data.formats.opening import open_path
+from rwrl_data.datasets.dataset import Dataset, Readable, reader_of
+from rwrl_data.datasets.opening import open_path
+from rwrl_data.files.tfrecord.shard_names import missing_shards
 from rwrl_data.formats.request import ReadOptions, Request
-from rwrl_data.formats.tfrecord.shard_names import missing_shards
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import DISCOUNT
 from rwrl_data.support import nests

@@ -11,11 +11,11 @@ from pathlib import Path
 from fsspec.implementations.memory import MemoryFileSystem
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
+from rwrl_data.files.tfrecord.example import decode_example, encode_example
+from rwrl_data.files.tfrecord.records import RecordFile, write_record
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.record import RecordCodec
-from rwrl_data.formats.tfrecord.example import decode_example, encode_example
-from rwrl_data.formats.tfrecord.records import RecordFile, write_record
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.json_values import to_json

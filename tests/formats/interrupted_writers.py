@@ -19,7 +19,7 @@ import dm_env
 import numpy as np
 
 import rwrl_data as rd
-from rwrl_data.support import atomic
+from rwrl_data.files import atomic
 from rwrl_data.workflows.rollouts.recording import record
 from tests.support import counter
 

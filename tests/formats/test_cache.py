@@ -11,7 +11,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.core.episodes import episode_store
-from rwrl_data.formats import cache as cache_module
+from rwrl_data.datasets import cache as cache_module
 from rwrl_data.store import fixed
 from tests.support import (
     assert_same,

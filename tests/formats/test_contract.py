@@ -10,7 +10,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.registry import FORMATS
+from rwrl_data.datasets.registry import FORMATS
 from tests.support import assert_same, assert_same_episodes, join, write_with_tf
 
 LENGTHS = (5, 2, 9, 4)

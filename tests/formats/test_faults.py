@@ -11,7 +11,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.tfrecord.example import decode_example, encode_example
+from rwrl_data.files.tfrecord.example import decode_example, encode_example
 from tests.formats.fuzz_targets import TARGETS
 from tests.support import assert_same_episodes, counter, run_python
 

@@ -7,7 +7,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.dataset import reader_of
+from rwrl_data.datasets.dataset import reader_of
 from tests.formats.array_files import advice_in, load, outline, store
 from tests.support import assert_same, assert_same_episodes
 

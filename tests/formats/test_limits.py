@@ -11,8 +11,8 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
-from rwrl_data.formats.tfrecord.example import decode_example, encode_example
-from rwrl_data.formats.tfrecord.records import write_record
+from rwrl_data.files.tfrecord.example import decode_example, encode_example
+from rwrl_data.files.tfrecord.records import write_record
 from tests.formats.array_files import store
 from tests.support import counters, header, run_python
 

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import rwrl_data as rd
-from rwrl_data.formats.tfrecord.example import decode_example
+from rwrl_data.files.tfrecord.example import decode_example
 from tests.support import (
     assert_same_episodes,
     counter_values,

@@ -13,11 +13,10 @@ import types
 import pytest
 
 import rwrl_data as rd
-from rwrl_data.formats import files
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.staging import staged
-from rwrl_data.support import atomic
-from rwrl_data.support.stand_in import behind_stand_in
+from rwrl_data.files import atomic, locations
+from rwrl_data.files.atomic_swap import behind_stand_in
+from rwrl_data.files.locations import Location
+from rwrl_data.files.staging import staged
 from tests.support import assert_same_episodes, counters
 
 NEIGHBOUR = """
@@ -150,7 +149,7 @@ def test_any_name_that_the_file_system_takes(tmp_path, name):
 @pytest.mark.parametrize("root", ["C:\\runs", "\\\\server\\share"])
 def test_a_windows_path_is_split_at_its_backslashes(monkeypatch, root):
     windows = types.SimpleNamespace(**{**vars(os), "path": ntpath, "sep": "\\"})
-    monkeypatch.setattr(files, "os", windows)
+    monkeypatch.setattr(locations, "os", windows)
     location = Location.of(f"{root}\\walker\\data")
     assert (location.name, location.parent.name) == ("data", "walker")
     assert ntpath.normpath((location.parent / "x").path) == f"{root}\\walker\\x"

@@ -16,7 +16,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import rwrl_data as rd
 from rwrl_data.cli import download as command
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.rwrl.published import find_folder
 from rwrl_data.workflows.download import published_sets, transfer
 from rwrl_data.workflows.download.fetching import _alone_in, download

@@ -9,8 +9,8 @@ from matplotlib.image import imread
 
 import rwrl_data as rd
 from rwrl_data.cli.main import main
+from rwrl_data.datasets.dataset import reader_of
 from rwrl_data.formats import reader as reader_module
-from rwrl_data.formats.dataset import reader_of
 from rwrl_data.support.errors import counted
 from rwrl_data.workflows.report.distributions import BINS, Histograms
 from rwrl_data.workflows.report.page import write_report

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.arrays.container import StoredArray, claimed_bytes
+from rwrl_data.files.container import StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.names import (
     is_state,
     may_bear_on_endings,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from rwrl_data.formats.arrays.container import StoredArray
+from rwrl_data.files.container import StoredArray
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwrl_data.formats.arrays import doubts
+from rwrl_data.files.container import StoredArray, rows_inflated_together
+from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import NEXT, Columns, breaks_in, take_finals
-from rwrl_data.formats.arrays.container import StoredArray, rows_inflated_together
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.reader import Part
 from rwrl_data.formats.arrays.sources import ArraySource
@@ -231,7 +231,7 @@ class FlatFile(Part):
                 yield _Piece(start, whole, numbers, first_rows, Cuts(last_rows, cuts.endings))
                 start, count = int(cuts.last_rows[-1]) + 1, count + len(last_rows)
         self._cuts = Cuts.merged(*found)
-        doubts.warn_of_scattered_rows(self._request, self._columns, self._cuts)
+        ambiguities.warn_of_scattered_rows(self._request, self._columns, self._cuts)
 
     def _read_observations(
         self, arrays: Mapping[str, StoredArray], start: int, stop: int

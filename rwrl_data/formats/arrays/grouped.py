@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.files.bad_content import wrap_errors
+from rwrl_data.files.container import Container, StoredArray, claimed_bytes
+from rwrl_data.files.locations import ChangedError
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.flags import flagged_rows
 from rwrl_data.formats.arrays.reader import Part
 from rwrl_data.formats.arrays.sources import ArraySource
-from rwrl_data.formats.bad_content import wrap_errors
-from rwrl_data.formats.files import ChangedError
 from rwrl_data.formats.reader import Placed, Reader
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import Layout

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.arrays.names import renamed
-from rwrl_data.formats.arrays.sources import ArraySource, is_folder, sources_of
+from rwrl_data.formats.arrays.sources import SUFFIXES, ArraySource, is_folder, sources_of
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.request import Request
 from rwrl_data.store.layout import Layout
@@ -70,6 +71,10 @@ class ArrayReader(Reader):
         # A folder of such files is more likely several datasets than one.
         sources = [] if is_folder(request) else sources_of(request)
         return any(cls.recognises(source, top_names(source, request)) for source in sources)
+
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        return place if place.name.lower().endswith(SUFFIXES) else None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

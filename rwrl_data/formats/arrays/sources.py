@@ -6,19 +6,19 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rwrl_data.formats.arrays.container import Container, DictContainer
-from rwrl_data.formats.arrays.npz import open_npz
-from rwrl_data.formats.bad_content import wrap_errors
-from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.files.bad_content import kind_of_file, wrap_errors
+from rwrl_data.files.container import Container, DictContainer
+from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.npz import open_npz
+from rwrl_data.files.tfrecord.shard_names import is_shard
 from rwrl_data.formats.request import Request
-from rwrl_data.formats.tfrecord.shard_names import is_shard
-from rwrl_data.formats.unrecognised import kind_of_file
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import as_array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
 
 _HDF5_SUFFIXES, _NPZ_SUFFIX = (".hdf5", ".h5"), ".npz"
+SUFFIXES = (*_HDF5_SUFFIXES, _NPZ_SUFFIX)
 
 
 class ArraySource:
@@ -65,7 +65,7 @@ class ArraySource:
         assert self.file is not None
         if not self.is_hdf5:
             return open_npz(self.file)
-        from rwrl_data.formats.arrays.hdf5 import open_hdf5  # h5py is slow to import.
+        from rwrl_data.files.hdf5 import open_hdf5  # h5py is slow to import.
 
         return open_hdf5(self.file)
 
@@ -103,7 +103,7 @@ def natural_order(name: str) -> list[Any]:
 def _find(request: Request) -> list[ArraySource]:
     if request.arrays is not None:
         return [_DictSource(request.name, request.arrays)]
-    suffixes = (_NPZ_SUFFIX,) if is_folder(request) else (_NPZ_SUFFIX, *_HDF5_SUFFIXES)
+    suffixes = (_NPZ_SUFFIX,) if is_folder(request) else SUFFIXES
     files = [file for file in request.files if file.name.lower().endswith(suffixes)]
     if request.options.format is not None:
         if request.files == [request.single]:  # Then its name doesn't matter.

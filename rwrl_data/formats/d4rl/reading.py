@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from rwrl_data.formats.arrays import doubts
+from rwrl_data.files.container import StoredArray
+from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.flags import first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import FlatFile
@@ -42,6 +42,8 @@ _OWN_NAMES = {"observations", "actions", "rewards", "terminals"}
 
 class D4rl(ArrayReader):
     name, title = "d4rl", "D4RL"
+    looks_like = "any flat arrays in an .hdf5, .h5 or .npz file"
+    writer, written_suffixes = f"{__package__}.writing", (".hdf5", ".h5")
     takes = frozenset({"rename", "time_limit"})
 
     @classmethod
@@ -53,7 +55,7 @@ class D4rl(ArrayReader):
         self._longest_unlimited = 0  # Among the episodes in which a time limit may hide.
         parts = [self._part(source) for source in sources]
         if self._longest_unlimited:
-            doubts.warn_of_hidden_time_limits(
+            ambiguities.warn_of_hidden_time_limits(
                 self.request, self.request.name, self._longest_unlimited
             )
         self._warn_of_placeholder_rows(sources)
@@ -81,15 +83,15 @@ class D4rl(ArrayReader):
             cuts = _cuts(flagged, columns.rows, has_discounts, request.options.time_limit)
             part = FlatFile(source, arrays, columns, cuts, request)
             for key in doubtful:
-                roles = doubts.fitting_roles(first_values(arrays[key]))
+                roles = ambiguities.fitting_roles(first_values(arrays[key]))
                 columns.warn_of([key], place, {x: MEANINGS[x] for x in roles}, _OTHER_ENDS)
             truncations = cuts.last_rows[cuts.endings == TRUNCATED]
-            doubts.warn_of_observations_after_resets(request, columns, arrays, truncations)
+            ambiguities.warn_of_observations_after_resets(request, columns, arrays, truncations)
         self._cut_at |= {words: None for role, words in _FLAGS.items() if role in flagged}
         if columns.has_next_observations:
             self._cut_at["breaks in the next observations"] = None
-        doubts.warn_of_conflicting_flags(request, columns, flagged)
-        doubts.warn_of_replay_buffer(request, columns, part.metadata)
+        ambiguities.warn_of_conflicting_flags(request, columns, flagged)
+        ambiguities.warn_of_replay_buffer(request, columns, part.metadata)
         self._warn_of_guessed_endings(columns, cuts)
         return part
 
@@ -129,7 +131,7 @@ class D4rl(ArrayReader):
         flags, options = columns.by_role, self.request.options
         is_flagged = len(cuts.last_rows) > 0
         is_settled = is_flagged and any(is_named(self.request, key) for key in flags.values())
-        counts = doubts.row_counts(cuts, columns.rows)
+        counts = ambiguities.row_counts(cuts, columns.rows)
         if options.time_limit is not None:
             is_regular = (counts[:-1] == options.time_limit).all()
         else:
@@ -138,7 +140,7 @@ class D4rl(ArrayReader):
             return
         shows_limits = flags.keys() - {"terminals"} or columns.has_next_observations
         if not shows_limits and options.time_limit is None:
-            if doubts.may_hide_time_limits(cuts, columns.rows):
+            if ambiguities.may_hide_time_limits(cuts, columns.rows):
                 self._longest_unlimited = max(self._longest_unlimited, int(counts.max()))
         elif not (
             is_regular or flags.keys() & {"terminals", "dones"} or self.allows_inner_terminals
@@ -183,7 +185,7 @@ def _cuts(
     terminals, timeouts, dones, starts = (flagged.get(role, none) for role in _FLAGS)
     if "terminals" not in flagged and not has_discounts:
         if "timeouts" not in flagged and time_limit:
-            timeouts = doubts.at_time_limit(dones, time_limit)
+            timeouts = ambiguities.at_time_limit(dones, time_limit)
         terminals = np.setdiff1d(dones, timeouts)
     before_starts = starts[starts > 0] - 1
     if flagged.keys() == {"episode_starts"} and len(before_starts):

@@ -1,50 +1,43 @@
 """Writing D4RL's HDF5, with an account of what it can't hold."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
-from rwrl_data.formats.arrays.shielded_file import new_hdf5
+from rwrl_data.files.atomic import atomic_path
+from rwrl_data.files.hdf5_writing import new_hdf5
 from rwrl_data.formats.d4rl.reading import OWN_MARK
-from rwrl_data.formats.files import Location
 from rwrl_data.formats.reader import PIECE_BYTES
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array, as_array, text_bytes
-from rwrl_data.support.atomic import atomic_path
 from rwrl_data.support.errors import counted
 
 
-def write(
-    episodes: Iterable[RawEpisode],
-    layout: Layout,
-    metadata: Mapping[str, Any],
-    target: Location,
-    overwrite: bool,
-) -> list[str]:
-    """Holds a few episodes at a time. Returns a sentence for each kind of thing that was lost."""
-    taken = f"{target} exists. Name another file, or pass overwrite=True (--overwrite)."
-    if target.exists() and not overwrite:
+def write(content: Content, target: Target) -> list[str]:
+    target.require_plain("d4rl")
+    file = target.location
+    taken = f"{file} exists. Name another file, or pass overwrite=True (--overwrite)."
+    if file.exists() and not target.overwrite:
         raise FileExistsError(taken)
     try:
-        with atomic_path(target.path, overwrite) as partial:
-            return _write_file(episodes, layout, metadata, partial)
+        with atomic_path(file.path, target.overwrite) as partial:
+            return _write_file(content, partial)
     except FileExistsError as error:
-        if error.filename and target.exists():  # Another writer was sooner.
+        if error.filename and file.exists():  # Another writer was sooner.
             raise FileExistsError(taken) from None
         raise
 
 
-def _write_file(
-    episodes: Iterable[RawEpisode], layout: Layout, metadata: Mapping[str, Any], path: Path
-) -> list[str]:
-    rows = _Rows(layout)
-    with new_hdf5(path, episodes) as (file, episodes):
+def _write_file(content: Content, path: Path) -> list[str]:
+    rows = _Rows(content.layout)
+    with new_hdf5(path, content.episodes) as (file, episodes):
         file.attrs[OWN_MARK] = True
         pending: list[dict[str, Array]] = []
         size = 0
@@ -64,7 +57,7 @@ def _write_file(
         if not pending:
             raise ValueError("The dataset has no transitions, so there is nothing to write.")
         _append(file, pending)
-        unwritten = _write_metadata(file, metadata)
+        unwritten = _write_metadata(file, content.metadata)
     notes = [
         *rows.notes,
         *(text.format(counted(n, "episode")) for text, n in rows.lost.items() if n),

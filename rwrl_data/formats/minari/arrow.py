@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.bad_content import read_object, refuse_lfs_pointer, wrap_errors
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.minari import tables
+from rwrl_data.files import arrow
+from rwrl_data.files.bad_content import read_object, refuse_lfs_pointer, wrap_errors
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.minari.storage import (
     ACTIONS,
     METADATA,
@@ -88,7 +88,7 @@ class ArrowStorage(Storage, OpenStorage):
     def _table(self, file: Location, skipped: tuple[str, ...]) -> Any:
         with file.open() as stream:
             refuse_lfs_pointer(file.name, stream.read(64))
-            read = tables.read_parquet if self._kind == "parquet" else tables.read_arrow
+            read = arrow.read_parquet if self._kind == "parquet" else arrow.read_arrow
             with wrap_errors(file.name):
                 table = read(stream, file.name, skipped)
                 table.validate(full=True)  # Wrong offsets would lead outside the buffers.

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.arrays.container import Container, StoredArray
-from rwrl_data.formats.bad_content import refuse_lfs_pointer, wrap_errors
-from rwrl_data.formats.files import Location
+from rwrl_data.files.bad_content import refuse_lfs_pointer, wrap_errors
+from rwrl_data.files.container import Container, StoredArray
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.minari.storage import HDF5, Column, OpenStorage, Storage
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, as_array
@@ -34,7 +34,7 @@ class Hdf5Storage(Storage):
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["_Groups"]:
-        from rwrl_data.formats.arrays.hdf5 import open_hdf5
+        from rwrl_data.files.hdf5 import open_hdf5
 
         with contextlib.ExitStack() as stack:
             try:

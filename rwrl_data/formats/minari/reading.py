@@ -2,18 +2,19 @@
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.presence import mask_path
+from rwrl_data.files.bad_content import read_object, wrap_errors
+from rwrl_data.files.container import check_expansion
+from rwrl_data.files.locations import Location
+from rwrl_data.files.pictures import decode_picture
 from rwrl_data.formats import ending_keys
-from rwrl_data.formats.arrays.container import check_expansion
-from rwrl_data.formats.bad_content import read_object, wrap_errors
 from rwrl_data.formats.decoded import DecodedReader, Encoded, renamed_paths
-from rwrl_data.formats.files import Location
 from rwrl_data.formats.minari.arrow import ArrowStorage
 from rwrl_data.formats.minari.hdf5 import Hdf5Storage
 from rwrl_data.formats.minari.spaces import Space, parse_spaces
@@ -29,7 +30,6 @@ from rwrl_data.formats.minari.storage import (
 )
 from rwrl_data.formats.minari.survey import Survey, count_steps
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes
-from rwrl_data.formats.pictures import decode_picture
 from rwrl_data.formats.reader import Contents
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.store.catalog import Ending
@@ -47,11 +47,17 @@ _EPISODES_AN_OPENING = 256  # An open HDF5 file keeps something of each group th
 
 class Minari(DecodedReader):
     name, title, boundaries = "minari", "Minari", "as Minari stores them"
+    looks_like = f"a folder with data/{METADATA}"
+    writer = f"{__package__}.writing"
     takes = frozenset({"rename"})
 
     @classmethod
     def claims(cls, request: Request) -> bool:
         return request.arrays is None and _data_folder(request.single) is not None
+
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        return place if HDF5 in names_within else None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.nests import Path
 

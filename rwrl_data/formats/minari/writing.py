@@ -6,19 +6,18 @@ import json
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import h5py
 import numpy as np
 
-from rwrl_data.formats.arrays.shielded_file import new_hdf5
-from rwrl_data.formats.files import Location
+from rwrl_data.files.hdf5_writing import new_hdf5
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.minari import spaces
 from rwrl_data.formats.minari.storage import ACTIONS, HDF5, INFOS, METADATA, OBSERVATIONS
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes, storable_paths
-from rwrl_data.formats.other_formats import refuse_other_formats
-from rwrl_data.formats.staging import staged
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import limits
@@ -37,17 +36,12 @@ _MOST_ATTRIBUTE_BYTES = 60_000  # HDF5 keeps an attribute within 64 KiB.
 _ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
-def write(
-    episodes: Iterable[RawEpisode],
-    layout: Layout,
-    metadata: Mapping[str, Any],
-    target: Location,
-    overwrite: bool,
-) -> list[str]:
-    """Holds one episode at a time. Returns a sentence for each kind of thing that was lost."""
+def write(content: Content, target: Target) -> list[str]:
+    target.require_plain("minari")
+    episodes, layout, metadata, _ = content
     groups = _Groups(layout)
     groups.dataset_notes(metadata).encode()  # So that bad metadata is refused before the work.
-    with staged(target, overwrite, _dataset_files) as stage:
+    with target.staged(_dataset_files) as stage:
         folder = pathlib.Path(stage.path, "data")
         folder.mkdir()
         with new_hdf5(folder / HDF5, episodes) as (file, episodes):
@@ -58,7 +52,7 @@ def write(
             groups.fill_in_discounts(file)
         stated = {
             **_description(metadata),
-            "dataset_id": _dataset_id(target),
+            "dataset_id": _dataset_id(target.location),
             "minari_version": _MINARI_VERSION,
             "data_format": "hdf5",
             "jpeg_encoding": False,
@@ -92,7 +86,6 @@ def _dataset_id(target: Location) -> str:
 
 
 def _dataset_files(folder: Location) -> list[Location]:
-    refuse_other_formats(folder, "minari")
     if (folder / HDF5).exists() or (folder / "0" / METADATA).exists():
         raise FileExistsError(f"{folder} is the data folder of a Minari dataset. Name its parent.")
     data = folder / "data"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rwrl_data.formats.bad_content import read_object, wrap_errors
-from rwrl_data.formats.files import Location
+from rwrl_data.files.bad_content import read_object, wrap_errors
+from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.errors import DataError
 

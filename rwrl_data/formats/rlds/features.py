@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rwrl_data.formats.pictures import decode_picture
+from rwrl_data.files.pictures import decode_picture
+from rwrl_data.files.tfrecord.example import Feature, kind_of
 from rwrl_data.formats.rlds import library
-from rwrl_data.formats.tfrecord.example import Feature, kind_of
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import TEXT, Array, as_array, text_array
 from rwrl_data.support.errors import DataError, counted

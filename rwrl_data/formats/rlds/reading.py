@@ -1,25 +1,25 @@
 """RLDS folders of TensorFlow Datasets: which files there are, and their records by number."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.formats.bad_content import read_object, wrap_errors
+from rwrl_data.files.bad_content import read_object, wrap_errors
+from rwrl_data.files.locations import Location, listing
+from rwrl_data.files.tfrecord.example import decode_example
+from rwrl_data.files.tfrecord.records import RecordFile
+from rwrl_data.files.tfrecord.shard_names import lacking
 from rwrl_data.formats.decoded import DecodedReader, Encoded
-from rwrl_data.formats.files import Location, listing
 from rwrl_data.formats.notes import NOTES, DatasetNotes
 from rwrl_data.formats.reader import Contents
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION, Description
 from rwrl_data.formats.rlds.features import fields_of
 from rwrl_data.formats.rlds.steps import D4RL_LOSS, KEEP, StepDecoder
-from rwrl_data.formats.tfrecord.example import decode_example
-from rwrl_data.formats.tfrecord.record_index import RecordIndex
-from rwrl_data.formats.tfrecord.records import RecordFile
-from rwrl_data.formats.tfrecord.shard import Shard
-from rwrl_data.formats.tfrecord.shard_names import lacking
+from rwrl_data.formats.sharded.record_index import RecordIndex
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError, counted, record_place, unknown_name
@@ -27,11 +27,17 @@ from rwrl_data.support.errors import DataError, counted, record_place, unknown_n
 
 class Rlds(DecodedReader):
     name, title, boundaries = "rlds", "RLDS", "one a record"
+    looks_like = f"a folder with {INFO}"
+    writer = f"{__package__}.writing"
     takes = frozenset({"split", "rename", "last_step"})
 
     @classmethod
     def claims(cls, request: Request) -> bool:
         return request.arrays is None and _version_folder(request) is not None
+
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        return place if INFO in names_within else None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
+from rwrl_data.files.pictures import encode_png
+from rwrl_data.files.tfrecord.example import Feature, check_key_depths, encode_example
+from rwrl_data.files.tfrecord.records import write_record
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes, storable_paths
-from rwrl_data.formats.other_formats import refuse_other_formats
-from rwrl_data.formats.pictures import encode_png
 from rwrl_data.formats.rlds import description
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, Description
 from rwrl_data.formats.rlds.features import CLASSES, Field
 from rwrl_data.formats.rlds.steps import SCALARS, STEPS
-from rwrl_data.formats.staging import staged
-from rwrl_data.formats.tfrecord.example import Feature, check_key_depths, encode_example
-from rwrl_data.formats.tfrecord.records import write_record
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, Layout
 from rwrl_data.support import limits, nests
@@ -32,18 +31,13 @@ _SPLIT = "train"
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
-def write(
-    episodes: Iterable[RawEpisode],
-    layout: Layout,
-    metadata: Mapping[str, Any],
-    target: Location,
-    overwrite: bool,
-) -> list[str]:
-    """Holds one episode at a time. Returns a sentence for each kind of thing that was lost."""
+def write(content: Content, target: Target) -> list[str]:
+    target.require_plain("rlds")
+    episodes, layout, metadata, _ = content
     encoder = _Encoder(layout)
     notes = encoder.dataset_notes(metadata).encode()
-    name, version = _identity(target)
-    with staged(target, overwrite, _dataset_files) as stage:
+    name, version = _identity(target.location)
+    with target.staged(_dataset_files) as stage:
         counts, size = _write_shards(map(encoder.record, episodes), stage)
         if not counts:
             raise ValueError("The dataset has no episodes, so there is nothing to write.")
@@ -72,7 +66,6 @@ def _identity(target: Location) -> tuple[str, str]:
 
 
 def _dataset_files(folder: Location) -> list[Location]:
-    refuse_other_formats(folder, "rlds")
     if not (folder / INFO).exists():
         return []
     try:

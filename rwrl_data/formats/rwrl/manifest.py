@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.formats.files import Location
+from rwrl_data.files.documents import versioned_document
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.rwrl.record import needs_escapes
 from rwrl_data.store.catalog import Ending, Entry
 from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
 from rwrl_data.support import limits, nests
 from rwrl_data.support.arguments import whole_number
-from rwrl_data.support.documents import versioned_document
 from rwrl_data.support.json_values import from_json, parse_dtype, to_json
 
 MANIFEST = "rwrl_data.json"

@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support.task_names import TASK_PREFIX, challenge_name, task_name
 
 CHALLENGE_PREFIX = "combined_challenge_"

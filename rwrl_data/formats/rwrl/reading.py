@@ -4,19 +4,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.tfrecord.example import Feature, Features
+from rwrl_data.files.tfrecord.shard_names import STEM, ShardName
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest, head_of
+from rwrl_data.formats.rwrl.published import names_of_folder
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
-from rwrl_data.formats.tfrecord.example import Feature, Features
-from rwrl_data.formats.tfrecord.shard import Shard
-from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName
-from rwrl_data.formats.tfrecord.sharded import (
+from rwrl_data.formats.sharded.reader import (
     FirstRecord,
     ShardedReader,
     first_features,
     shard_files,
 )
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support.errors import DataError, in_record
 from rwrl_data.support.json_values import from_json, merge_metadata, parse_json
@@ -28,6 +29,8 @@ class RwrlShards(ShardedReader):
     """Opening reads the manifest, or where there is none the first record."""
 
     name, title = "shards", "RWRL"
+    looks_like = "TFRecord shards"
+    writer = f"{__package__}.writing"
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -46,7 +49,7 @@ class RwrlShards(ShardedReader):
             shard, manifest = Shard(file, file.size()), manifests[file.parent]
             if manifest and (number := _number_in(manifest, file)) is not None:
                 count = manifest.episodes_per_shard[number]
-                shard = Shard(file, shard.size, count, entries[file.parent][number])
+                shard = Shard(file, shard.size, count, entries[file.parent][number], MANIFEST)
                 described.append((file.parent, manifest))
             shards.append(shard)
         self.metadata = merge_metadata(manifest.metadata for manifest in dict(described).values())
@@ -67,6 +70,10 @@ class RwrlShards(ShardedReader):
         for file, head in self.manifest_heads.items():
             if not file.is_local and head_of(file) != head:
                 raise ChangedError.of(self.request.name)
+
+    def metadata_for_copy(self) -> Mapping[str, Any]:
+        names = names_of_folder(self.files[0].parent)
+        return {"environment": names, **self.metadata} if names else self.metadata
 
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
         leaves, entry = self.codec.decode(features, entry)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from rwrl_data.formats.tfrecord.example import Feature, check_key_depths, kind_of
+from rwrl_data.files.tfrecord.example import Feature, check_key_depths, kind_of
 from rwrl_data.store.catalog import Ending, Entry
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import limits, nests

@@ -5,21 +5,23 @@ import gzip
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, cast
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO, cast
 
-from rwrl_data.formats.files import Location, listing
-from rwrl_data.formats.other_formats import refuse_other_formats
+from rwrl_data.files.locations import Location, listing
+from rwrl_data.files.tfrecord.example import encode_example
+from rwrl_data.files.tfrecord.records import write_record
+from rwrl_data.files.tfrecord.shard_names import STEM, ShardName, is_shard
+from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
+from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.formats.rwrl.record import RecordCodec
-from rwrl_data.formats.staging import staged
-from rwrl_data.formats.tfrecord.example import encode_example
-from rwrl_data.formats.tfrecord.records import write_record
-from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName, is_shard
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
-from rwrl_data.support.arguments import flag, whole_number
+from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.json_values import to_json
 
 SHARD_BYTES = 16 * 2**20
@@ -32,19 +34,26 @@ def even_counts(episodes: int, num_shards: int) -> list[int]:
     return [least + (number < larger) for number in range(num_shards)]
 
 
-def write_dataset(
-    episodes: Iterator[RawEpisode],
-    layout: Layout,
-    metadata: Mapping[str, Any],
-    target: Location,
-    *,
-    episodes_per_shard: list[int] | None = None,
-    overwrite: bool = False,
-    compress: bool = False,
-) -> None:
-    """Holds one episode at a time. Without `episodes_per_shard`, shards are cut by size."""
-    overwrite = flag("overwrite", overwrite)
-    compress = flag("compress", compress)
+def write(content: Content, target: Target) -> list[str]:
+    """Shards hold everything. Without `num_shards`, they are cut by size."""
+    if target.num_shards is None:
+        _write(content, target, None)
+    elif content.count_episodes is not None:
+        _write(content, target, even_counts(content.count_episodes(), target.num_shards))
+    else:  # Episodes that can be read only once are counted by writing a temporary copy.
+        even_counts(0, target.num_shards)  # Refuses a bad number before they are used up.
+        with tempfile.TemporaryDirectory(prefix="rwrl_data-") as name:
+            count = _write(content, Target(folder := Location.of(name)), None)
+            copy = RwrlShards(Request(folder, folder.children(), ReadOptions()))
+            write(
+                content._replace(episodes=copy.raw_episodes(), count_episodes=lambda: count), target
+            )
+    return []
+
+
+def _write(content: Content, target: Target, episodes_per_shard: list[int] | None) -> int:
+    """Returns the number of episodes."""
+    episodes, layout, metadata, _ = content
     codec = RecordCodec.for_writing(layout)
     entries: list[Entry] = []
     counts: list[int] = []
@@ -53,23 +62,27 @@ def write_dataset(
         groups = _by_size(episodes, layout)
     else:
         groups = (itertools.islice(episodes, count) for count in episodes_per_shard)
-    with staged(target, overwrite, dataset_files) as stage:
+    with target.staged(dataset_files) as stage:
         for number, group in enumerate(groups):
             with (stage / str(number)).open("wb") as file:
-                written = write_shard(file, codec, group, compress=compress, tally=digest.update)
+                written = write_shard(
+                    file, codec, group, compress=target.compress, tally=digest.update
+                )
             digest.update(b"end of shard")
             entries += written
             counts.append(len(written))
         if next(episodes, None) is not None:  # It also lets a reader finish its checks.
-            raise ValueError(f"Can't save {target}: there are more episodes than were counted.")
+            raise ValueError(
+                f"Can't save {target.location}: there are more episodes than were counted."
+            )
         with (stage / MANIFEST).open("wb") as file:
             file.write(Manifest(layout, counts, entries, metadata, digest.hexdigest()).encode())
         for number in range(len(counts)):
             (stage / str(number)).move_to(stage / str(ShardName(STEM, number, len(counts))))
+    return len(entries)
 
 
 def dataset_files(folder: Location) -> list[Location]:
-    refuse_other_formats(folder, "shards")
     files = [file for file in folder.children() if file.name == MANIFEST or is_shard(file.name)]
     if others := [file for file in files if not file.name.startswith((MANIFEST, f"{STEM}-"))]:
         raise FileExistsError(

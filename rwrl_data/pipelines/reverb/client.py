@@ -36,8 +36,7 @@ def reverb_dataset(
         ValueError: it has no such table, or one of other items.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> with rd.serve(episodes) as server:
         ...     next(iter(rd.reverb_dataset(server.address, 4))).data.reward.shape.as_list()
         [4]

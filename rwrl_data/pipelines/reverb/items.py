@@ -10,8 +10,8 @@ import tree
 
 from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.files.locations import PathLike
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.source import GraphSource
 from rwrl_data.support.arguments import real_number
@@ -46,8 +46,7 @@ def table_signature(
         A `Transition` of `tf.TensorSpec`s.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> rd.table_signature(episodes, flat=True).observation.shape.as_list()
         [1]
     """
@@ -95,8 +94,7 @@ def fill_table(
         TimeoutError: the server stopped taking items. The message says how far it got.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> with rd.serve(episodes) as server:
         ...     rd.fill_table(episodes, server.address)
         8

@@ -12,8 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.files.locations import PathLike
 from rwrl_data.pipelines.reverb.items import (
     DEFAULT_TABLE,
     fill_table,
@@ -72,8 +72,7 @@ def serve(
         OSError: the port is taken.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> with rd.serve(episodes, n_step=2) as server:
         ...     server.table
         'priority_table'
@@ -156,8 +155,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         table: the table's name.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> episodes = rd.Episodes.from_episodes([episode, episode])
+        >>> episodes = rd.Episodes.example()
         >>> with rd.serve(episodes) as server:
         ...     server.address == f"localhost:{server.port}"
         True
@@ -183,8 +181,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             Exception: whatever reading the source raised. The server has then stopped.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> import threading
             >>> server = rd.serve(episodes)
             >>> threading.Timer(0.1, server.stop).start()
@@ -198,8 +195,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         """Stops the server, and frees its table.
 
         Example:
-            >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-            >>> episodes = rd.Episodes.from_episodes([episode, episode])
+            >>> episodes = rd.Episodes.example()
             >>> rd.serve(episodes).stop()
         """
         self._stopping.set()

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from rwrl_data.formats.files import PathLike
+from rwrl_data.files.locations import PathLike
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import Chunks, chunks
@@ -73,8 +73,7 @@ def tf_dataset(
         ValueError: an option is out of its range, or an endless run has no samples.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> rd.save([episode, episode], "shards")
+        >>> rd.save(rd.Episodes.example(), "shards")
         >>> sample = next(iter(rd.tf_dataset("shards", 4, n_step=2, flat=True)))
         >>> sample.data.observation.shape.as_list()
         [4, 1]
@@ -159,8 +158,7 @@ def tf_sequences(
         ValueError: an option is out of its range, or an endless run has no samples.
 
     Example:
-        >>> episode = rd.Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
-        >>> rd.save([episode, episode], "shards")
+        >>> rd.save(rd.Episodes.example(), "shards")
         >>> steps = next(iter(rd.tf_sequences("shards", 1, length=5)))
         >>> steps.reward.numpy().tolist()
         [[1.0, 2.0, 4.0, 8.0, 0.0]]

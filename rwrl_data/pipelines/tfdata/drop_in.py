@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from rwrl_data.core.samples import Transition
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import chunks

@@ -7,7 +7,7 @@ from typing import Any
 import fsspec
 import tensorflow as tf
 
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.files.locations import Location, PathLike
 
 
 def tensorflow_location(path: PathLike) -> Location:

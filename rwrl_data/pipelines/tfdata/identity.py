@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from rwrl_data.formats.files import ChangedError
+from rwrl_data.files.locations import ChangedError
 from rwrl_data.formats.rwrl.manifest import HEAD_LINES
 from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.pipelines.tfdata.graph import traced

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rwrl_data.formats.files import ChangedError
+from rwrl_data.files.locations import ChangedError
 from rwrl_data.formats.rwrl.record import FIRST, LAST, MIDDLE, STEP_TYPE, RecordCodec, stored_kind
 from rwrl_data.pipelines.tfdata.backend import TENSORFLOW
 from rwrl_data.pipelines.tfdata.graph import traced

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from rwrl_data.files.tfrecord.records import RecordFile
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.tfrecord.records import RecordFile
-from rwrl_data.formats.tfrecord.shard import Shard
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.graph import traced

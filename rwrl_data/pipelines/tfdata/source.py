@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.rwrl.writing import write_dataset
+from rwrl_data.formats.rwrl.writing import write
+from rwrl_data.formats.writer import Content, Target
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.gfile import is_read_by_tensorflow, tensorflow_location
 from rwrl_data.store.catalog import RawEpisode
@@ -51,7 +52,7 @@ def needs_copy(reader: Reader) -> bool:
 def copy_as_shards(episodes: Iterator[RawEpisode], layout: Layout, folder: str) -> RwrlShards:
     """With all that a graph reads, and so without the episodes' info."""
     bare = ((leaves, entry._replace(info={})) for leaves, entry in episodes)
-    write_dataset(bare, layout, {}, Location.of(folder))
+    write(Content(bare, layout, {}), Target(Location.of(folder)))
     copied = reader_of(folder)
     assert isinstance(copied, RwrlShards)
     return copied

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from rwrl_data.datasets.dataset import load
 from rwrl_data.environments.making import environment
-from rwrl_data.formats.dataset import load
+from rwrl_data.files.atomic import atomic_file
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.atomic import atomic_file
 from rwrl_data.workflows.rollouts.evaluation import evaluate
 from rwrl_data.workflows.rollouts.matching import environment_for
 from rwrl_data.workflows.rollouts.recording import record

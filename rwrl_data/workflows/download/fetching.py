@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.files.atomic import is_partial
+from rwrl_data.files.locations import Location, PathLike
+from rwrl_data.files.tfrecord.records import RecordFile
+from rwrl_data.files.tfrecord.shard_names import ShardName, is_shard
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
-from rwrl_data.formats.tfrecord.records import RecordFile
-from rwrl_data.formats.tfrecord.shard_names import ShardName, is_shard
-from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError, counted
 from rwrl_data.support.progress import progress
 from rwrl_data.workflows.download.published_sets import PublishedSet, list_sets

@@ -4,10 +4,10 @@ import dataclasses
 import urllib.parse
 from collections.abc import Mapping
 
-from rwrl_data.formats.files import PUBLIC_BUCKET, Location, PathLike, listing
+from rwrl_data.files.locations import PUBLIC_BUCKET, Location, PathLike, listing
+from rwrl_data.files.tfrecord.shard_names import ShardName
 from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.published import CHALLENGE_PREFIX, LEVELS, PLAIN_NAME
-from rwrl_data.formats.tfrecord.shard_names import ShardName
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.optional import require
 

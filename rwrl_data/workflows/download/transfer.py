@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import google_crc32c
 
-from rwrl_data.formats.files import Location
-from rwrl_data.support.atomic import flush_to_disk, partial_name, remove_partials
+from rwrl_data.files.atomic import flush_to_disk, partial_name, remove_partials
+from rwrl_data.files.locations import Location
 from rwrl_data.support.errors import DataError
 
 _CHUNK = 2**20

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from rwrl_data.core.display import number, spread_table, table, text
+from rwrl_data.files.atomic import atomic_file
+from rwrl_data.files.tfrecord.shard_names import is_shard
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.manifest import MANIFEST
-from rwrl_data.formats.tfrecord.shard_names import is_shard
 from rwrl_data.store.layout import Leaf
-from rwrl_data.support.atomic import atomic_file
 from rwrl_data.support.errors import counted
 from rwrl_data.workflows.report import charts
 from rwrl_data.workflows.report.comparison import comparison

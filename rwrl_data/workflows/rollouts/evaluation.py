@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.files.locations import PathLike
 from rwrl_data.support.arguments import (
     optional_whole_number,
     real_number,

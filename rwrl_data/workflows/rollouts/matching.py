@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import CHANGED_OBSERVATIONS, CHANGED_REWARDS, Episodes, episode_store
+from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.environments.making import challenge, environment
 from rwrl_data.environments.settings import Seed, Settings
-from rwrl_data.formats.dataset import Dataset, reader_of
-from rwrl_data.formats.files import PathLike
+from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.published import names_of_folder
 from rwrl_data.store.catalog import UNFINISHED

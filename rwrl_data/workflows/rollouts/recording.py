@@ -10,19 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from rwrl_data.core.episode import episode_of
+from rwrl_data.datasets.dataset import reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
-from rwrl_data.formats.dataset import reader_of
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.files.atomic import atomic_file, remove_partials
+from rwrl_data.files.locations import Location, PathLike
+from rwrl_data.files.tfrecord.shard_names import STEM, ShardName, is_shard
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
 from rwrl_data.formats.rwrl.published import published_folder
 from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import even_counts, write_shard
-from rwrl_data.formats.tfrecord.shard_names import STEM, ShardName, is_shard
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support.arguments import flag, reader_share, whole_number
 from rwrl_data.support.arrays import rows_differ
-from rwrl_data.support.atomic import atomic_file, remove_partials
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
 from rwrl_data.workflows.rollouts.matching import described

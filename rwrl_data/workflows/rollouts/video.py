@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium
-from rwrl_data.formats.files import PathLike
+from rwrl_data.files.atomic import atomic_file
+from rwrl_data.files.locations import PathLike
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.atomic import atomic_file
 
 _MOST_FRAMES_A_SECOND = 25
 

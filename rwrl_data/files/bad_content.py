@@ -4,10 +4,23 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from rwrl_data.formats.files import ChangedError, Location
+from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.support import limits
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.json_values import parse_json
+
+_LFS = b"version https://git-lfs"
+_OPENINGS = {
+    _LFS: "a Git LFS pointer. Run `git lfs pull` to fetch the data",
+    b"PAR1": "a Parquet file, which is read only within a Minari dataset's folder",
+    b"ARROW1": "an Arrow file, which is read only within a Minari dataset's folder",
+    b"\x89HDF": "an HDF5 file. Give it a name that ends in .hdf5",
+    b"\x93NUMPY": "a single NumPy array. Put all arrays into a dict, and pass that",
+    **{
+        bytes([0x80, protocol]): "a pickle, which is never loaded, since it can run any code"
+        for protocol in range(2, 6)
+    },
+}
 
 
 @contextlib.contextmanager
@@ -44,6 +57,13 @@ def read_object(file: Location) -> dict[str, Any]:
     return content
 
 
+def kind_of_file(file: Location) -> str | None:
+    """What its first bytes show it to be, and what to do about that."""
+    with file.open() as stream:
+        opening = stream.read(64)
+    return next((words for start, words in _OPENINGS.items() if opening.startswith(start)), None)
+
+
 def refuse_lfs_pointer(file: object, opening: bytes) -> None:
-    if opening.startswith(b"version https://git-lfs"):
-        raise DataError(f"{file} is a Git LFS pointer. Run `git lfs pull` to fetch the data.")
+    if opening.startswith(_LFS):
+        raise DataError(f"{file} is {_OPENINGS[_LFS]}.")

@@ -8,25 +8,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rwrl_data.formats.files import ChangedError, Location
-from rwrl_data.formats.reader import Contents, Placed, Reader
-from rwrl_data.formats.request import Request
-from rwrl_data.formats.tfrecord.example import Feature, decode_example
-from rwrl_data.formats.tfrecord.record_index import RecordIndex
-from rwrl_data.formats.tfrecord.records import RecordFile
-from rwrl_data.formats.tfrecord.shard import Shard
-from rwrl_data.formats.tfrecord.shard_names import (
+from rwrl_data.files.atomic import is_partial
+from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.tfrecord.example import Feature, decode_example
+from rwrl_data.files.tfrecord.records import RecordFile
+from rwrl_data.files.tfrecord.shard_names import (
     ShardName,
     choose_shards,
     count_in_sets,
     is_shard,
     whole_sets,
 )
-from rwrl_data.formats.unrecognised import no_dataset
+from rwrl_data.formats.reader import Contents, NoDatasetError, Placed, Reader
+from rwrl_data.formats.request import Request
+from rwrl_data.formats.sharded.record_index import RecordIndex
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError, in_record, record_place
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.progress import progress
@@ -41,11 +40,15 @@ class ShardedReader(Reader):
     boundaries = "one a record"
     shards: Sequence[Shard]
 
+    @classmethod
+    def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
+        return place if any(map(is_shard, names_within)) else None
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.files = shard_files(request)
         if not self.files:
-            raise no_dataset(request)
+            raise NoDatasetError
 
     @abc.abstractmethod
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:

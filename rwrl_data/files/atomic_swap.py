@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from rwrl_data.support import atomic
+from rwrl_data.files import atomic
 
 Inodes = dict[Path, int]  # Of the links, by their paths within the stand-in.
 

@@ -9,13 +9,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.formats.arrays.container import (
+from rwrl_data.files.container import (
     Container,
     StoredArray,
     check_expansion,
     claimed_bytes,
 )
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import DataError

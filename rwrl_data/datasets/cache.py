@@ -11,25 +11,25 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.formats.files import ChangedError, Location, Stamp
+from rwrl_data.files import atomic
+from rwrl_data.files.locations import ChangedError, Location, Stamp
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.request import Request
 from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
-from rwrl_data.support import atomic
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.version import VERSION
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
-_VERSION = f"2 of rwrl_data {VERSION}"
+_VERSION = f"3 of rwrl_data {VERSION}"
 _ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 _FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
 
@@ -89,6 +89,7 @@ class Cached(Reader):
         pairs = zip(self.files, stamps, strict=False)
         self.files = [dataclasses.replace(file, stamp=stamp) for file, stamp in pairs]
         self.layout, self.metadata = self._files.layout, from_json(source["metadata"]) | arrays
+        self._facts_of_location = source["facts_of_location"]
         request.skipped.records = source["skipped"]
         for message in source["warnings"]:
             request.warn(message)
@@ -108,6 +109,9 @@ class Cached(Reader):
 
     def load(self) -> Episodes:
         return Episodes(MappedStore(self._files), self.metadata)
+
+    def metadata_for_copy(self) -> Mapping[str, Any]:
+        return {**self._facts_of_location, **self.metadata}
 
     def fingerprint(self) -> str:
         return self._files.fingerprint
@@ -154,6 +158,9 @@ def _write(source: Reader, folder: Path) -> None:
             "sidecars": _relative(request, source.sidecars),
             "stamps": stamps,
             "metadata": to_json(small, "metadata"),
+            "facts_of_location": {
+                key: x for key, x in source.metadata_for_copy().items() if key not in small
+            },
             "arrays": list(large),
             "warnings": request.warnings,
             "skipped": request.skipped.records,

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rwrl_data.formats.files import Location, PathLike
+from rwrl_data.datasets.registry import open_reader
+from rwrl_data.files.atomic import is_partial
+from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
-from rwrl_data.formats.registry import open_reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST
-from rwrl_data.support.atomic import is_partial
 from rwrl_data.support.errors import DataError
 
 
@@ -25,7 +25,7 @@ def open_path(
         return open_reader(request)
     if request.arrays is not None:
         raise ValueError("A dict is in memory already, and can't be cached. Leave out cache=.")
-    from rwrl_data.formats.cache import open_cached
+    from rwrl_data.datasets.cache import open_cached
 
     return open_cached(request, open_reader)
 

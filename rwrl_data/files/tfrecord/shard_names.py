@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rwrl_data.formats.files import Location, listing
+from rwrl_data.files.locations import Location, listing
 from rwrl_data.support.errors import DataError, counted, unknown_name
 
 STEM = "episodes.tfrecord"

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, BinaryIO
 
-from rwrl_data.formats.arrays.container import check_expansion
+from rwrl_data.files.container import check_expansion
 from rwrl_data.support import limits
 
 _ARROW_MAGIC_BYTES = 8

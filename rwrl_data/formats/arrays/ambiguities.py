@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from rwrl_data.files.container import StoredArray
 from rwrl_data.formats.arrays.columns import NEXT, Columns
-from rwrl_data.formats.arrays.container import StoredArray
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.names import is_named, rename_advice
 from rwrl_data.formats.request import Request

@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
-from rwrl_data.formats.tfrecord.feature_count import check_feature_count
+from rwrl_data.files.tfrecord.feature_count import check_feature_count
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError

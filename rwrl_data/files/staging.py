@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from rwrl_data.formats.files import Location, listing
-from rwrl_data.support import atomic
+from rwrl_data.files import atomic
+from rwrl_data.files.atomic_swap import behind_stand_in
+from rwrl_data.files.locations import Location, listing
 from rwrl_data.support.interrupts import uninterrupted
-from rwrl_data.support.stand_in import behind_stand_in
 
 DatasetFiles: TypeAlias = Callable[[Location], Sequence[Location]]
 _Move: TypeAlias = tuple[Location, Location]

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from rwrl_data.formats.files import ChangedError
-from rwrl_data.formats.tfrecord.records import FRAME_BYTES, RecordFile, unframed
-from rwrl_data.formats.tfrecord.shard import Shard
+from rwrl_data.files.locations import ChangedError
+from rwrl_data.files.tfrecord.records import FRAME_BYTES, RecordFile, unframed
+from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.threads import Job, ReadAhead, mapped

@@ -3,9 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rwrl_data.formats.files import Location
-from rwrl_data.formats.rwrl.manifest import MANIFEST
-from rwrl_data.formats.tfrecord.records import RecordFile
+from rwrl_data.files.locations import Location
+from rwrl_data.files.tfrecord.records import RecordFile
 from rwrl_data.store.catalog import Entry
 from rwrl_data.support.errors import DataError, counted, in_record
 
@@ -18,12 +17,14 @@ class Shard:
     size: int
     num_episodes: int | None = None
     entries: Sequence[Entry] | None = None
+    described_by: str = "the manifest"
 
     def entry(self, number: int) -> Entry | None:
         if self.num_episodes is not None and number >= self.num_episodes:
             raise DataError(
-                f"{MANIFEST} gives this shard only {counted(self.num_episodes, 'episode')}. "
-                "The shards and the manifest don't belong together."
+                f"{self.described_by} gives this shard only "
+                f"{counted(self.num_episodes, 'episode')}. The shards and the manifest don't "
+                "belong together."
             )
         return None if self.entries is None else self.entries[number]
 
@@ -34,7 +35,7 @@ class Shard:
         if self.num_episodes is not None and found < self.num_episodes:
             with in_record(str(self.location), found):
                 raise DataError(
-                    f"the file ends here, but {MANIFEST} gives it "
+                    f"the file ends here, but {self.described_by} gives it "
                     f"{counted(self.num_episodes, 'episode')}, so it is cut short. Fetch it again."
                 )
 

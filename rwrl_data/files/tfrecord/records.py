@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar, cast
 
 import google_crc32c
 
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.errors import DataError, record_place
 

@@ -11,14 +11,14 @@ from typing import IO, Any
 
 import numpy as np
 
-from rwrl_data.formats.arrays.container import (
+from rwrl_data.files.container import (
     Container,
     KeyedContainer,
     StoredArray,
     check_expansion,
     claimed_bytes,
 )
-from rwrl_data.formats.files import Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 

@@ -1,18 +1,19 @@
 """All formats, and which of them a path is."""
 
+from rwrl_data.datasets.unrecognised import no_dataset, warn_of_datasets_left_out
+from rwrl_data.files.locations import Location
 from rwrl_data.formats.d3rlpy import D3rlpy
 from rwrl_data.formats.d4rl.reading import D4rl
 from rwrl_data.formats.minari.reading import Minari
 from rwrl_data.formats.npz_episodes import NpzEpisodes
 from rwrl_data.formats.ogbench import Ogbench
-from rwrl_data.formats.reader import Reader
-from rwrl_data.formats.request import Request
+from rwrl_data.formats.reader import NoDatasetError, Reader
+from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rl_unplugged import RlUnplugged
 from rwrl_data.formats.rlds.reading import Rlds
 from rwrl_data.formats.robomimic import Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.unrecognised import no_dataset, warn_of_datasets_left_out
-from rwrl_data.support.errors import unknown_name
+from rwrl_data.support.errors import DataError, unknown_name
 
 # The first that claims a path reads it, so a format stands before any that it resembles.
 FORMATS: tuple[type[Reader], ...] = (
@@ -35,14 +36,35 @@ def open_reader(request: Request) -> Reader:
         raise unknown_name("format", named, by_name)
     kind = by_name[named] if named else next((x for x in FORMATS if x.claims(request)), None)
     if kind is None:
-        raise no_dataset(request)
+        raise no_dataset(request, FORMATS)
     for option in sorted(request.options.changed().keys() & (_OF_SOME_FORMATS - kind.takes)):
         cause = "has no splits" if option == "split" else f"takes no {option}="
         raise ValueError(f"{request.name} is {kind.title} data, which {cause}.")
-    reader = kind(request)
+    try:
+        reader = kind(request)
+    except NoDatasetError:
+        raise no_dataset(request, FORMATS) from None
     reader.verify()  # So the files and what was read beside them are of one time.
     if request.arrays is None and request.given.is_local:
         request.given.verify()
     if request.is_pattern:
-        warn_of_datasets_left_out(request, reader.files, reader.title)
+        warn_of_datasets_left_out(reader, FORMATS)
     return reader
+
+
+def refuse_other_formats(folder: Location, written: type[Reader]) -> None:
+    """Keeps two formats out of one folder, where one dataset would hide the other."""
+    request = Request(folder, folder.children(), ReadOptions())
+    found = written
+    for kind in FORMATS:
+        try:
+            if kind.claims(request) and written.name not in kind.yields_to:
+                found = kind
+                break
+        except DataError:  # Files of this kind that make no dataset, unless a later one reads them.
+            found = kind
+    if found is not written:
+        raise FileExistsError(
+            f"{folder} holds a dataset of the format {found.name!r}, which one of "
+            f"{written.name!r} doesn't replace. Name another folder."
+        )

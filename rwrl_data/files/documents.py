@@ -7,8 +7,8 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any
 
+from rwrl_data.files.atomic import atomic_file
 from rwrl_data.support.arguments import whole_number
-from rwrl_data.support.atomic import atomic_file
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.json_values import parse_json
 

@@ -1,0 +1,1 @@
+"""Files and their containers, with no knowledge of episodes."""

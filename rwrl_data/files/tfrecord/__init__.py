@@ -1,0 +1,1 @@
+"""TFRecord files of `tf.train.Example`s, and the names of their shards."""

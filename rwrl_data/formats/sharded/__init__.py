@@ -1,0 +1,1 @@
+"""What the formats share that keep one episode in each TFRecord record."""

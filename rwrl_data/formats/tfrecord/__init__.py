@@ -1,1 +1,0 @@
-"""TFRecord shards of `tf.train.Example`s, on which several formats rest."""
