@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.loading.chunks import read_batches, sample_bytes
-from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
+from rwrl_data.loading.loader import (
+    Loader,
+    PositionedLoader,
+    check_state,
+    read_batches,
+    sample_bytes,
+)
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arrays import Array
@@ -73,7 +78,12 @@ class ViewLoader(PositionedLoader[Sample]):
     """Its position is the number of batches that it has given."""
 
     def __init__(self, view: View[Sample], order: Order) -> None:
-        self._view, self._order, self._form, self._position = view, order, view._form, 0
+        self._view, self._order, self._sample_spec, self._position = (
+            view,
+            order,
+            view._sample_spec,
+            0,
+        )
 
     def get_state(self) -> dict[str, Any]:
         return {**self._order.identity(), **self._view.identity(), "batches": self._position}

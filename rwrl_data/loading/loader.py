@@ -2,11 +2,17 @@
 
 import abc
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.locks import Lock
-from rwrl_data.views.view import Sample
+from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 
 _Self = TypeVar("_Self")
 
@@ -133,3 +139,25 @@ def check_state(state: object, expected: Mapping[str, Any], counters: tuple[str,
         if type(state[name]) is not int or state[name] < 0:
             raise ValueError(f"The state is damaged: its {name} is {state[name]!r}.")
     return [state[name] for name in counters]
+
+
+def sample_bytes(view: View[Any]) -> int:
+    """The size of a sample, and at least 64 for the cost of its index."""
+    leaves = nests.leaves_in(example_batch(view))
+    return max(sum(x.itemsize * math.prod(x.shape[1:]) for x in leaves), 64)
+
+
+def read_batches(
+    view: View[Sample], indices: Array, batch_size: int, entropy: np.random.SeedSequence
+) -> Iterator[Sample]:
+    """The samples at `indices` as batches, the last one short.
+
+    The full batches are read as one *chunk*, to spread Python's cost, and then cut apart.
+    """
+    full, short = divmod(len(indices), batch_size)
+    found: Iterable[Sample] = []
+    if full:
+        found = nests.split_rows(checked_draw(view, indices[: full * batch_size], entropy), full)
+    if short:
+        return itertools.chain(found, [checked_draw(view, indices[-short:], entropy.spawn(1)[0])])
+    return iter(found)

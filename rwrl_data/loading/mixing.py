@@ -9,7 +9,6 @@ from typing import Any, cast
 import numpy as np
 
 from rwrl_data.loading.batches import Batches, Draws, ViewLoader
-from rwrl_data.loading.chunks import concatenated
 from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import NO_KEY, Prioritized
@@ -20,6 +19,7 @@ from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
+from rwrl_data.support.nests import concatenated
 from rwrl_data.views.view import View, checked_view
 
 _PRIORITIES = "key", "weight"
@@ -89,13 +89,17 @@ def mix(
         for number in np.flatnonzero(shares).tolist()
     }
     no_rows = _widest_types({number: x._example_batch() for number, x in loaders.items()})
-    returns = {(x._form.n_step, x._form.gamma) for x in loaders.values() if x._form}
+    returns = {
+        (x._sample_spec.n_step, x._sample_spec.gamma) for x in loaders.values() if x._sample_spec
+    }
     if len(returns) > 1:
         warn(
             f"The mixed views differ in (n_step, gamma): {sorted(returns)}. A batch's rewards and "
             "discounts then mean different things from row to row."
         )
-    forms = [x._form for x in loaders.values() if x._form and not x._form.is_mapped]
+    forms = [
+        x._sample_spec for x in loaders.values() if x._sample_spec and not x._sample_spec.is_mapped
+    ]
     flat = {tuple(leaf.name for leaf in x.leaves) for x in forms if x.flat}
     flat.discard(("observation",))  # A bare array, such as a buffer's, doesn't name its columns.
     if len(flat) > 1:

@@ -14,8 +14,13 @@ from rwrl_data.datasets.dataset import Readable, reader_of
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.blocks import BlockDealer
-from rwrl_data.loading.chunks import concatenated, read_batches, sample_bytes
-from rwrl_data.loading.loader import Loader, PositionedLoader, check_state
+from rwrl_data.loading.loader import (
+    Loader,
+    PositionedLoader,
+    check_state,
+    read_batches,
+    sample_bytes,
+)
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Names
@@ -23,6 +28,7 @@ from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import parse_bytes
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
+from rwrl_data.support.nests import concatenated
 from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import TransitionSpan, WindowSpan
@@ -158,7 +164,7 @@ class Stream(PositionedLoader[Any]):
         self._example = _load(
             self._reader, records, Packer(reader.layout), make_view, threading.Event()
         )
-        self._form = self._example._form
+        self._sample_spec = self._example._sample_spec
         self._batch_bytes = sample_bytes(self._example) * order.batch_size
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size

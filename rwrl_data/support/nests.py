@@ -1,8 +1,11 @@
 """Nests: an array, or dicts of arrays to any depth, and the paths to their leaves."""
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
@@ -58,7 +61,7 @@ def map_leaves(function: Callable[[Any], Any], nest: Nest) -> Nest:
 
 
 def leaves_in(nest: Nest) -> list[Any]:
-    """Those of dicts and tuples, in the nest's own order."""
+    """The leaves of dicts and tuples, in the nest's own order."""
     found: list[Any] = []
     map_leaves(found.append, nest)
     return found
@@ -69,6 +72,31 @@ def num_rows(batch: Nest) -> int:
         children = batch.values() if isinstance(batch, Mapping) else batch
         batch = next(x for x in children if not isinstance(x, Mapping | tuple) or x)
     return int(batch.shape[0])
+
+
+def concatenated(batches: Sequence[Nest]) -> Nest:
+    """Batches of one structure as one."""
+    first = batches[0]
+    if isinstance(first, np.ndarray):
+        return np.concatenate(batches)
+    if isinstance(first, dict):
+        return {key: concatenated([batch[key] for batch in batches]) for key in first}
+    return rebuilt(first, map(concatenated, zip(*batches, strict=True)))
+
+
+def split_rows(batch: Nest, parts: int) -> Iterable[Nest]:
+    """A batch as `parts` equal ones, without a copy."""
+    if parts == 1:
+        return [batch]
+    if isinstance(batch, np.ndarray):
+        return batch.reshape(parts, len(batch) // parts, *batch.shape[1:])
+    if not batch:
+        return itertools.repeat(batch, parts)
+    if isinstance(batch, dict):
+        values = zip(*(split_rows(value, parts) for value in batch.values()), strict=True)
+        return map(dict, map(zip, itertools.repeat(list(batch)), values))
+    fields = zip(*(split_rows(field, parts) for field in batch), strict=True)
+    return map(tuple.__new__, itertools.repeat(type(batch)), fields)
 
 
 def builder(positions: Nest) -> Callable[[Sequence[Any]], Nest]:

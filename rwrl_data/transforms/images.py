@@ -12,7 +12,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, cast
 from rwrl_data.support.errors import unknown_name
-from rwrl_data.transforms.transform import Form, Transform
+from rwrl_data.transforms.transform import SampleSpec, Transform
 
 Axes = tuple[int, int] | None
 
@@ -23,10 +23,10 @@ class ImageTransform(Transform):
     images: Sequence[Leaf]
 
     def _map_images(
-        self, function: Callable[[Leaf, Tensor, Any], Tensor], batch: Any, form: Form | None
+        self, function: Callable[[Leaf, Tensor, Any], Tensor], batch: Any, spec: SampleSpec | None
     ) -> Any:
         """With `function(leaf, images, mask)` for each image of each observation."""
-        assert form is not None
+        assert spec is not None
 
         def change(observation: Any, mask: Any) -> Any:
             leaves = nests.flatten(observation)
@@ -34,14 +34,14 @@ class ImageTransform(Transform):
                 if leaf.path[1:] not in leaves:
                     raise ValueError(f"{leaf.name!r} is gone. Apply rd.{self.name} before the map.")
                 shape = tuple(leaves[leaf.path[1:]].shape[-len(leaf.shape) :])
-                if form.is_mapped and self.draws and shape != leaf.shape:  # Axes would be mistaken.
+                if spec.is_mapped and self.draws and shape != leaf.shape:  # Axes would be mistaken.
                     raise ValueError(
                         f"A map has reshaped {leaf.name!r}. Apply rd.{self.name} first."
                     )
                 leaves[leaf.path[1:]] = function(leaf, leaves[leaf.path[1:]], mask)
             return nests.unflatten(leaves.items())
 
-        return form.map_observations(change, batch)
+        return spec.map_observations(change, batch)
 
 
 class Scale(ImageTransform):
@@ -55,7 +55,7 @@ class Scale(ImageTransform):
     def identity(self) -> dict[str, Any]:
         return {"scaled": True}
 
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         def scale(leaf: Leaf, images: Tensor, mask: Any) -> Tensor:
             if not str(images.dtype).endswith("uint8"):
                 return images
@@ -63,7 +63,7 @@ class Scale(ImageTransform):
                 return np.divide(images, 255, dtype=np.float32)  # In one pass.
             return backend.cast(images, np.float32) / 255
 
-        return self._map_images(scale, batch, form)
+        return self._map_images(scale, batch, spec)
 
 
 class Patch(ImageTransform):
@@ -89,7 +89,7 @@ class Patch(ImageTransform):
     def identity(self) -> dict[str, Any]:
         return {"distracted": self._description}
 
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         size, side = nests.num_rows(batch), np.arange(self._size)
         fractions = rng.random((2, size))
 
@@ -115,7 +115,7 @@ class Patch(ImageTransform):
                 images[~mask] = 0
             return images
 
-        return self._map_images(paint, batch, form)
+        return self._map_images(paint, batch, spec)
 
 
 class Shift(ImageTransform):
@@ -141,7 +141,7 @@ class Shift(ImageTransform):
         self,
         batch: Any,
         rng: Any,
-        form: Form | None,
+        spec: SampleSpec | None,
         backend: Backend,
         stored: Mapping[Leaf, Array] | None = None,
     ) -> Any:
@@ -158,7 +158,7 @@ class Shift(ImageTransform):
             rows = given.reshape((size, math.prod(given.shape[1:])))
             return backend.shift(images, offsets, rows).reshape(given.shape + leaf.shape)
 
-        return self._map_images(shift, batch, form)
+        return self._map_images(shift, batch, spec)
 
 
 def _as_planes(shape: Sequence[int], height_axis: int) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.nests import Nest, Path
 from rwrl_data.transforms.fitting import METHODS
 from rwrl_data.transforms.scaling import FIELDS, LEAST_SPREAD, Scaling
-from rwrl_data.transforms.transform import Form, Transform
+from rwrl_data.transforms.transform import SampleSpec, Transform
 
 # The first format holds observations by the standard method. The second has any field and method,
 # and a name of its own, so that a release that knows only the first refuses it.
@@ -246,8 +246,8 @@ class Normalization(Transform):
             "normalizer": fingerprint(list(figures), (x for pair in figures.values() for x in pair))
         }
 
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
-        return self._normalizer._forwards.of(batch, None, form)
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
+        return self._normalizer._forwards.of(batch, None, spec)
 
 
 def _warn_if_float32_is_too_coarse(leaf: Leaf, centre: Array, spread: Array) -> None:

@@ -15,7 +15,7 @@ from rwrl_data.support.arrays import TEXT, Array, as_array
 from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.nests import Nest, Path, check_paths
 from rwrl_data.transforms.tensors import framework_of
-from rwrl_data.transforms.transform import Form
+from rwrl_data.transforms.transform import SampleSpec
 
 FIELDS = ("observation", "action")
 # What a batch or a table calls the values of each field.
@@ -50,7 +50,9 @@ class Scaling:
             for field, own in self._terms.items()
         }
 
-    def of(self, data: Any, field: str | None, form: Form | None = None, history: int = 1) -> Any:
+    def of(
+        self, data: Any, field: str | None, spec: SampleSpec | None = None, history: int = 1
+    ) -> Any:
         if field is not None:
             if field not in self._terms:
                 raise unknown_name("fitted field", field, self._terms)
@@ -64,11 +66,11 @@ class Scaling:
                     scaled.metadata[mark] = True
             return scaled
         if isinstance(data, tuple) and hasattr(data, "observation"):
-            return data._replace(**self._batch(data._asdict(), form))  # type: ignore[attr-defined]
+            return data._replace(**self._batch(data._asdict(), spec))  # type: ignore[attr-defined]
         if isinstance(data, tuple) and getattr(data, "_fields", ()) == ("info", "data"):
             return nests.rebuilt(data, (data[0], self.of(data[1], None)))  # A ReplaySample.
         if isinstance(data, tuple) and data and all(hasattr(x, "observation") for x in data):
-            return nests.rebuilt(data, (self.of(part, None, form) for part in data))  # A pair.
+            return nests.rebuilt(data, (self.of(part, None, spec) for part in data))  # A pair.
         if hasattr(data, "sample") or (
             isinstance(data, list) and any(isinstance(x, tuple) for x in data[:1])
         ):
@@ -77,12 +79,12 @@ class Scaling:
                 "view.map(normalizer)."
             )
         if isinstance(data, Mapping) and self._is_batch(data):
-            if form and (unknown := [key for key in data if key not in _KNOWN_NAMES]):
+            if spec and (unknown := [key for key in data if key not in _KNOWN_NAMES]):
                 warn(
                     f"The normalizer leaves {unknown} as they are: it knows observations and "
                     "actions only by those names. Apply it before the map that makes the dict."
                 )
-            return {**data, **self._batch(data, form)}
+            return {**data, **self._batch(data, spec)}
         return self._field(
             self._field_of(data) if history == 1 else "observation", data, history=history
         )
@@ -93,10 +95,10 @@ class Scaling:
         names = (name for field in self._terms for name in _NAMES[field])
         return any(name in data and (name,) not in own for name in names)
 
-    def _batch(self, batch: Mapping[str, Any], form: Form | None) -> dict[str, Nest]:
+    def _batch(self, batch: Mapping[str, Any], spec: SampleSpec | None) -> dict[str, Nest]:
         """The fields that change."""
         fields = {name: field for field in self._terms for name in _NAMES[field] if name in batch}
-        mask, history = self._mask(batch, form), self._history(form)
+        mask, history = self._mask(batch, spec), self._history(spec)
         changed = {
             name: self._field(field, batch[name], mask, history) for name, field in fields.items()
         }
@@ -104,29 +106,29 @@ class Scaling:
             changed["extras"] = extras = dict(extras)
             if "action" in self._terms and "next_action" in extras:
                 extras["next_action"] = self._field("action", extras["next_action"], mask)
-            goals = form.goals if form else [name for name in extras if _is_goal(name, batch)]
+            goals = spec.goals if spec else [name for name in extras if _is_goal(name, batch)]
             for name in goals if "observation" in self._terms else ():
                 if name in extras:
                     extras[name] = self._field("observation", extras[name], history=history)
         return changed
 
-    def _history(self, form: Form | None) -> int | None:
+    def _history(self, spec: SampleSpec | None) -> int | None:
         """How many steps a batch's flat observation has. None: its width must tell."""
-        if not form or form.is_mapped or not form.flat or "observation" not in self._terms:
+        if not spec or spec.is_mapped or not spec.flat or "observation" not in self._terms:
             return None
-        if [leaf.path for leaf in form.leaves] != list(self._terms["observation"]):
+        if [leaf.path for leaf in spec.leaves] != list(self._terms["observation"]):
             names = ", ".join(map(nests.path_name, self._terms["observation"]))
             raise ValueError(
                 f"A flat observation must hold exactly {names}. Give both the same keys=."
             )
-        return form.history or 1
+        return spec.history or 1
 
-    def _mask(self, batch: Mapping[str, Any], form: Form | None) -> Any:
+    def _mask(self, batch: Mapping[str, Any], spec: SampleSpec | None) -> Any:
         """For windows, false at padding of zeros, which stays zero."""
-        if "mask" not in batch or "reward" not in batch or (form and form.pad is not True):
+        if "mask" not in batch or "reward" not in batch or (spec and spec.pad is not True):
             return None
         mask = batch["mask"]
-        if form:
+        if spec:
             return mask
         # Without a view to ask, padding that holds anything is taken for a repeated step.
         names = [x for x in ("observation", "next_observation", "action") if x in batch]

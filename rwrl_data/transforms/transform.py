@@ -10,24 +10,28 @@ from rwrl_data.core.samples import Pair
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.nests import Nest
 
 
-class Form(NamedTuple):
-    """What a view of a store's steps knows of its samples, and a batch doesn't show."""
+class SampleSpec(NamedTuple):
+    """Facts about a view's samples that a transform can't tell from a batch."""
 
-    leaves: Sequence[Leaf]  # Those of the observation, as stored.
+    leaves: Sequence[Leaf]  # The observation's leaves, as stored.
     flat: bool
     history: int | None
     n_step: int
     gamma: float
     pad: bool | str = False
     goals: tuple[str, ...] = ()  # The extras that are observations.
-    is_mapped: bool = False  # Whether a user's function may have changed the observation since.
+    is_mapped: bool = False  # True after a user's function, which may have changed anything.
 
     def map_observations(self, function: Callable[[Nest, Any], Nest], batch: Any) -> Any:
-        """With `function(observation, mask)` for each. The mask is false for padding of zeros."""
+        """Applies `function(observation, mask)` to the observations, next observations and goals.
+
+        The mask is false where a window is padded with zeros, and None if nothing is.
+        """
         if isinstance(batch, Pair):
             return Pair(*(self.map_observations(function, part) for part in batch))
         mask = batch.mask if self.pad is True else None
@@ -46,7 +50,7 @@ class Transform(abc.ABC):
     runs_on_devices = True
 
     @abc.abstractmethod
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         """`rng` is the backend's generator, if the transform `draws`."""
 
     @abc.abstractmethod
@@ -55,7 +59,7 @@ class Transform(abc.ABC):
 
 
 class UsersFunction(Transform):
-    """That of `map`, or of `random_map`, with a check of what it returns."""
+    """The function given to `map` or `random_map`, with a check of what it returns."""
 
     def __init__(self, function: Any, draws: bool) -> None:
         self._method = "random_map" if draws else "map"
@@ -69,7 +73,7 @@ class UsersFunction(Transform):
     def identity(self) -> dict[str, Any]:
         return {self._method: self._own_name}
 
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         size = nests.num_rows(batch)
         result = self._function(batch, rng) if self.draws else self._function(batch)
 
@@ -95,3 +99,22 @@ class UsersFunction(Transform):
         if not nests.leaves_in(checked_result):
             checked(None)
         return checked_result
+
+
+class Pairing(Transform):
+    """See `rd.paired`. The view reads twice as many samples, and this makes pairs of the halves.
+
+    Args:
+        among: the keys from which second samples are drawn. None means all.
+    """
+
+    name, draws, runs_on_devices = "paired", True, False
+
+    def __init__(self, among: Array | None) -> None:
+        self.among = among
+
+    def identity(self) -> dict[str, Any]:
+        return {"paired": True}
+
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Pair:
+        return Pair(*nests.split_rows(batch, 2))

@@ -175,10 +175,12 @@ class _Shifted(Transformed):
         store = self._inner._store
         stored = {leaf: store.slabs[slab] for leaf, slab in self._with_own_slab.items()}
         batch = self._reader.read(store, store.places(keys))
-        return self._transform.apply(batch, generator(rng), self._form, store.backend, stored)
+        return self._transform.apply(
+            batch, generator(rng), self._sample_spec, store.backend, stored
+        )
 
 
 def _leaves_of(view: View[Any]) -> Sequence[Leaf]:
-    if (form := checked_view(view)._form) and not form.flat:
+    if (form := checked_view(view)._sample_spec) and not form.flat:
         return form.leaves
     raise TypeError(f"Expected transitions or windows with flat=False, not {view!r}.")

@@ -10,7 +10,7 @@ from rwrl_data.store.backend import Backend
 from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
-from rwrl_data.transforms.transform import Form, UsersFunction
+from rwrl_data.transforms.transform import SampleSpec, UsersFunction
 from rwrl_data.views.keys import generator
 from rwrl_data.views.plans import GoalRule
 from rwrl_data.views.reader import ObservationReader
@@ -81,13 +81,13 @@ class Goals(Derived):
     def __init__(self, inner: View[Any], rule: GoalRule) -> None:
         super().__init__(inner)
         base = layers_of(inner)[0]
-        assert isinstance(base, StepView) and self._form
-        taken = {*base._reader.options.extras, *self._form.goals}
+        assert isinstance(base, StepView) and self._sample_spec
+        taken = {*base._reader.options.extras, *self._sample_spec.goals}
         if taken & {rule.name, f"{rule.name}_steps"}:
             raise ValueError(f"The view has the extra {rule.name!r} already. Pass another name=.")
         self._rule, self._store = rule, base._store
         self._reader = ObservationReader(base._store.layout, base._reader.options)
-        self._form = self._form._replace(goals=(*self._form.goals, rule.name))
+        self._sample_spec = self._sample_spec._replace(goals=(*self._sample_spec.goals, rule.name))
 
     def _on(self, inner: View[Any]) -> View[Any]:
         return Goals(inner, self._rule)
@@ -110,7 +110,7 @@ class _BeforeGoals(UsersFunction):
         vars(self).update(vars(function))
         self._goal = goal
 
-    def apply(self, batch: Any, rng: Any, form: Form | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, form: SampleSpec | None, backend: Backend) -> Any:
         before = _observation_of(batch)
         if is_on_host := backend is kernel.host:
             before = {path: leaf.copy() for path, leaf in before.items()}  # It may write to them.

@@ -6,7 +6,7 @@ from rwrl_data.core.samples import Transition, Window
 from rwrl_data.store.layout import Names
 from rwrl_data.store.store import Source, Store, store_of
 from rwrl_data.support.arrays import Array
-from rwrl_data.transforms.transform import Form
+from rwrl_data.transforms.transform import SampleSpec
 from rwrl_data.views.keys import starts_in
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import Span, StartRule, TransitionSpan, WindowSpan
@@ -158,7 +158,9 @@ class StepView(KeyedView[Sample]):
         self.source, self._store, self._rule = source, store_of(source), rule
         self._reader = SampleReader(self._store.layout, options, span)
         shape = self._reader.fields.observation, options.flat, options.history
-        self._form = Form(*shape, options.n_step, options.gamma, getattr(span, "pad", False))
+        self._sample_spec = SampleSpec(
+            *shape, options.n_step, options.gamma, getattr(span, "pad", False)
+        )
         super().__init__(starts_in(self._store, rule or span.starts))
 
     def __repr__(self) -> str:

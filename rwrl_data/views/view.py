@@ -15,7 +15,7 @@ from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.normalizer import Normalization, Normalizer
-from rwrl_data.transforms.transform import Form, Transform, UsersFunction
+from rwrl_data.transforms.transform import SampleSpec, Transform, UsersFunction
 from rwrl_data.views.keys import Chosen, KeySpace, Rng, generator
 
 Sample = TypeVar("Sample")
@@ -252,7 +252,7 @@ class View(abc.ABC, Generic[Sample]):
 
     _space: KeySpace = cast(KeySpace, _SpaceOfIndices())
 
-    _form: Form | None = None
+    _sample_spec: SampleSpec | None = None
 
     def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample:
         """The samples of these keys. `store` stands in for the view's own, on a device."""
@@ -289,7 +289,7 @@ class Derived(KeyedView[Any]):
 
     def __init__(self, inner: View[Any], space: KeySpace | None = None) -> None:
         super().__init__(inner._space if space is None else space)
-        self._inner, self._form = inner, inner._form
+        self._inner, self._sample_spec = inner, inner._sample_spec
 
     @abc.abstractmethod
     def _on(self, inner: View[Any]) -> View[Any]:
@@ -311,8 +311,8 @@ class Transformed(Derived):
     def __init__(self, inner: View[Any], transform: Transform) -> None:
         super().__init__(inner)
         self._transform = transform
-        if self._form and isinstance(transform, UsersFunction):
-            self._form = self._form._replace(is_mapped=True)
+        if self._sample_spec and isinstance(transform, UsersFunction):
+            self._sample_spec = self._sample_spec._replace(is_mapped=True)
 
     def _on(self, inner: View[Any]) -> View[Any]:
         return type(self)(inner, self._transform)
@@ -322,7 +322,9 @@ class Transformed(Derived):
 
     def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
         rng, backend = (generator(rng), kernel.host) if store is None else (rng, store.backend)
-        return self._transform.apply(self._inner._fetch(keys, rng, store), rng, self._form, backend)
+        return self._transform.apply(
+            self._inner._fetch(keys, rng, store), rng, self._sample_spec, backend
+        )
 
 
 class Subset(Derived):
