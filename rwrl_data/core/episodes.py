@@ -89,7 +89,7 @@ class Episodes(Source):
             >>> episode.action.tolist(), episode.reward.tolist()
             ([0, 1, 0, 1], [1.0, 2.0, 4.0, 8.0])
         """
-        episode = Episode(np.arange(5.0), [0, 1, 0, 1], [1, 2, 4, 8], np.ones(4))
+        episode = Episode(np.arange(5.0), np.arange(4) % 2, 2.0 ** np.arange(4), np.ones(4))
         return cls.from_episodes([episode, episode])
 
     @classmethod

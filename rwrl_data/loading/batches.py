@@ -19,12 +19,18 @@ from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.threads import Job, ReadAhead
-from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import Sample, View, checked_view, example_batch, layers_of
+from rwrl_data.views.view import (
+    Sample,
+    View,
+    changed_although_fixed,
+    checked_view,
+    example_batch,
+    record_of,
+)
 
-# Several batches are read at once, to spread Python's cost; this much still fits the cache.
+# Several batches are read at once, as a *chunk*, to spread Python's cost. One fits a CPU's cache.
 _CHUNK_BYTES = 640_000
-# Past the caches, a gather mostly waits for memory, and two threads wait side by side.
+# On data too large for the CPU's caches, a gather mostly waits for memory, so two threads help.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
 
@@ -78,23 +84,20 @@ class ViewLoader(PositionedLoader[Sample]):
     """Its position is the number of batches that it has given."""
 
     def __init__(self, view: View[Sample], order: Order) -> None:
-        self._view, self._order, self._sample_spec, self._position = (
-            view,
-            order,
-            view._sample_spec,
-            0,
-        )
+        self._view, self._order, self._position = view, order, 0
+        self._sample_spec = view._sample_spec
 
     def get_state(self) -> dict[str, Any]:
         return {**self._order.identity(), **self._view.identity(), "batches": self._position}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
-        expected, base = {**order.identity(), **self._view.identity()}, layers_of(self._view)[0]
-        if isinstance(base, StepView) and isinstance(state, Mapping):
+        expected, record = {**order.identity(), **self._view.identity()}, record_of(self._view)
+        if record.span and isinstance(state, Mapping):
             saved = state.get("data")
-            # A state from before a cache, or an earlier release's of a buffer, digests all steps.
-            if saved != expected["data"] and saved == base.source.fingerprint:
+            # A cache or a buffer has a cheap digest. States of the same steps in memory, and older
+            # states of a buffer, have the full one.
+            if saved != expected["data"] and saved == record.source.fingerprint:
                 expected["data"] = saved
         [delivered] = check_state(state, expected, ("batches",))
         self.close()
@@ -121,7 +124,7 @@ class Draws(ViewLoader[Any]):
         return self._draw(taken, self._order.batch_size)
 
     def _draw(self, number: int, count: int) -> Any:
-        """The batch of this number, with so many rows."""
+        """The loader's batch `number`, with `count` rows."""
         return self._view.sample(count, rng=self._generator(number))
 
     def _generator(self, number: int) -> np.random.Generator:
@@ -135,6 +138,8 @@ class Batches(ViewLoader[Sample]):
         super().__init__(view, order)
         reader, readers = order.shard
         self._version, self._share = view.version, len(range(reader, len(view), readers))
+        # A user's view may say that it is fixed only because that is the default.
+        self._may_change = not view.is_fixed or record_of(view).span is None
         order.refuse_empty_share(self._share, "samples")
         self._end = None if order.epochs is None else self._share * order.epochs
         if order.epochs is not None and order.drop_remainder:
@@ -157,7 +162,8 @@ class Batches(ViewLoader[Sample]):
         self._orders.close()
 
     def _take(self, position: int) -> tuple[Sample, int]:
-        self._check_unchanged()
+        if self._may_change:
+            self._check_unchanged()
         if position not in self._ready:
             number = position // self._batches_per_chunk
             chunk = self._chunks.result(number, self._chunk_job) or ()
@@ -169,8 +175,11 @@ class Batches(ViewLoader[Sample]):
         return self._ready.pop(position), position + 1
 
     def _check_unchanged(self) -> None:
-        if not self._view.is_fixed and self._view.version != self._version:
-            raise RuntimeError("The store changed during a pass over it. Start a new pass.")
+        if self._view.version == self._version:
+            return
+        if self._view.is_fixed:
+            raise changed_although_fixed(self._view)
+        raise RuntimeError("The store changed during a pass over it. Start a new pass.")
 
     def _chunk_job(self, number: int) -> Job[Iterator[Sample]] | None:
         size = self._batches_per_chunk * self._order.batch_size

@@ -11,7 +11,7 @@ from rwrl_data.support.arrays import TEXT, Array
 # Two blocks are held at once. The rest is for batches, the record in hand and the allocator.
 _BLOCK_SHARE = 0.4
 _BATCHES_HELD = 5  # The caller's, and the one being made with its parts and temporaries.
-# Beside its values, each step has a place in the order, and each episode an entry.
+# Bookkeeping: a step's index in the shuffle, and an episode's entry in the catalog.
 _STEP_BYTES, _EPISODE_BYTES = 24, 600
 
 
@@ -35,8 +35,8 @@ class BlockDealer:
         total = int(self._sizes.sum())
         self.most_rows = min(total, limit) // source.layout.row_bytes
         self.blocks_per_epoch = 1 if total <= limit else math.ceil(total / (limit - largest))
-        # A gzipped shard is read from its start each time, so its records travel in runs: few
-        # enough to bound that work, and small enough to mix.
+        # A gzipped shard is inflated from its start for each block that needs it. So its episodes
+        # are dealt in consecutive runs: large enough to bound that work, small enough to mix well.
         passed = np.cumsum(self._sizes) // max(limit // 32, 1)
         shards = contents.files[self._records]
         opens_run = (np.diff(passed, prepend=-1) != 0) | (np.diff(shards, prepend=-1) != 0)
@@ -60,7 +60,7 @@ class BlockDealer:
 
 
 def _sizes(source: Reader, records: Array) -> Array:
-    """What each record takes in memory, going by the longest one's rows for each byte."""
+    """Estimates each episode's bytes in memory from its size in the file."""
     if not len(records):
         return records
     layout, lengths = source.layout, source.contents.sizes[records]

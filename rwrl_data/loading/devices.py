@@ -3,13 +3,13 @@
 import abc
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import episode_store
-from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.store.backend import Backend, Runs, Tensor
 from rwrl_data.store.fixed import EpisodeStore, FixedStore
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
@@ -17,10 +17,10 @@ from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.transforms.frameworks import import_framework, to_jax, to_torch
 from rwrl_data.transforms.tensors import JaxBackend, JaxDraws, TorchBackend, TorchDraws
-from rwrl_data.views.goals import Goals
-from rwrl_data.views.keys import Chosen, Starts
-from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import Subset, Transformed, View, checked_view, layers_of
+from rwrl_data.views.keys import ChosenKeys, Starts
+from rwrl_data.views.plans import StartRule
+from rwrl_data.views.record import RecordReader, ViewRecord
+from rwrl_data.views.view import View, record_of
 
 
 def to_device(view: View[Any], framework: str, *, device: Any = None) -> "DeviceView":
@@ -50,93 +50,96 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
     kinds: dict[str, Any] = {"jax": _OnJax, "torch": _OnTorch}
     if framework not in kinds:
         raise unknown_name("framework", framework, kinds)
-    program, arrays = _Program.of(checked_view(view))
+    record = record_of(view)
+    program, arrays = _Program.of(view)
     on_device: DeviceView = kinds[framework].put(program, arrays, device)
-    for layer in layers_of(view):
-        if isinstance(layer, Transformed):
-            _check_runs(type(on_device)(program.up_to(layer), on_device._arrays), layer, framework)
+    for count, transform in enumerate(record.transforms, 1):
+        shorter = program.reading(record._replace(transforms=record.transforms[:count]))
+        try:
+            type(on_device)(shorter, on_device._arrays)._dry_run()
+        except Exception as error:
+            raise TypeError(
+                f"{transform.name} doesn't run on the arrays of {framework}. Write it with "
+                f"operators or that framework's functions. {type(error).__name__}: {error}"
+            ) from error
     return on_device
 
 
-def _check_runs(on_device: "DeviceView", layer: Transformed, framework: str) -> None:
-    try:
-        on_device._dry_run()
-    except Exception as error:
-        raise TypeError(
-            f"{layer._transform.name} doesn't run on the arrays of {framework}. Write it with "
-            f"operators or that framework's functions. {type(error).__name__}: {error}"
-        ) from error
-
-
 class _Program:
-    """All of a device's view but its arrays. In their place it has their numbers in a list."""
+    """A device's view without its arrays, which JAX must be handed as arguments.
 
-    def __init__(self, view: View[Any], store: FixedStore, number: Callable[[Array], int]) -> None:
-        base, space = layers_of(view)[0], view._space
-        assert isinstance(base, StepView)
-        self.view, self.size = view, len(view)
-        self.draws = any(
-            isinstance(x, Goals) or (isinstance(x, Transformed) and x._transform.draws)
-            for x in layers_of(view)
-        )
-        self._store = store.moved(store.backend, number, base._reader.slabs)
-        self._chosen = self._starts = None
-        if isinstance(space, Chosen):  # In the copy, a key is a transition's number.
-            held = base._store.keys(np.arange(store.num_transitions))
-            order = np.argsort(held, kind="stable")
-            self._chosen = number(order[held[order].searchsorted(space.at(np.arange(self.size)))])
-        elif isinstance(space, Starts):
-            samples, firsts = space.runs()
-            self._starts = space.rule, samples.moved(number), number(firsts)
+    In place of each array, the program has the array's index in the list that `run` is given.
+    """
+
+    def __init__(self, reader: RecordReader, record: ViewRecord) -> None:
+        self._reader, self.size = reader, len(reader.space)
+        self.draws = bool(record.goals) or any(x.draws for x in record.transforms)
+        self._store: FixedStore
+        self._chosen: int | None = None
+        self._starts: tuple[StartRule, Runs, int] | None = None
 
     @classmethod
     def of(cls, view: View[Any]) -> tuple["_Program", list[Array]]:
-        base, *layers = layers_of(view)
-        if not isinstance(base, StepView):
-            raise TypeError(f"{base!r} can't go to a device; transitions and windows can.")
-        for layer in layers:
-            transform = layer._transform if isinstance(layer, Transformed) else None
-            if not (transform.runs_on_devices if transform else isinstance(layer, Goals | Subset)):
-                name = transform.name if transform else type(layer).__name__.lower()
-                raise TypeError(f"{name} can't run on a device. Apply it to the batches there.")
-        for leaf in base._reader.fields.leaves:
+        """The program, and the arrays to put on the device."""
+        record = record_of(view)
+        if record.span is None:
+            raise TypeError(f"{record.source!r} can't go to a device; transitions and windows can.")
+        for transform in record.transforms:
+            if not transform.runs_on_devices:
+                raise TypeError(
+                    f"{transform.name} can't run on a device. Apply it to the batches there."
+                )
+        reader = RecordReader(record, on_host=False)
+        for leaf in reader.samples.fields.leaves:
             if leaf.dtype == TEXT:
                 raise TypeError(f"{leaf.name!r} is text, which can't go to a device.")
+        with reader.space.lock:
+            if not len(view):
+                raise ValueError(f"There is nothing to put on a device: {view!r} is empty.")
+            program = cls(reader, record)
+            return program, program._collect_arrays(record.source)
+
+    def _collect_arrays(self, source: Any) -> list[Array]:
         arrays: list[Array] = []
 
-        def number(array: Array) -> int:
+        def listed(array: Array) -> int:
             arrays.append(array)
             return len(arrays) - 1
 
-        with view._space.lock:
-            if not len(view):
-                raise ValueError(f"There is nothing to put on a device: {view!r} is empty.")
-            whole = base._store
-            if not isinstance(whole, EpisodeStore):
-                whole = episode_store(base.source.episodes())  # type: ignore[attr-defined]
-            store = EpisodeStore(
-                whole.layout, whole.compact_slabs(), whole.catalog, None, whole.index.numbers
-            )
-            if "return_to_go" in base._reader.fields.computed_extras:
-                store.returns_by_step(base._reader.options.gamma)
-            return cls(view, store, number), arrays
+        space, samples = self._reader.space, self._reader.samples
+        whole = episode_store(source if isinstance(source, Episodes) else source.episodes())
+        slabs, numbers = whole.compact_slabs(), whole.index.numbers
+        store = EpisodeStore(whole.layout, slabs, whole.catalog, numbers=numbers)
+        if "return_to_go" in samples.fields.computed_extras:
+            store.returns_by_step(samples.options.gamma)
+        self._store = store.moved(store.backend, listed, samples.slabs)
+        if isinstance(space, ChosenKeys):  # In the copy, a key is a transition's number.
+            held = self._reader.store.keys(np.arange(store.num_transitions))
+            order = np.argsort(held, kind="stable")
+            self._chosen = listed(order[held[order].searchsorted(space.at(np.arange(self.size)))])
+        elif isinstance(space, Starts):
+            starts, firsts = space.runs()
+            self._starts = space.rule, starts.moved(listed), listed(firsts)
+        return arrays
 
-    def up_to(self, layer: View[Any]) -> "_Program":
-        """The program without the layers above that one."""
-        shorter = copy.copy(self)
-        shorter.view = layer
-        return shorter
+    def reading(self, record: ViewRecord) -> "_Program":
+        """A copy that reads the same arrays with another record's transforms."""
+        other = copy.copy(self)
+        other._reader = RecordReader(record, on_host=False)
+        return other
 
     def run(self, backend: Backend, arrays: Sequence[Tensor], indices: Tensor, rng: Any) -> Any:
         keys = indices
         if self._chosen is not None:
             keys = backend.take(arrays[self._chosen], indices)
         elif self._starts is not None:
-            rule, samples, firsts = self._starts
-            episodes, steps = rule.locate(backend, samples.moved(arrays.__getitem__), indices)
+            rule, starts, firsts = self._starts
+            episodes, steps = rule.locate(backend, starts.moved(arrays.__getitem__), indices)
             keys = backend.take(arrays[firsts], episodes) + steps
-        slabs = [number for number, slab in enumerate(self._store.slabs) if slab is not None]
-        return self.view._fetch(keys, rng, self._store.moved(backend, arrays.__getitem__, slabs))
+        store = self._store.moved(backend, arrays.__getitem__, self._reader.samples.slabs)
+        return self._reader.transform(
+            self._reader.samples.read_keys(store, keys, rng), rng, backend
+        )
 
 
 class DeviceView(abc.ABC):
@@ -253,7 +256,7 @@ class _OnJax(DeviceView):
 
     @staticmethod
     def _key(rng: Any) -> Any:
-        if rng is None:  # One of our own would be a constant under jit, and repeat its draws.
+        if rng is None:  # A key drawn here would be a constant under jit, and repeat its draws.
             raise TypeError(
                 "JAX draws need a key: write sample(batch_size, rng=key) or draw(indices, key)."
             )

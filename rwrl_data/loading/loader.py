@@ -89,19 +89,19 @@ class Loader(Iterator[Sample]):
 class PositionedLoader(Loader[Sample]):
     """A loader whose next batch is a function of its position, which is one immutable value.
 
-    All else that it keeps is a cache. So a batch is either handed out and counted, or neither,
+    Everything else in it is a cache. So a batch is either handed out and counted, or neither,
     wherever an error or Ctrl-C lands.
     """
 
     _position: Any
-    _turn: Lock = contextlib.nullcontext()  # A real lock in loaders that threads may share.
+    _turn: Lock = contextlib.nullcontext()  # Guards the position, where threads may share a loader.
 
     @abc.abstractmethod
     def _take(self, position: Any) -> tuple[Any, Any]:
-        """What `_finish` makes a batch of, and the position after it. Or StopIteration."""
+        """Returns the input of `_finish` and the next position, or raises StopIteration."""
 
     def _finish(self, taken: Any) -> Sample:
-        """It runs once the turn is over, so it may wait for a buffer's lock."""
+        """Makes the batch. It runs after `_turn` is released, so it may wait for a buffer."""
         batch: Sample = taken
         return batch
 

@@ -20,6 +20,7 @@ from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import concatenated
+from rwrl_data.transforms.transform import SampleSpec
 from rwrl_data.views.view import View, checked_view
 
 _PRIORITIES = "key", "weight"
@@ -89,22 +90,21 @@ def mix(
         for number in np.flatnonzero(shares).tolist()
     }
     no_rows = _widest_types({number: x._example_batch() for number, x in loaders.items()})
-    returns = {
-        (x._sample_spec.n_step, x._sample_spec.gamma) for x in loaders.values() if x._sample_spec
-    }
-    if len(returns) > 1:
+    _warn_of_differences([x._sample_spec for x in loaders.values() if x._sample_spec])
+    return Mixture(loaders, shares[shares > 0], order, exact, no_rows, label)
+
+
+def _warn_of_differences(specs: Sequence[SampleSpec]) -> None:
+    """Of samples that have the same structure, but not the same meaning."""
+    if len(returns := {(spec.n_step, spec.gamma) for spec in specs}) > 1:
         warn(
             f"The mixed views differ in (n_step, gamma): {sorted(returns)}. A batch's rewards and "
             "discounts then mean different things from row to row."
         )
-    forms = [
-        x._sample_spec for x in loaders.values() if x._sample_spec and not x._sample_spec.is_mapped
-    ]
-    flat = {tuple(leaf.name for leaf in x.leaves) for x in forms if x.flat}
+    flat = {tuple(leaf.name for leaf in x.leaves) for x in specs if x.flat and not x.is_mapped}
     flat.discard(("observation",))  # A bare array, such as a buffer's, doesn't name its columns.
     if len(flat) > 1:
         warn(f"The mixed views' flat observations are made of different leaves: {sorted(flat)}.")
-    return Mixture(loaders, shares[shares > 0], order, exact, no_rows, label)
 
 
 def _nearest_counts(shares: Array, total: int) -> Array:
@@ -129,7 +129,7 @@ def _loader(
 
 
 class _ByPriority(Draws):
-    """It gives what the sampler does. Its state has the priorities."""
+    """Yields a sampler's (batch, keys, weights). Its state includes the priorities."""
 
     def __init__(self, sampler: Prioritized[Any], order: Order, beta: Any) -> None:
         super().__init__(sampler.view, order)
@@ -177,19 +177,19 @@ def _widest_types(examples: Mapping[int, Any]) -> Any:
 
 
 class _Rows:
-    """A loader's rows, any number at a time.
+    """Hands out a loader's rows in any number, whatever the loader's batch size.
 
-    A position is the loader's own, and how many rows of the batch at that position are used.
+    Its position is the loader's position, and the number of rows already used of the batch there.
     """
 
     def __init__(self, loader: ViewLoader[Any] | Stream) -> None:
         self.loader, self.used = loader, 0
-        self._latest: tuple[Any, Any, Any] = None, None, None  # A position, its batch, the next.
+        self._latest: tuple[Any, Any, Any] = None, None, None  # (position, batch, next one)
 
     def take(self, position: tuple[Any, int], count: int) -> tuple[Any, tuple[Any, int]]:
-        """Pieces with so many rows in all, and the position after them.
+        """Pieces of batches with `count` rows in all, and the position after them.
 
-        A buffer is drawn from only later, so in the pieces' place it has the draw's number.
+        For a buffer this returns only the draw's number: `Mixture._finish` draws, outside the turn.
         """
         at, used = position
         if isinstance(self.loader, Draws):
@@ -220,7 +220,7 @@ class _Rows:
 
 
 class Mixture(PositionedLoader[Any]):
-    """See `mix`. Its position is the number of batches that it has given, and its parts' own."""
+    """See `mix`. Its position is the number of batches given, and each source's position."""
 
     def __init__(
         self,
@@ -262,7 +262,7 @@ class Mixture(PositionedLoader[Any]):
                 part.loader.close()
 
     def get_state(self) -> dict[str, Any]:
-        with self._standing_still():
+        with self._all_locks():
             parts = [part.get_state() for part in self._parts]
             own = {**self._identity(self._order), "batches": self._delivered}
         return {"parts": parts, **({} if self._parts_suffice() else {"mixture": own})}
@@ -274,7 +274,7 @@ class Mixture(PositionedLoader[Any]):
         order, delivered = self._order.resuming(state.get("mixture")), 0
         if "mixture" in state or not self._parts_suffice():
             [delivered] = check_state(state.get("mixture"), self._identity(order), ("batches",))
-        with self._standing_still():
+        with self._all_locks():
             before = self.get_state()["parts"]
             self.close()
             with uninterrupted():
@@ -289,8 +289,8 @@ class Mixture(PositionedLoader[Any]):
         for part, state in zip(self._parts, states, strict=True):
             part.set_state(state)
 
-    def _standing_still(self) -> contextlib.ExitStack:
-        """The buffers' locks come before the turn, as for a caller within `with buffer.lock:`."""
+    def _all_locks(self) -> contextlib.ExitStack:
+        """Takes the buffers' locks before the turn, in the order of a caller that holds one."""
         drawn = (cast(Draws, self._parts[number].loader) for number in self._drawn)
         with contextlib.ExitStack() as held:
             for lock in (*sorted((x._view._space.lock for x in drawn), key=id), self._turn):
@@ -336,7 +336,7 @@ class Mixture(PositionedLoader[Any]):
         }
 
     def _keys_and_weights(self, taken: list[list[Any]], counts: Array) -> dict[str, Array]:
-        """Takes them out of what the prioritized sources gave, and leaves the batches."""
+        """Unpacks each (batch, keys, weights) in `taken`, and leaves only the batch there."""
         size = self._order.batch_size
         keys, weights = np.full(size, NO_KEY, np.int64), np.ones(size, np.float32)
         for part, own, stop, count in zip(self._parts, taken, counts.cumsum(), counts, strict=True):

@@ -17,15 +17,16 @@ from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.views.keys import Rng, generator
-from rwrl_data.views.view import Sample, View, checked_view
+from rwrl_data.views.view import Sample, View, changed_although_fixed, checked_view
 
-NO_KEY = -1  # That of a vacant seat, and in a mixture of a row from another kind of source.
+# Marks an unused leaf of the tree, and a mixture's row from a source without priorities.
+NO_KEY = -1
 
 _ALGORITHM = "sum-tree-1"
-# A key is the sampler's own number above a ticket's bits, so that a stranger's is noticed.
-_TICKET_BITS, _MOST_SAMPLERS = 44, 2**19 - 1
+# A key's low bits are a sample id. Its high bits identify the sampler, to refuse another's keys.
+_ID_BITS, _MOST_SAMPLERS = 44, 2**19 - 1
 _samplers = itertools.count()
-_restored: set[int] = set()  # Numbers that came with a state, perhaps from another process.
+_restored: set[int] = set()  # Samplers' numbers from loaded states, which no new one may take.
 _LARGEST_MASS = 1e290  # Sums of these stay finite.
 
 
@@ -52,14 +53,17 @@ class Prioritized(Generic[Sample]):
 
     def __init__(self, view: View[Sample], alpha: float = 0.6) -> None:
         self._view, self._alpha = checked_view(view), real_number("alpha", alpha, 0, 1e300)
-        self._seating, self._version = view._space.seating(), -1
+        self._tracker = view._space.tracker()
+        self._version: int | None = None
         numbers = (count % _MOST_SAMPLERS + 1 for count in _samplers)
-        self._base = next(x for x in numbers if x not in _restored) << _TICKET_BITS
-        # By seat. No key matches the last item, at which seats that don't exist are looked up.
-        self._keys = np.append(np.full(max(self._seating.seats, 1), NO_KEY), 0)
-        # A *mass* is priority^α, and a vacant seat has none.
-        self._masses, self._largest_mass = sum_tree(self._seating.seats), 1.0
+        self._key_offset = next(x for x in numbers if x not in _restored) << _ID_BITS
+        # By tree index. An index beyond the tree is clipped to the last item, which is no key.
+        self._keys = np.append(np.full(max(self._tracker.capacity, 1), NO_KEY), 0)
+        # A *mass* is priority^α, and 0 for an unused leaf.
+        self._masses, self._largest_mass = sum_tree(self._tracker.capacity), 1.0
         self._prepare()
+        with self._lock:
+            self._catch_up()
 
     @property
     def view(self) -> View[Sample]:
@@ -70,7 +74,7 @@ class Prioritized(Generic[Sample]):
     def keys(self) -> Array:
         """The keys of all samples, in the view's order: for setting every priority at once."""
         with self._lock:
-            keys: Array = self._seating.tickets() + self._base
+            keys: Array = self._tracker.ids() + self._key_offset
         return keys
 
     def __len__(self) -> int:
@@ -106,14 +110,15 @@ class Prioritized(Generic[Sample]):
         rng = generator(rng)
         with self._lock:
             self._catch_up()
-            seats, masses = self._masses.find(rng.random(count))
+            tree_indices, masses = self._masses.find(rng.random(count))
             least = masses[masses.argmin()]
             if not least:
                 cause = "has only priorities of 0" if len(self) else "is empty"
                 raise ValueError(f"There is nothing to draw from: {self._view!r} {cause}.")
-            keys = self._keys.take(seats)
-            batch = self._view._fetch(self._seating.store_keys(keys - self._base), rng)
-        return batch, keys, ((least / masses) ** beta).astype(np.float32)
+            keys = self._keys.take(tree_indices)
+            batch = self._view._fetch(self._tracker.keys_of(keys - self._key_offset), rng)
+        weights = ((least / masses) ** beta).astype(np.float32)
+        return self._view._after_lock(batch, rng), keys, weights
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Sets priorities. Those of evicted samples are ignored, as is a mixture's key −1.
@@ -137,14 +142,14 @@ class Prioritized(Generic[Sample]):
         masses = self._as_masses(priorities, len(keys))
         with self._lock:
             self._catch_up()
-            seats = keys & self._seating.mask
-            if np.count_nonzero(self._keys.take(seats, mode="clip") != keys):
-                is_held = self._keys.take(seats, mode="clip") == self._own(keys)
-                seats, masses = seats[is_held], masses[is_held]
-            if len(seats):
+            tree_indices = keys & self._tracker.mask
+            if np.count_nonzero(self._keys.take(tree_indices, mode="clip") != keys):
+                is_held = self._keys.take(tree_indices, mode="clip") == self._own_keys(keys)
+                tree_indices, masses = tree_indices[is_held], masses[is_held]
+            if len(tree_indices):
                 largest = max(self._largest_mass, masses.item(masses.argmax()))
                 with uninterrupted():
-                    self._masses.set(seats, masses)
+                    self._masses.set(tree_indices, masses)
                     self._largest_mass = largest
 
     def get_state(self) -> dict[str, Any]:
@@ -161,13 +166,13 @@ class Prioritized(Generic[Sample]):
         """
         with self._lock:
             self._catch_up()
-            tickets = self._seating.tickets()
-            masses = self._masses.values[tickets & self._seating.mask].astype("<f8")
+            ids = self._tracker.ids()
+            masses = self._masses.values[ids & self._tracker.mask].astype("<f8")
             own = {
                 "masses": base64.b64encode(masses.tobytes()).decode(),
                 "largest": self._largest_mass,
-                "sampler": self._base >> _TICKET_BITS,
-                "tickets": fingerprint("tickets", [tickets]),
+                "sampler": self._key_offset >> _ID_BITS,
+                "tickets": fingerprint("tickets", [ids]),
             }
             return {**self._identity(), "priorities": own}
 
@@ -195,29 +200,29 @@ class Prioritized(Generic[Sample]):
         with self._lock:
             check_state(rest, self._identity(), ())
             self._catch_up()
-            tickets = self._seating.tickets()
+            ids = self._tracker.ids()
             try:
                 masses = np.frombuffer(base64.b64decode(own["masses"], validate=True), "<f8")
                 largest = real_number("largest", own["largest"], 1, _LARGEST_MASS)
                 sampler = whole_number("sampler", own["sampler"])
                 is_sound = sampler <= _MOST_SAMPLERS and ((masses >= 0) & (masses <= largest)).all()
-                if len(masses) != len(tickets) or not is_sound:
-                    raise ValueError(f"they are not those of {counted(len(tickets), 'sample')}")
-                has_same_seats = own["tickets"] == fingerprint("tickets", [tickets])
+                if len(masses) != len(ids) or not is_sound:
+                    raise ValueError(f"they are not those of {counted(len(ids), 'sample')}")
+                has_same_ids = own["tickets"] == fingerprint("tickets", [ids])
             except (KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"The state's priorities are damaged: {error}") from None
             with uninterrupted():
-                if has_same_seats:  # The keys that were drawn before the state was saved then hold.
-                    self._base = sampler << _TICKET_BITS
+                if has_same_ids:  # The keys that were drawn before the state was saved then hold.
+                    self._key_offset = sampler << _ID_BITS
                     _restored.add(sampler)
-                seats = tickets & self._seating.mask
-                self._keys[seats], self._largest_mass = tickets + self._base, largest
-                self._masses.set(seats, masses.astype(np.float64))
+                tree_indices = ids & self._tracker.mask
+                self._keys[tree_indices], self._largest_mass = ids + self._key_offset, largest
+                self._masses.set(tree_indices, masses.astype(np.float64))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # Copies, since the caller reads them after the lock is gone.
             own = {"_keys": self._keys.copy(), "_masses": copy.deepcopy(self._masses)}
-            return {**vars(self), **own, "_seating": copy.copy(self._seating), "_lock": None}
+            return {**vars(self), **own, "_tracker": copy.copy(self._tracker), "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -231,21 +236,23 @@ class Prioritized(Generic[Sample]):
         return {"algorithm": _ALGORITHM, "alpha": self._alpha, **self._view.identity()}
 
     def _catch_up(self) -> None:
-        """It runs before every update, so a new sample gets the largest priority of its time."""
+        """Follows the view. It runs before each update, so new samples get the largest so far."""
         if self._version == (version := self._space.version):
             return
+        if self._space.is_fixed and self._version is not None:
+            raise changed_although_fixed(self._view)
         with uninterrupted():
-            left, came = self._seating.changes()
-            if len(left):
-                self._seat(left, np.full(len(left), NO_KEY), 0.0)
-            came = came[self._keys.take(came & self._seating.mask) != came + self._base]
-            self._seat(came, came + self._base, self._largest_mass)
+            gone, new = self._tracker.changes()
+            if len(gone):
+                self._assign(gone, np.full(len(gone), NO_KEY), 0.0)
+            new = new[self._keys.take(new & self._tracker.mask) != new + self._key_offset]
+            self._assign(new, new + self._key_offset, self._largest_mass)
             self._version = version
 
-    def _seat(self, tickets: Array, keys: Array, mass: float) -> None:
-        seats = tickets & self._seating.mask
-        self._keys[seats] = keys
-        self._masses.set(seats, np.full(len(seats), mass))
+    def _assign(self, ids: Array, keys: Array, mass: float) -> None:
+        tree_indices = ids & self._tracker.mask
+        self._keys[tree_indices] = keys
+        self._masses.set(tree_indices, np.full(len(tree_indices), mass))
 
     def _as_masses(self, priorities: Any, count: int) -> Array:
         given = as_array(priorities, "priorities")
@@ -259,7 +266,7 @@ class Prioritized(Generic[Sample]):
         values = given.astype(np.float64).reshape(count)
         if not count:
             return values
-        # Both find a NaN if there is one.
+        # argmin and argmax both find a NaN, if there is one.
         least, most = values.item(values.argmin()), values.item(values.argmax())
         if not 0 <= least <= most <= _LARGEST_MASS ** min(1, 1 / (self._alpha or 1)):
             bad = most if least >= 0 else least
@@ -268,20 +275,22 @@ class Prioritized(Generic[Sample]):
         masses: Array = values**self._alpha if self._alpha else np.sign(values)
         return masses
 
-    def _own(self, keys: Array) -> Array:
-        """The keys, with this sampler's in place of indices. A stranger's is an error."""
+    def _own_keys(self, keys: Array) -> Array:
+        """Turns a fixed view's indices into keys, and refuses the keys of another sampler."""
         if self._space.is_fixed:
-            keys = np.where((keys >= 0) & (keys < self._seating.seats), keys + self._base, keys)
-        is_own = (keys - self._base >> _TICKET_BITS == 0) & (
-            keys & self._seating.mask < self._seating.seats
+            keys = np.where(
+                (keys >= 0) & (keys < self._tracker.capacity), keys + self._key_offset, keys
+            )
+        is_own = (keys - self._key_offset >> _ID_BITS == 0) & (
+            keys & self._tracker.mask < self._tracker.capacity
         )
         if self._space.is_fixed:
-            is_own &= keys - self._base < self._seating.seats
-        if len(strangers := keys[~is_own & (keys != NO_KEY)]):
+            is_own &= keys - self._key_offset < self._tracker.capacity
+        if len(foreign := keys[~is_own & (keys != NO_KEY)]):
             hint = "In a mixture of two samplers, hand each its own rows, by label=."
-            if abs(int(strangers[0])) < 2**32:
+            if abs(int(foreign[0])) < 2**32:
                 hint = "Pass the keys with all their 64 bits: JAX cuts them to 32."
-            raise ValueError(f"The key {strangers[0]} is not from this sampler. {hint}")
+            raise ValueError(f"The key {foreign[0]} is not from this sampler. {hint}")
         return keys
 
 

@@ -31,9 +31,9 @@ from rwrl_data.support.errors import warn
 from rwrl_data.support.nests import concatenated
 from rwrl_data.support.threads import Job, ReadAhead
 from rwrl_data.views.options import SampleOptions
-from rwrl_data.views.plans import TransitionSpan, WindowSpan
-from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import View, checked_view, example_batch
+from rwrl_data.views.plans import Span, TransitionSpan, WindowSpan
+from rwrl_data.views.record import ViewRecord
+from rwrl_data.views.view import RecordView, View, checked_view, example_batch
 
 _CHUNK_BYTES = 2**23
 
@@ -136,14 +136,18 @@ def stream(
         raise TypeError(
             "view must be a function, such as lambda episodes: rd.windows(episodes, 8)."
         )
-    make_view = view or functools.partial(StepView, options=options, span=span)
+    make_view = view or functools.partial(_view_of_steps, span, options)
     budget = parse_bytes(memory)
     reading = {"split": split, "allow_missing": allow_missing, "storage_options": storage_options}
     return Stream(reader_of(path, cache=cache, **reading), make_view, order, budget)
 
 
+def _view_of_steps(span: Span, options: SampleOptions, episodes: Episodes) -> View[Any]:
+    return RecordView(ViewRecord(episodes, span, options))
+
+
 class Stream(PositionedLoader[Any]):
-    """See `stream`. Its position is a block's number, and how many of its samples are given."""
+    """See `stream`. Its position is a block's number, and how many samples that block gave."""
 
     _position: tuple[int, int]
     _ready: dict[tuple[int, int], Any]  # Batches that are read already, by position.
@@ -158,7 +162,7 @@ class Stream(PositionedLoader[Any]):
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
         self._reader = reader
-        # A function of the user's may need data, as `subset` does.
+        # The example view gets a real episode, since `make_view` may need data, as for `subset`.
         sizes = reader.contents.sizes
         records = np.array([sizes.argmax()] if len(sizes) else [], np.int64)
         self._example = _load(
@@ -235,7 +239,7 @@ class Stream(PositionedLoader[Any]):
                 given, missing = given + count, missing - count
                 continue
             empty_blocks = 0 if samples else empty_blocks + 1
-            if empty_blocks >= 2 * self._dealer.blocks_per_epoch:  # That holds a whole epoch.
+            if empty_blocks >= 2 * self._dealer.blocks_per_epoch:  # At least one whole epoch.
                 self._order.refuse_empty_share(0, "samples, or no episode as long as a window")
             number, given = number + 1, 0
         if not parts or (missing and self._order.drop_remainder):
@@ -243,7 +247,7 @@ class Stream(PositionedLoader[Any]):
         return concatenated(parts), (number, given)
 
     def _hold(self, number: int) -> int | None:
-        """Brings a block into memory, and gives its number of samples; None past the last."""
+        """Loads a block, and returns its number of samples. None after the last block."""
         if not self._is_due(number):
             return None
         if self._held is None or self._held.number != number:

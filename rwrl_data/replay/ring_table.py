@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, blank, cast
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
-from rwrl_data.views.keys import KeySpace
-from rwrl_data.views.seats import Seating
+from rwrl_data.views.keys import KeySpace, SampleTracker
 from rwrl_data.views.table import TableView
 
 
@@ -138,7 +136,7 @@ class RingTable(TableView):
         with self._space.lock:
             return super().__getitem__(key)
 
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> dict[str, Any]:
+    def _fetch(self, keys: Array, rng: Any) -> dict[str, Any]:
         return super().read(keys & self._space.mask)
 
     def _in_order(self, column: Array) -> Array:
@@ -165,7 +163,7 @@ class RingTable(TableView):
 
 
 class _Records(KeySpace):
-    """Record n is in row n modulo the capacity. Its key is that row, below the number of laps."""
+    """Record n is in row n % capacity. Its key is that row, with n // capacity in the high bits."""
 
     is_fixed = False
 
@@ -205,11 +203,11 @@ class _Records(KeySpace):
         held: Array = keys // (self.mask + 1) * self.capacity + (keys & self.mask) >= self.oldest
         return held
 
-    def seating(self) -> Seating:
-        return _RecordSeating(self)
+    def tracker(self) -> SampleTracker:
+        return _RecordTracker(self)
 
 
-class _RecordSeating(Seating):
+class _RecordTracker(SampleTracker):
     def __init__(self, records: _Records) -> None:
         super().__init__(records.capacity)
         self._records = records
@@ -217,11 +215,11 @@ class _RecordSeating(Seating):
     def changes(self) -> tuple[Array, Array]:
         (first, stop), oldest = self._seen or (0, 0), self._records.oldest
         self._seen = oldest, self._records.added
-        left = np.arange(first, min(stop, oldest))
-        came = np.arange(max(stop, oldest), self._records.added)
-        return self._records.at(left - oldest), self._records.at(came - oldest)
+        gone = np.arange(first, min(stop, oldest))
+        new = np.arange(max(stop, oldest), self._records.added)
+        return self._records.at(gone - oldest), self._records.at(new - oldest)
 
-    def tickets(self) -> Array:
+    def ids(self) -> Array:
         return self._records.at(np.arange(len(self._records)))
 
 

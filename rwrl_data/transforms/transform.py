@@ -117,4 +117,8 @@ class Pairing(Transform):
         return {"paired": True}
 
     def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Pair:
-        return Pair(*nests.split_rows(batch, 2))
+        half = nests.num_rows(batch) // 2
+        return Pair(
+            nests.map_leaves(lambda leaf: leaf[:half], batch),
+            nests.map_leaves(lambda leaf: leaf[half:], batch),
+        )

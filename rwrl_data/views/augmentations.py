@@ -1,17 +1,13 @@
-"""Views on views, for learning from pixels."""
+"""Pairs and augmentations, for learning from pixels."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from rwrl_data.core.samples import Pair
 from rwrl_data.store.layout import Leaf, Names
-from rwrl_data.store.store import Store
-from rwrl_data.support.arrays import Array
 from rwrl_data.transforms.images import Patch, Scale, Shift
-from rwrl_data.views.keys import generator
-from rwrl_data.views.reader import SampleReader
-from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import Derived, Transformed, View, checked_view, example_batch, layers_of
+from rwrl_data.transforms.transform import Pairing
+from rwrl_data.views.view import View, checked_view, example_batch, record_of, transformed
 
 
 def paired(view: View[Any]) -> View[Pair]:
@@ -32,12 +28,10 @@ def paired(view: View[Any]) -> View[Pair]:
         >>> first.reward.shape, second.reward.shape
         ((16,), (16,))
     """
-    for layer in layers_of(checked_view(view)):
-        if isinstance(layer, Transformed) and isinstance(layer._transform, Patch):
-            raise ValueError(
-                "Pair first, so that both get one patch: distracted(paired(view), ...)."
-            )
-    return Paired(view)
+    record = record_of(view)
+    if any(isinstance(transform, Patch) for transform in record.transforms):
+        raise ValueError("Pair first, so that both get one patch: distracted(paired(view), ...).")
+    return transformed(view, Pairing(among=record.chosen_keys))
 
 
 def scaled(view: View[Any]) -> View[Any]:
@@ -59,7 +53,7 @@ def scaled(view: View[Any]) -> View[Any]:
         >>> float(rd.scaled(rd.transitions(frames))[0].observation["pixels"].max())
         1.0
     """
-    return Transformed(view, Scale(_leaves_of(view)))
+    return transformed(view, Scale(_leaves_of(view)))
 
 
 def distracted(
@@ -101,7 +95,7 @@ def distracted(
         [0, 0, 255, 255]
     """
     patch = Patch(_leaves_of(view), size, value, position, keys, axes)
-    patched = Transformed(view, patch)
+    patched = transformed(view, patch)
     example_batch(patched)  # So that a patch that doesn't fit is refused now.
     return patched
 
@@ -136,51 +130,10 @@ def random_shift(
         >>> view.sample(16, rng=0).observation["pixels"].shape
         (16, 3, 8, 8, 3)
     """
-    return _Shifted(view, Shift(_leaves_of(view), pad, keys, axes))
-
-
-class Paired(Derived):
-    def _on(self, inner: View[Any]) -> View[Any]:
-        return Paired(inner)
-
-    def _step(self) -> dict[str, Any]:
-        return {"paired": True}
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Pair:
-        rng = generator(rng)
-        first = self._inner._fetch(keys, rng)
-        return Pair(first, self._inner.sample(len(keys), rng=rng) if len(keys) else first)
-
-
-class _Shifted(Transformed):
-    """Straight on a store's steps, it shifts an image while it copies it, which spares a pass."""
-
-    _transform: Shift
-
-    def __init__(self, inner: View[Any], transform: Shift) -> None:
-        super().__init__(inner, transform)
-        self._reader: SampleReader | None = None
-        if isinstance(inner, StepView):
-            own, layout = inner._reader, inner._store.layout
-            self._with_own_slab = {
-                leaf: column.slab
-                for leaf in transform.images
-                if layout.widths[(column := layout.columns[leaf.path]).slab] == leaf.width
-            }
-            self._reader = SampleReader(layout, own.options, own.span, list(self._with_own_slab))
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
-        if store is not None or self._reader is None or not isinstance(self._inner, StepView):
-            return super()._fetch(keys, rng, store)
-        store = self._inner._store
-        stored = {leaf: store.slabs[slab] for leaf, slab in self._with_own_slab.items()}
-        batch = self._reader.read(store, store.places(keys))
-        return self._transform.apply(
-            batch, generator(rng), self._sample_spec, store.backend, stored
-        )
+    return transformed(view, Shift(_leaves_of(view), pad, keys, axes))
 
 
 def _leaves_of(view: View[Any]) -> Sequence[Leaf]:
-    if (form := checked_view(view)._sample_spec) and not form.flat:
-        return form.leaves
+    if (spec := checked_view(view)._sample_spec) and not spec.flat:
+        return spec.leaves
     raise TypeError(f"Expected transitions or windows with flat=False, not {view!r}.")

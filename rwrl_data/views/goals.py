@@ -7,23 +7,10 @@ import numpy as np
 from rwrl_data.core.samples import Pair
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Backend
-from rwrl_data.store.store import Store
 from rwrl_data.support import nests
-from rwrl_data.support.arrays import Array
 from rwrl_data.transforms.transform import SampleSpec, UsersFunction
-from rwrl_data.views.keys import generator
 from rwrl_data.views.plans import GoalRule
-from rwrl_data.views.reader import ObservationReader
-from rwrl_data.views.steps import StepView
-from rwrl_data.views.view import (
-    Derived,
-    Transformed,
-    View,
-    checked_view,
-    example_batch,
-    layers_of,
-    rebuilt_on,
-)
+from rwrl_data.views.view import RecordView, View, example_batch, record_of
 
 
 def goals(
@@ -61,60 +48,32 @@ def goals(
         >>> bool((batch.extras["goal"] == batch.observation + batch.extras["goal_steps"]).all())
         True
     """
-    rule, layers = GoalRule(current, future, random, gamma, name), layers_of(checked_view(view))
-    if not isinstance(layers[0], StepView):
+    rule, record = GoalRule(current, future, random, gamma, name), record_of(view)
+    if record.span is None:
         raise TypeError(f"Expected a view of transitions or windows, not {view!r}.")
-    # Goals go beneath all transforms, which then treat them as they do any observation.
-    depth = 1 + sum(isinstance(layer, Goals) for layer in layers)
-    with_goals: View[Any] = Goals(layers[depth - 1], rule)
-    for layer in layers[depth:]:
-        with_goals = rebuilt_on(with_goals, [layer])
-        if isinstance(layer, Transformed) and isinstance(layer._transform, UsersFunction):
-            with_goals = Transformed(
-                layers_of(with_goals)[-2], _BeforeGoals(layer._transform, name)
-            )
+    if {*record.options.extras, *(goal.name for goal in record.goals)} & {name, f"{name}_steps"}:
+        raise ValueError(f"The view has the extra {name!r} already. Pass another name=.")
+    transforms = tuple(
+        _BeforeGoals(transform, name) if isinstance(transform, UsersFunction) else transform
+        for transform in record.transforms
+    )
+    with_goals = RecordView(record._replace(goals=(*record.goals, rule), transforms=transforms))
     example_batch(with_goals)  # Most maps that change observations show it at once.
     return with_goals
 
 
-class Goals(Derived):
-    def __init__(self, inner: View[Any], rule: GoalRule) -> None:
-        super().__init__(inner)
-        base = layers_of(inner)[0]
-        assert isinstance(base, StepView) and self._sample_spec
-        taken = {*base._reader.options.extras, *self._sample_spec.goals}
-        if taken & {rule.name, f"{rule.name}_steps"}:
-            raise ValueError(f"The view has the extra {rule.name!r} already. Pass another name=.")
-        self._rule, self._store = rule, base._store
-        self._reader = ObservationReader(base._store.layout, base._reader.options)
-        self._sample_spec = self._sample_spec._replace(goals=(*self._sample_spec.goals, rule.name))
-
-    def _on(self, inner: View[Any]) -> View[Any]:
-        return Goals(inner, self._rule)
-
-    def _step(self) -> dict[str, Any]:
-        return {"goals": dict(vars(self._rule))}
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
-        rng = generator(rng) if store is None else rng
-        batch, name = self._inner._fetch(keys, rng, store), self._rule.name
-        plan, steps = self._rule.plan(store or self._store, keys, rng)
-        extras = {**dict(batch.extras), name: self._reader.read(plan), f"{name}_steps": steps}
-        return nests.rebuilt(batch, (*batch[:-1], extras))
-
-
 class _BeforeGoals(UsersFunction):
-    """A user's function that knows nothing of a goal, and so must leave observations alone."""
+    """A `map` that was added before `rd.goals`. It must leave observations as the goals are."""
 
     def __init__(self, function: UsersFunction, goal: str) -> None:
         vars(self).update(vars(function))
         self._goal = goal
 
-    def apply(self, batch: Any, rng: Any, form: SampleSpec | None, backend: Backend) -> Any:
+    def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         before = _observation_of(batch)
         if is_on_host := backend is kernel.host:
             before = {path: leaf.copy() for path, leaf in before.items()}  # It may write to them.
-        result = super().apply(batch, rng, form, backend)
+        result = super().apply(batch, rng, spec, backend)
         after = _observation_of(result)
         is_same = before.keys() == after.keys() and all(
             np.array_equal(x, after[path], x.dtype.kind == "f") if is_on_host else x is after[path]

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import os
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from rwrl_data.store.store import GrowingStore, Store
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.locks import Lock
 from rwrl_data.views.plans import StartRule
-from rwrl_data.views.seats import NO_TICKETS, Seating
 
 Rng = np.random.Generator | np.random.SeedSequence | int | None
 
@@ -31,8 +31,39 @@ def generator(rng: Rng) -> np.random.Generator:
     return _unseeded[0]
 
 
+class SampleTracker(abc.ABC):
+    """Follows a view's samples as they come and go, for a sampler that weighs each one.
+
+    A *sample id* names one sample for good. Its low bits, under `mask`, are the sample's index in
+    a sum tree of `capacity` leaves. A later sample may take that index over.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.mask = np.array((1 << max(capacity, 1).bit_length()) - 1, np.int64)
+        self._seen: Any = None  # What `changes` last saw. It is replaced, never written to.
+
+    @abc.abstractmethod
+    def changes(self) -> tuple[Array, Array]:
+        """The ids of the samples that are gone since the last call, and of those that are new.
+
+        The first may also list ids that were never reported as new, and the second ones that were.
+        """
+
+    @abc.abstractmethod
+    def ids(self) -> Array:
+        """The ids of all samples, in the view's order."""
+
+    def keys_of(self, ids: Array) -> Array:
+        """The keys by which the view fetches these samples."""
+        return ids
+
+
 class KeySpace(abc.ABC):
-    """A view's samples, numbered in time order. Indices shift as a store evicts; keys don't."""
+    """The samples that a view has now.
+
+    A sample's *index* is its number among them, and shifts as a store evicts. Its *key* doesn't.
+    """
 
     is_fixed = True
     lock: Lock = contextlib.nullcontext()
@@ -42,7 +73,7 @@ class KeySpace(abc.ABC):
 
     @property
     def version(self) -> int:
-        """It differs whenever the samples do."""
+        """A number that changes whenever the samples do."""
         return 0
 
     def at(self, indices: Array) -> Array:
@@ -55,13 +86,13 @@ class KeySpace(abc.ABC):
         return self.at(kernel.host.draw(rng, size, count if size else 0))
 
     def holds(self, keys: Array) -> Array:
-        """Which of these keys, which are its store's, name a sample now."""
+        """A mask: which of these keys of the store name one of the samples now."""
         return np.ones(keys.shape, bool)
 
-    def seating(self) -> Seating:
+    def tracker(self) -> SampleTracker:
         if not self.is_fixed:
             raise TypeError("The view's indices shift as it changes, so they name no sample.")
-        return _ListedSeating(self, self.at(np.arange(len(self), dtype=np.int64)))
+        return _ListTracker(self, self.at(np.arange(len(self), dtype=np.int64)))
 
 
 class AllTransitions(KeySpace):
@@ -88,10 +119,10 @@ class AllTransitions(KeySpace):
     def holds(self, keys: Array) -> Array:
         return self.store.holds(keys)
 
-    def seating(self) -> Seating:
+    def tracker(self) -> SampleTracker:
         if isinstance(self.store, GrowingStore):
-            return _RowSeating(self, self.store)
-        return super().seating()
+            return _RingTracker(self, self.store)
+        return super().tracker()
 
 
 class Starts(AllTransitions):
@@ -138,11 +169,11 @@ class Starts(AllTransitions):
             return self._counted[1:]
 
 
-class Chosen(KeySpace):
-    """Some keys of another space, in any order, for as long as that holds them."""
+class ChosenKeys(KeySpace):
+    """Some keys of another space, in any order, for as long as that space has their samples."""
 
     def __init__(self, whole: KeySpace, keys: Array) -> None:
-        self._whole, self.is_fixed, self.chosen = whole, whole.is_fixed, keys
+        self._whole, self.is_fixed, self._chosen = whole, whole.is_fixed, keys
         self._held: tuple[int, Array] | None = None
 
     def __len__(self) -> int:
@@ -162,40 +193,42 @@ class Chosen(KeySpace):
     def holds(self, keys: Array) -> Array:
         return self._whole.holds(keys)
 
-    def seating(self) -> Seating:
-        return _ListedSeating(self, self.chosen)
+    def tracker(self) -> SampleTracker:
+        # In a store that grows, a key that names no sample yet may do so later.
+        return _ListTracker(self, self._keys() if self.is_fixed else self._chosen)
 
     def _keys(self) -> Array:
         with self.lock:
             if self._held is None or self._held[0] != self.version:
-                self._held = self.version, self.chosen[self.holds(self.chosen)]
+                self._held = self.version, self._chosen[self.holds(self._chosen)]
             return self._held[1]
 
 
-class _ListedSeating(Seating):
-    """For samples that are all known at the start. A ticket is a place in their list."""
+class _ListTracker(SampleTracker):
+    """For samples whose keys are all known at the start. An id is an index into that list."""
 
     def __init__(self, space: KeySpace, keys: Array) -> None:
         super().__init__(len(keys))
         self._space, self._keys = space, keys
 
     def changes(self) -> tuple[Array, Array]:
-        before = np.zeros(self.seats, bool) if self._seen is None else self._seen
+        before = np.zeros(self.capacity, bool) if self._seen is None else self._seen
         self._seen = held = self._held()
         return np.flatnonzero(before & ~held), np.flatnonzero(held & ~before)
 
-    def tickets(self) -> Array:
+    def ids(self) -> Array:
         return np.flatnonzero(self._held())
 
-    def store_keys(self, tickets: Array) -> Array:
-        return self._keys.take(tickets)
+    def keys_of(self, ids: Array) -> Array:
+        return self._keys.take(ids)
 
     def _held(self) -> Array:
-        return np.ones(self.seats, bool) if self._space.is_fixed else self._space.holds(self._keys)
+        space = self._space
+        return np.ones(self.capacity, bool) if space.is_fixed else space.holds(self._keys)
 
 
-class _RowSeating(Seating):
-    """A ticket is a transition's key, and its seat is its row."""
+class _RingTracker(SampleTracker):
+    """For a buffer. An id is a transition's key, whose low bits are its row."""
 
     def __init__(self, space: AllTransitions, store: GrowingStore) -> None:
         super().__init__(store.ring_rows)
@@ -204,19 +237,20 @@ class _RowSeating(Seating):
     def changes(self) -> tuple[Array, Array]:
         store, rule, mark = self._store, self._space.rule, self._seen
         self._seen = store.mark()
-        left = NO_TICKETS if mark is None else store.evicted_since(mark)
+        gone = np.empty(0, np.int64) if mark is None else store.evicted_since(mark)
         # A new transition may complete a sample that starts before it.
         keys = store.added_since(mark, earlier=rule.needed - 1)
         if rule == StartRule():
-            return left, keys
+            return gone, keys
         if mark is not None:
-            # Eviction takes the room before some samples, and shifts the strides of all.
-            cut = store.oldest_episodes(rule.preceded if rule.stride == 1 else self.seats)
+            # Evicting an episode's first steps takes away what the next windows need before them,
+            # and moves all of its strided starts.
+            cut = store.oldest_episodes(rule.preceded if rule.stride == 1 else self.capacity)
             keys = np.concatenate([cut, keys])
         is_sample = rule.admits(store.places(keys))
-        return np.concatenate([left, keys[~is_sample]]), keys[is_sample]
+        return np.concatenate([gone, keys[~is_sample]]), keys[is_sample]
 
-    def tickets(self) -> Array:
+    def ids(self) -> Array:
         return self._space.at(np.arange(len(self._space), dtype=np.int64))
 
 

@@ -26,8 +26,8 @@ class StartRule:
     """Samples are at every `stride`-th transition of an episode, where there is room for them.
 
     Attributes:
-        needed: transitions from there on.
-        preceded: transitions before it.
+        needed: how many transitions the episode must have from the sample's own on.
+        preceded: how many it must have before the sample's own.
     """
 
     needed: int = 1
@@ -45,7 +45,7 @@ class StartRule:
         return backend.maximum(spare, 0) // self.stride
 
     def locate(self, backend: Backend, samples: Runs, indices: Tensor) -> tuple[Tensor, Tensor]:
-        """Each sample's episode and step. `samples` has the `counts`."""
+        """Each sample's episode and step. `samples` is made from what `counts` gives."""
         episodes, numbers = backend.locate(samples, indices)
         steps = numbers if self.stride == 1 else numbers * self.stride
         return episodes, steps + self.first if self.first else steps
@@ -59,17 +59,17 @@ class StartRule:
 
 
 class Role(enum.IntEnum):
-    """What rows are read for."""
+    """Which part of a sample a set of rows is read for. Each has its own padding mask."""
 
     NOW = 0  # The observation, and by default all else of the step.
-    TAKEN = enum.auto()  # The action, the reward and so on, where their mask is another.
-    NEXT = enum.auto()
+    TAKEN = enum.auto()  # The same rows as NOW, for fields that are padded where it isn't.
+    NEXT = enum.auto()  # The next observation.
     FRAMES = enum.auto()  # A stack that ends at NOW.
-    NEXT_FRAMES = enum.auto()
+    NEXT_FRAMES = enum.auto()  # A stack that ends at NEXT.
 
 
 class Plan:
-    """For one batch.
+    """The rows that one batch reads.
 
     Attributes:
         places: of the transitions that the samples' keys name.
@@ -91,7 +91,7 @@ class Plan:
         self.now = places.rows if type(offsets) is int else places.rows_at(offsets)
 
     def rows(self, frames: int | None) -> tuple[Tensor, ...]:
-        """For each `Role` in turn; those of stacks only with `frames`."""
+        """The rows for each `Role` in turn. Without `frames` there are no stacks."""
         now, offsets, steps = self.now, self.offsets, self.steps
         if type(steps) is int:
             following = self.store.following(now)
@@ -166,6 +166,13 @@ class TransitionSpan(Span):
         return Plan(store, places, steps=store.backend.minimum(places.left, options.n_step))
 
 
+class NotLastTransitionSpan(TransitionSpan):
+    """See `rd.without_last_steps`."""
+
+    name = "without_last_steps"
+    starts = StartRule(needed=2)
+
+
 @dataclasses.dataclass(frozen=True)
 class WindowSpan(Span):
     """See `rd.windows`."""
@@ -192,7 +199,8 @@ class WindowSpan(Span):
         settle(self, length=length, stride=stride, pad=pad, before=before)
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "before": self.before or None}  # As states without it have.
+        # Older checkpoints lack `before`, so 0 is saved as None.
+        return {**super().identity(), "before": self.before or None}
 
     @property
     def reward_role(self) -> Role:
@@ -271,7 +279,7 @@ class GoalRule:
         settle(self, **shares, gamma=None if self.gamma is None else fraction("gamma", self.gamma))
 
     def plan(self, store: Store, keys: Tensor, rng: Any) -> tuple[Plan, Tensor]:
-        """The plan whose present observation is each goal, and the distances to those."""
+        """A plan whose observations are the goals, and the number of steps to each goal."""
         backend, size, places = store.backend, len(keys), store.places(keys)
         ahead = places.observations_ahead
         kind, spread = rng.random((2, size))

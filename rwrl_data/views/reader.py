@@ -1,4 +1,4 @@
-"""From places in a store to samples: the plan, the gather, and the nest around the arrays."""
+"""From positions in a store to samples: the plan, the gather, and the nest around the arrays."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,7 @@ from rwrl_data.store.store import Places, Store
 from rwrl_data.support import nests
 from rwrl_data.support.nests import Nest
 from rwrl_data.views.options import Fields, SampleOptions
-from rwrl_data.views.plans import Plan, Role, Span
+from rwrl_data.views.plans import GoalRule, Plan, Role, Span
 
 # These describe an observation, so an episode's last one has them too.
 _EXTRAS_OF_OBSERVATIONS = ("is_first", "timestep", "episode_index")
@@ -20,7 +20,7 @@ _EXTRAS_OF_OBSERVATIONS = ("is_first", "timestep", "episode_index")
 class _Reader:
     """Gathers outputs for a plan, and nests them. It serves any store of this layout.
 
-    While a reader is being made, a nest has each array's position in that list for a leaf.
+    While a reader is being made, the leaves of its nests are indices into `_outputs`.
     """
 
     _gather: Gather
@@ -74,15 +74,12 @@ class _Reader:
         self._build = nests.builder(positions)
 
 
-class ObservationReader(_Reader):
-    """Reads a plan's present observations, in the form that the options give them."""
+class _GoalReader(_Reader):
+    """Reads only the observations of a plan, shaped as the options say."""
 
-    def __init__(self, layout: Layout, options: SampleOptions) -> None:
-        super().__init__(layout, options, deferred=())
+    def __init__(self, layout: Layout, options: SampleOptions, deferred: Collection[Leaf]) -> None:
+        super().__init__(layout, options, deferred)
         self._finish(self._observation(Role.NOW, Role.FRAMES))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ObservationReader, (self.layout, self.options)  # The builder is closures.
 
     def read(self, plan: Plan) -> Nest:
         return self._build(self._gathered(plan))
@@ -92,14 +89,21 @@ class SampleReader(_Reader):
     """Reads whole samples.
 
     Args:
-        deferred: observation leaves that a transform copies itself. The sample has their rows in
-            their place, with -1 for padding.
+        goals: `read_keys` adds these.
+        deferred: observation leaves that a transform copies itself. In place of their values the
+            sample has their row numbers, with -1 for padding.
     """
 
     def __init__(
-        self, layout: Layout, options: SampleOptions, span: Span, deferred: Collection[Leaf] = ()
+        self,
+        layout: Layout,
+        options: SampleOptions,
+        span: Span,
+        goals: Sequence[GoalRule] = (),
+        deferred: Collection[Leaf] = (),
     ) -> None:
         super().__init__(layout, options, deferred)
+        self._goals = [(rule, _GoalReader(layout, options, deferred)) for rule in goals]
         self.span, wanted = span, span.sample_class._fields
         sample = {
             "observation": self._observation(Role.NOW, Role.FRAMES),
@@ -122,9 +126,6 @@ class SampleReader(_Reader):
             (sample if name in marks else extras)[name] = number
         self._finish(span.sample_class(**sample, extras=extras or ()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SampleReader, (self.layout, self.options, self.span, self._deferred)
-
     @property
     def sample_bytes(self) -> int:
         """About the size of one sample."""
@@ -137,8 +138,17 @@ class SampleReader(_Reader):
 
     @property
     def slabs(self) -> set[int]:
-        """Those that it reads."""
+        """The numbers of the slabs that it reads."""
         return {self.layout.columns[leaf.path].slab for leaf in self.fields.leaves}
+
+    def read_keys(self, store: Store, keys: Tensor, rng: Any) -> Any:
+        """The samples at these transitions, with their goals."""
+        batch = self.read(store, store.places(keys))
+        for rule, reader in self._goals:
+            plan, steps = rule.plan(store, keys, rng)
+            goal = {rule.name: reader.read(plan), f"{rule.name}_steps": steps}
+            batch = batch._replace(extras={**dict(batch.extras), **goal})
+        return batch
 
     def read(self, store: Store, places: Places) -> Any:
         options = self.options

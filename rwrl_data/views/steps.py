@@ -1,17 +1,12 @@
 """Views of a store's steps: transitions, and windows of them."""
 
-from typing import Any
-
 from rwrl_data.core.samples import Transition, Window
 from rwrl_data.store.layout import Names
-from rwrl_data.store.store import Source, Store, store_of
-from rwrl_data.support.arrays import Array
-from rwrl_data.transforms.transform import SampleSpec
-from rwrl_data.views.keys import starts_in
+from rwrl_data.store.store import Source
 from rwrl_data.views.options import SampleOptions
-from rwrl_data.views.plans import Span, StartRule, TransitionSpan, WindowSpan
-from rwrl_data.views.reader import SampleReader
-from rwrl_data.views.view import KeyedView, Sample, View, layers_of, rebuilt_on
+from rwrl_data.views.plans import NotLastTransitionSpan, TransitionSpan, WindowSpan
+from rwrl_data.views.record import ViewRecord
+from rwrl_data.views.view import RecordView, View, record_of
 
 
 def transitions(
@@ -68,7 +63,7 @@ def transitions(
         frame_stack=frame_stack,
         history=history,
     )
-    return StepView(source, options, TransitionSpan())
+    return RecordView(ViewRecord(source, TransitionSpan(), options))
 
 
 def windows(
@@ -119,7 +114,7 @@ def windows(
     options = SampleOptions(
         gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
-    return StepView(source, options, WindowSpan(length, stride, pad, before))
+    return RecordView(ViewRecord(source, WindowSpan(length, stride, pad, before), options))
 
 
 def without_last_steps(view: View[Transition]) -> View[Transition]:
@@ -139,38 +134,7 @@ def without_last_steps(view: View[Transition]) -> View[Transition]:
         >>> rd.without_last_steps(rd.transitions(episodes))[:].reward.tolist()
         [1.0, 2.0, 4.0, 1.0, 2.0, 4.0]
     """
-    base, *layers = layers_of(view)
-    if not isinstance(base, StepView) or base._reader.span != TransitionSpan() or base._rule:
+    record = record_of(view)
+    if record.span != TransitionSpan():
         raise TypeError(f"Expected a view from rd.transitions, not {view!r}.")
-    shorter: View[Any] = StepView(base.source, base._reader.options, TransitionSpan(), _NOT_LAST)
-    return rebuilt_on(shorter, layers)
-
-
-_NOT_LAST = StartRule(needed=2)
-
-
-class StepView(KeyedView[Sample]):
-    """The samples of a span, at the starts that it admits, or that `rule` does."""
-
-    def __init__(
-        self, source: Source, options: SampleOptions, span: Span, rule: StartRule | None = None
-    ) -> None:
-        self.source, self._store, self._rule = source, store_of(source), rule
-        self._reader = SampleReader(self._store.layout, options, span)
-        shape = self._reader.fields.observation, options.flat, options.history
-        self._sample_spec = SampleSpec(
-            *shape, options.n_step, options.gamma, getattr(span, "pad", False)
-        )
-        super().__init__(starts_in(self._store, rule or span.starts))
-
-    def __repr__(self) -> str:
-        return f"View({len(self):,} {self._reader.span.noun})"
-
-    def identity(self) -> dict[str, Any]:
-        kind = {"view": "without_last_steps"} if self._rule else self._reader.span.identity()
-        with self._store.lock:
-            return {**kind, "data": self._store.state_digest(), **self._reader.fields.identity()}
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
-        store = store or self._store
-        return self._reader.read(store, store.places(keys))
+    return RecordView(record._replace(span=NotLastTransitionSpan()))

@@ -13,7 +13,6 @@ from rwrl_data.store import kernel
 from rwrl_data.store.fixed import EpisodeIndex, FixedStore
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column, Names
-from rwrl_data.store.store import Store
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, offsets, read_only
 from rwrl_data.support.errors import counted
@@ -148,7 +147,7 @@ class Tokens(KeyedView[TokenWindow]):
     def identity(self) -> dict[str, Any]:
         return {**self._settings, "data": self._fingerprint}
 
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> TokenWindow:
+    def _fetch(self, keys: Array, rng: Any) -> TokenWindow:
         store, width = self._store, self._encoded.shape[1]
         plan = self._span.plan(store, store.places(keys))
         assert plan.masks

@@ -7,16 +7,14 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from rwrl_data.core.samples import Fetched
-from rwrl_data.store import kernel
-from rwrl_data.store.store import Store
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import counted
-from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.normalizer import Normalization, Normalizer
 from rwrl_data.transforms.transform import SampleSpec, Transform, UsersFunction
-from rwrl_data.views.keys import Chosen, KeySpace, Rng, generator
+from rwrl_data.views.keys import KeySpace, Rng, generator
+from rwrl_data.views.record import RecordReader, ViewRecord
 
 Sample = TypeVar("Sample")
 
@@ -36,7 +34,7 @@ class _Indices(KeySpace):
 
 
 class _SpaceOfIndices:
-    """A default for `View._space` that, unlike a property, an instance can set anew."""
+    """The default of `View._space`. Unlike a property, it lets an instance set its own."""
 
     def __get__(self, view: "View[Any] | None", _: type) -> Any:
         return self if view is None else _Indices(view)
@@ -136,7 +134,8 @@ class View(abc.ABC, Generic[Sample]):
             keys = space.draw(whole_number("batch_size", batch_size), rng)
             if not len(keys):
                 raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
-            return self._fetch(keys, rng)
+            batch = self._fetch(keys, rng)
+        return self._after_lock(batch, rng)
 
     def map(self, function: Callable[[Any], Any]) -> "View[Any]":
         """The view with a function applied to each batch.
@@ -158,8 +157,8 @@ class View(abc.ABC, Generic[Sample]):
             [0.0, 1.0]
         """
         if isinstance(function, Normalizer):
-            return Transformed(self, Normalization(function))
-        return Transformed(self, UsersFunction(function, draws=False))
+            return transformed(self, Normalization(function))
+        return transformed(self, UsersFunction(function, draws=False))
 
     def random_map(self, function: Callable[[Any, np.random.Generator], Any]) -> "View[Any]":
         """`map` for a function that draws. In a loader, the seed and the position fix its draws.
@@ -179,7 +178,7 @@ class View(abc.ABC, Generic[Sample]):
             >>> rd.transitions(episodes).random_map(noisy).sample(3, rng=0).shape
             (3,)
         """
-        return Transformed(self, UsersFunction(function, draws=True))
+        return transformed(self, UsersFunction(function, draws=True))
 
     def subset(self, indices: Any) -> "View[Sample]":
         """Some of the samples, without a copy. On a buffer, those that are evicted drop out.
@@ -204,7 +203,7 @@ class View(abc.ABC, Generic[Sample]):
             raise TypeError(f"The indices of {self!r} shift as it changes. Take a subset first.")
         with space.lock:
             picked = checked_indices(indices, len(self), "samples").reshape(-1)
-            return Subset(self, space.at(picked.copy()))
+            return RecordView(record_of(self).with_subset(space.at(picked.copy())))
 
     @property
     def spec(self) -> Any:
@@ -225,9 +224,7 @@ class View(abc.ABC, Generic[Sample]):
         return len(self)
 
     def __getitem__(self, key: Any) -> Sample:
-        with self._space.lock:
-            indices = checked_indices(key, len(self), "samples")
-            batch = self.read(indices.reshape(-1))
+        batch, indices = self._checked_read(key)
         if indices.ndim == 1:
             return batch
         return cast(
@@ -238,9 +235,8 @@ class View(abc.ABC, Generic[Sample]):
         """The samples at `indices`, read as one batch. PyTorch's `DataLoader` calls this."""
         if isinstance(indices, range):  # NumPy would convert it item by item.
             indices = np.arange(indices.start, indices.stop, indices.step)
-        with self._space.lock:
-            checked = checked_indices(indices, len(self), "samples").reshape(-1)
-            return Fetched(self.read(checked), len(checked))
+        batch, checked = self._checked_read(indices)
+        return Fetched(batch, checked.size)
 
     def __iter__(self) -> Iterator[Sample]:
         return (self[index] for index in range(len(self)))
@@ -248,25 +244,30 @@ class View(abc.ABC, Generic[Sample]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} samples)"
 
-    # The seam between a sampler and a plan. By default a sample's key is its index.
+    # A sampler picks keys from `_space` and calls `_fetch`, both under the space's lock, and then
+    # calls `_after_lock`. By default a sample's key is its index.
 
     _space: KeySpace = cast(KeySpace, _SpaceOfIndices())
-
     _sample_spec: SampleSpec | None = None
 
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample:
-        """The samples of these keys. `store` stands in for the view's own, on a device."""
+    def _fetch(self, keys: Array, rng: np.random.Generator) -> Any:
         return checked_draw(self, keys, rng)
+
+    def _after_lock(self, batch: Any, rng: np.random.Generator) -> Sample:
+        return batch  # type: ignore[no-any-return]
+
+    def _checked_read(self, key: Any) -> tuple[Sample, Array]:
+        """The batch that a user's indices, slice or mask pick, and those as indices."""
+        with self._space.lock:
+            indices = checked_indices(key, len(self), "samples")
+            return self.read(indices.reshape(-1)), indices
 
 
 class KeyedView(View[Sample]):
-    """A view that chooses keys apart from fetching their samples."""
+    """A view whose keys are not its indices. It defines `_fetch`, and `read` follows from that."""
 
     def __init__(self, space: KeySpace) -> None:
         self._space, self.is_fixed = space, space.is_fixed
-
-    @abc.abstractmethod
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Sample: ...
 
     @property
     def version(self) -> int:
@@ -279,82 +280,52 @@ class KeyedView(View[Sample]):
         return self.draw(indices, None)
 
     def draw(self, indices: Array, rng: Rng) -> Sample:
-        space = self._space
+        space, rng = self._space, generator(rng)
         with space.lock:
-            return self._fetch(space.at(np.ascontiguousarray(indices, np.int64)), rng)
+            batch = self._fetch(space.at(np.ascontiguousarray(indices, np.int64)), rng)
+        return self._after_lock(batch, rng)
+
+    def _checked_read(self, key: Any) -> tuple[Sample, Array]:
+        space, rng = self._space, generator(None)
+        with space.lock:
+            indices = checked_indices(key, len(space), "samples")
+            batch = self._fetch(space.at(np.ascontiguousarray(indices).reshape(-1)), rng)
+        return self._after_lock(batch, rng), indices
 
 
-class Derived(KeyedView[Any]):
-    """A view on another. By default it has the same samples."""
+class RecordView(KeyedView[Any]):
+    """The view that a `ViewRecord` defines: transitions, windows, and any view made from a view."""
 
-    def __init__(self, inner: View[Any], space: KeySpace | None = None) -> None:
-        super().__init__(inner._space if space is None else space)
-        self._inner, self._sample_spec = inner, inner._sample_spec
+    def __init__(self, record: ViewRecord) -> None:
+        self._record, self._reader = record, RecordReader(record)
+        super().__init__(self._reader.space)
+        self._sample_spec = self._reader.spec
+        # Methods that called these would add a hundredth to the time of a small batch.
+        self._fetch = self._reader.gather  # type: ignore[method-assign]
+        self._after_lock = self._reader.transform  # type: ignore[method-assign]
 
-    @abc.abstractmethod
-    def _on(self, inner: View[Any]) -> View[Any]:
-        """The same on another view of the same store."""
-
-    @abc.abstractmethod
-    def _step(self) -> dict[str, Any]:
-        """What it adds to the identity."""
-
-    def __repr__(self) -> str:
-        return f"View({len(self):,} samples)"
+    @property
+    def source(self) -> Any:
+        """What the samples come from."""
+        return self._record.source
 
     def identity(self) -> dict[str, Any]:
-        inner = self._inner.identity()
-        return {**inner, "augmentations": [*inner.get("augmentations", []), self._step()]}
+        return self._reader.identity()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordView, (self._record,)
+
+    def __repr__(self) -> str:
+        _, span, _, *parts = self._record
+        return f"View({len(self):,} {span.noun if span and not any(parts) else 'samples'})"
 
 
-class Transformed(Derived):
-    def __init__(self, inner: View[Any], transform: Transform) -> None:
-        super().__init__(inner)
-        self._transform = transform
-        if self._sample_spec and isinstance(transform, UsersFunction):
-            self._sample_spec = self._sample_spec._replace(is_mapped=True)
-
-    def _on(self, inner: View[Any]) -> View[Any]:
-        return type(self)(inner, self._transform)
-
-    def _step(self) -> dict[str, Any]:
-        return self._transform.identity()
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
-        rng, backend = (generator(rng), kernel.host) if store is None else (rng, store.backend)
-        return self._transform.apply(
-            self._inner._fetch(keys, rng, store), rng, self._sample_spec, backend
-        )
+def record_of(view: object) -> ViewRecord:
+    return view._record if isinstance(view, RecordView) else ViewRecord(checked_view(view))
 
 
-class Subset(Derived):
-    _space: Chosen
-
-    def __init__(self, inner: View[Any], keys: Array) -> None:
-        super().__init__(inner, Chosen(inner._space, keys))
-
-    def _on(self, inner: View[Any]) -> View[Any]:
-        return Subset(inner, self._space.chosen)
-
-    def _step(self) -> dict[str, Any]:
-        # A buffer's keys change when it is saved and loaded, so there only their number counts.
-        chosen = self._space.chosen
-        return {"subset": fingerprint("keys", [chosen]) if self.is_fixed else len(self)}
-
-    def _fetch(self, keys: Array, rng: Any, store: Store | None = None) -> Any:
-        return self._inner._fetch(keys, rng, store)
-
-
-def layers_of(view: View[Any]) -> list[View[Any]]:
-    """From the view that reads the data to `view` itself."""
-    return [*layers_of(view._inner), view] if isinstance(view, Derived) else [view]
-
-
-def rebuilt_on(base: View[Any], layers: Sequence[View[Any]]) -> View[Any]:
-    """These derived layers, on another base."""
-    for layer in layers:
-        base = cast(Derived, layer)._on(base)
-    return base
+def transformed(view: View[Any], transform: Transform) -> View[Any]:
+    return RecordView(record_of(view).with_transform(transform))
 
 
 def checked_draw(view: View[Sample], indices: Array, rng: Rng) -> Sample:
@@ -370,8 +341,17 @@ def checked_draw(view: View[Sample], indices: Array, rng: Rng) -> Sample:
 
 def example_batch(view: View[Sample]) -> Sample:
     """One row, if there is any: a user's function may not expect a batch of none."""
-    with view._space.lock:
-        return checked_draw(view, np.arange(min(len(view), 1), dtype=np.int64), 0)
+    space, rng = view._space, generator(0)
+    with space.lock:
+        batch = view._fetch(space.at(np.arange(min(len(space), 1), dtype=np.int64)), rng)
+    return view._after_lock(batch, rng)
+
+
+def changed_although_fixed(view: View[Any]) -> RuntimeError:
+    return RuntimeError(
+        f"The samples of {view!r} have changed, though its is_fixed is True. If a view of your own "
+        "reads from a buffer, write is_fixed = False in its class."
+    )
 
 
 def checked_view(view: object) -> View[Any]:
