@@ -1,8 +1,8 @@
-"""Named arrays that are read only when they are sliced, and the limits on what they may claim."""
+"""Named arrays that are read only when they are sliced, and a limit on their declared size."""
 
 import abc
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,12 +10,12 @@ import numpy as np
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 
-# Up to this size, arrays may be any multiple of their file.
+# Up to this size, arrays may be any number of times larger than their file.
 _HARMLESS_BYTES = 2**26
 
 
 class StoredArray(Protocol):
-    """Its shape and dtype are known before it is read. Ascending slices are the quickest."""
+    """An array in a file, with a known shape and dtype. Reading slices in order is fastest."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -27,7 +27,7 @@ class StoredArray(Protocol):
 
 
 def rows_inflated_together(array: StoredArray) -> int:
-    """How many rows it may take to get at one. It is 0 for an array that isn't compressed."""
+    """How many rows must be decompressed to read one row; 0 for an uncompressed array."""
     return int(getattr(array, "rows_inflated_together", 0))
 
 
@@ -36,31 +36,28 @@ def claimed_bytes(array: StoredArray) -> int:
 
 
 class Container(abc.ABC):
-    """An open file or a dict. In a key, '/' follows the name of a group."""
+    """An open file or a dict of arrays. Arrays may lie in groups, with keys like 'group/array'."""
 
     @abc.abstractmethod
     def names(self, group: str = "") -> list[str]:
-        """What the group holds directly: arrays and groups."""
+        """The names of the arrays and groups directly in the group."""
 
     @abc.abstractmethod
     def arrays(
         self, group: str = "", names: Collection[str] | None = None
     ) -> dict[str, StoredArray]:
-        """All arrays below the group, or below these of its `names`, by their keys within it."""
+        """The arrays below the group, by keys relative to it. `names` picks among its members."""
 
-    def attributes(self, group: str = "", but: Collection[str] = ()) -> dict[str, Any]:
+    def attributes(self, group: str = "", skipped: Collection[str] = ()) -> dict[str, Any]:
         """The numbers and text that HDF5 attaches to a group."""
         return {}
 
 
 class KeyedContainer(Container):
-    """One whose groups are no more than the beginnings of its keys."""
+    """A flat list of keys, in which a group is only a common prefix."""
 
-    def __init__(self, keys: Collection[str]) -> None:
-        self._keys = keys
-
-    @abc.abstractmethod
-    def array(self, key: str) -> StoredArray: ...
+    def __init__(self, keys: Collection[str], open_array: Callable[[str], StoredArray]) -> None:
+        self._keys, self._open_array = keys, open_array
 
     def names(self, group: str = "") -> list[str]:
         return list(dict.fromkeys(key.partition("/")[0] for key in self._below(group)))
@@ -69,7 +66,7 @@ class KeyedContainer(Container):
         self, group: str = "", names: Collection[str] | None = None
     ) -> dict[str, StoredArray]:
         return {
-            inner: self.array(key)
+            inner: self._open_array(key)
             for inner, key in self._below(group).items()
             if names is None or inner.partition("/")[0] in names
         }
@@ -79,17 +76,8 @@ class KeyedContainer(Container):
         return {key[len(prefix) :]: key for key in self._keys if key.startswith(prefix)}
 
 
-class DictContainer(KeyedContainer):
-    def __init__(self, arrays: Mapping[str, Array]) -> None:
-        super().__init__(arrays)
-        self._arrays = arrays
-
-    def array(self, key: str) -> StoredArray:
-        return self._arrays[key]
-
-
 def check_expansion(name: str, claimed: int, file_bytes: int) -> None:
-    """Refuses arrays far larger than their file. HDF5 makes up the rows that were never written."""
+    """Refuses arrays far larger than their file. A tiny HDF5 file can declare any size."""
     if claimed > _HARMLESS_BYTES:
         subject = f"{name}, whose arrays claim {claimed:,} bytes,"
         limits.EXPANSION.check(claimed // max(file_bytes, 1), subject)

@@ -1,24 +1,24 @@
-"""HDF5 files. Nothing in one leads to another file being read."""
+"""Reading and writing HDF5 files. A link or a dataset that points to another file is refused."""
 
 import contextlib
 import functools
+import io
 import math
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
 
-from rwrl_data.files.container import (
-    Container,
-    StoredArray,
-    check_expansion,
-    claimed_bytes,
-)
+from rwrl_data.files.container import Container, StoredArray, check_expansion, claimed_bytes
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import DataError
+from rwrl_data.support.interrupts import uninterrupted
+
+Item = TypeVar("Item")
 
 
 @contextlib.contextmanager
@@ -32,14 +32,14 @@ def open_hdf5(location: Location) -> Iterator[Container]:
 
 
 class _Hdf5(Container):
-    """It uses h5py's low-level objects, since the others cost more than reading a small array."""
+    """Uses h5py's low-level API: making an `h5py.Dataset` costs more than reading a small array."""
 
     def __init__(self, file: Any, location: Location) -> None:
         self._file, self._name, self._size = file, str(location), location.size()
         self._groups = {"": file.id}
         self._claimed: dict[tuple[str, str], int] = {}
         self._total_claimed = 0
-        # A soft link uses up this allowance, and so can't go on through an external link.
+        # HDF5 may follow one link for each name, so a soft link can't lead on to an external one.
         self._one_link = h5py.h5p.create(h5py.h5p.LINK_ACCESS)
         self._one_link.set_nlinks(1)
 
@@ -55,7 +55,7 @@ class _Hdf5(Container):
             raise DataError(f"{self._name}: {group!r} is an array, where a group is expected.")
         waiting = [(parent, name, name) for name in (_names(parent) if names is None else names)]
         most, deepest = limits.FEATURES.value, limits.DEPTH.value
-        for parent, name, key in waiting:  # It grows. The limits also end a circle of links.
+        for parent, name, key in waiting:  # The list grows. The limits also stop a cycle of links.
             if len(waiting) > most:
                 raise limits.FEATURES.error(self._name)
             if key.count("/") >= deepest:
@@ -70,10 +70,10 @@ class _Hdf5(Container):
         check_expansion(self._name, self._total_claimed, self._size)
         return dict(sorted(found.items()))
 
-    def attributes(self, group: str = "", but: Collection[str] = ()) -> dict[str, Any]:
+    def attributes(self, group: str = "", skipped: Collection[str] = ()) -> dict[str, Any]:
         attached, found = h5py.Group(self._group(group)).attrs, {}
         for name in attached:
-            if name not in but:
+            if name not in skipped:
                 with contextlib.suppress(TypeError):  # References and compound values.
                     values = as_array(attached[name], name)
                     found[name] = values.item() if values.ndim == 0 else values
@@ -93,7 +93,7 @@ class _Hdf5(Container):
         if not parent.links.exists(encoded):
             raise DataError(f"{self._name} has no {key!r}.")
         if parent.links.get_info(encoded).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
-            raise _elsewhere(self._name, key)
+            raise _external_error(self._name, key)
         return h5py.h5o.open(parent, encoded, lapl=self._one_link)
 
 
@@ -105,7 +105,7 @@ class _Hdf5Array:
         creation = dataset.get_create_plist()
         storage = creation.get_layout()
         if storage == h5py.h5d.VIRTUAL or creation.get_external_count():
-            raise _elsewhere(file_name, key)
+            raise _external_error(file_name, key)
         if storage == h5py.h5d.CHUNKED and creation.get_nfilters():
             chunk = creation.get_chunk()
             self.rows_inflated_together = chunk[0]
@@ -131,5 +131,54 @@ def _names(group: Any) -> list[str]:
     return [name.decode("utf-8", "surrogateescape") for name in found]
 
 
-def _elsewhere(file_name: str, key: str) -> DataError:
+def _external_error(file_name: str, key: str) -> DataError:
     return DataError(f"{file_name}: {key!r} is kept in another file, which is not followed.")
+
+
+@contextlib.contextmanager
+def new_hdf5(path: Path, items: Iterable[Item]) -> Iterator[tuple[Any, Iterator[Item]]]:
+    """Yields a new `h5py.File`, and `items` for the caller to write to it.
+
+    HDF5 may crash, or go on with wrong values, if an exception is raised within a write. So Ctrl-C
+    and write errors are held back, and raised between two items.
+    """
+    with uninterrupted() as hold, _DeferringFile(path) as raw, h5py.File(raw, "w") as file:
+
+        def checked() -> Iterator[Item]:
+            for item in hold.between(items):
+                yield item
+                raw.raise_failure()
+
+        yield file, checked()
+
+
+class _DeferringFile(io.FileIO):
+    """A file that raises the error of a failed write only in `raise_failure` or on closing."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "w+")
+        self._failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        whole = left = memoryview(content).cast("B")
+        try:
+            while len(left) and not self._failure:
+                left = left[super().write(left) :]
+        except OSError as error:
+            self._failure = error.with_traceback(None)
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error.with_traceback(None)
+            return 0
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self.raise_failure()

@@ -11,49 +11,42 @@ from typing import IO, Any
 
 import numpy as np
 
-from rwrl_data.files.container import (
-    Container,
-    KeyedContainer,
-    StoredArray,
-    check_expansion,
-    claimed_bytes,
-)
+from rwrl_data.files.container import Container, KeyedContainer, check_expansion, claimed_bytes
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 
-_LONGEST_HEADER = 10_000  # As NumPy has it.
-# A member's own header in a zip file: fixed fields, then the sizes of a name and of further fields.
+_LONGEST_HEADER = 10_000  # NumPy's own limit.
+# A zip member's local header: 26 fixed bytes, then the sizes of its name and of its extra field.
 _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @contextlib.contextmanager
 def open_npz(location: Location) -> Iterator[Container]:
-    with location.open() as file, zipfile.ZipFile(file) as archive:
-        yield _Npz(archive, file, location)
-
-
-class _Npz(KeyedContainer):
-    def __init__(self, archive: zipfile.ZipFile, file: IO[bytes], location: Location) -> None:
-        members, name = [x for x in archive.infolist() if not x.is_dir()], str(location)
+    name = str(location)
+    with location.open() as file, _open_archive(file) as archive:
+        members = [member for member in archive.infolist() if not member.is_dir()]
         limits.FEATURES.check(len(members), name)
         limits.DEPTH.check(max((x.filename.count("/") + 1 for x in members), default=0), name)
         check_expansion(name, sum(x.file_size for x in members), location.size())
-        self._members = {member.filename.removesuffix(".npy"): member for member in members}
-        self._archive, self._file, self._name = archive, file, name
-        super().__init__(self._members)
+        by_key = {member.filename.removesuffix(".npy"): member for member in members}
+        yield KeyedContainer(by_key, lambda key: _NpyArray(archive, file, by_key[key], name))
 
-    def array(self, key: str) -> StoredArray:
-        return _NpyArray(self._archive, self._file, self._members[key], self._name)
+
+def _open_archive(file: IO[bytes]) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(file)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"it is cut short or damaged ({error}).") from None
 
 
 class _NpyArray:
-    """The archive's checksum is verified by a reading that gets to the end without a jump."""
+    """One .npy member. Its checksum is verified only if it is read to the end without a jump."""
 
     def __init__(
         self, archive: zipfile.ZipFile, file: IO[bytes], member: zipfile.ZipInfo, file_name: str
     ) -> None:
-        # Python inflates the other methods without a bound on the result.
+        # For bzip2 and LZMA, zipfile sets no bound on the size of the decompressed data.
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError(f"{member.filename} is compressed in a way that NumPy doesn't write.")
         self._stream, self._file, self._member = archive.open(member), file, member
@@ -73,7 +66,7 @@ class _NpyArray:
         self._is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
         is_sequential = self._is_deflated or self._is_fortran
         self.rows_inflated_together = self.shape[0] if self.shape and is_sequential else 0
-        # The last slice is held, since a step back would inflate the member again from its start.
+        # The last slice is kept, since seeking back decompresses the member again from its start.
         self._held_start, self._held = 0, np.empty((0, *self.shape[1:]), self.dtype)
 
     def __getitem__(self, rows: slice | tuple[()]) -> Array:
@@ -112,16 +105,16 @@ class _NpyArray:
 
 def _read_header(stream: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     npy: Any = np.lib.format
-    is_short = npy.read_magic(stream) == (1, 0)
-    size = stream.read(2 if is_short else 4)
+    is_version_1 = npy.read_magic(stream) == (1, 0)
+    size = stream.read(2 if is_version_1 else 4)
     if (count := int.from_bytes(size, "little")) > _LONGEST_HEADER:
         raise ValueError(f"{name} has a header of {count:,} bytes.")
-    return _parse_header(size + stream.read(count), is_short)
+    return _parse_header(size + stream.read(count), is_version_1)
 
 
-@functools.lru_cache(maxsize=256)  # A folder of episodes repeats a few headers.
-def _parse_header(header: bytes, is_short: bool) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+@functools.lru_cache(maxsize=256)  # Parsing is slow, and a folder's files repeat a few headers.
+def _parse_header(header: bytes, is_version_1: bool) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     npy: Any = np.lib.format
-    parse = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+    parse = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
     shape, is_fortran, dtype = parse(io.BytesIO(header))
     return shape, is_fortran, dtype

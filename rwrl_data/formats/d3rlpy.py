@@ -11,10 +11,11 @@ from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.flags import flagged_rows, scan
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
-from rwrl_data.formats.arrays.names import format_advice, standard_name
+from rwrl_data.formats.arrays.names import standard_name
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
 from rwrl_data.formats.arrays.sources import ArraySource
 from rwrl_data.formats.reader import Reader
+from rwrl_data.formats.renaming import format_advice
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD
 from rwrl_data.support import limits

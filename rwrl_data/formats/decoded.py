@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.locations import ChangedError
-from rwrl_data.formats.arrays.names import rename_keys
 from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.renaming import rename_keys
 from rwrl_data.formats.request import OnFault
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits

@@ -13,14 +13,11 @@ from rwrl_data.files.container import StoredArray
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.arrays.columns import Columns
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
-from rwrl_data.formats.arrays.names import (
-    format_advice,
-    may_bear_on_endings,
-    rename_keys,
-    standard_name,
-)
+from rwrl_data.formats.arrays.names import standard_name
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
 from rwrl_data.formats.arrays.sources import ArraySource, is_folder, sources_of
+from rwrl_data.formats.ending_keys import may_bear_on_endings
+from rwrl_data.formats.renaming import format_advice, rename_keys
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, Layout

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.files.tfrecord.example import Feature
-from rwrl_data.formats.arrays.names import may_bear_on_endings
+from rwrl_data.formats.ending_keys import may_bear_on_endings
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.record import FIRST, LAST, RecordCodec, count_rows

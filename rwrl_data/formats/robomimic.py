@@ -7,10 +7,11 @@ import numpy as np
 from rwrl_data.files.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.columns import Columns, breaks_in, take_finals
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
-from rwrl_data.formats.arrays.names import rename_keys, standard_name
+from rwrl_data.formats.arrays.names import standard_name
 from rwrl_data.formats.arrays.reader import ArrayReader, Part
 from rwrl_data.formats.arrays.sources import ArraySource, natural_order
 from rwrl_data.formats.reader import Reader
+from rwrl_data.formats.renaming import rename_keys
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD
 from rwrl_data.support import limits
@@ -93,7 +94,7 @@ class _Demonstrations(GroupedEpisodes):
 
     def read(self, episode: Opened) -> RawEpisode:
         group, container, arrays, columns, rows = episode
-        info = container.attributes(group.name, but=[_SCENE]) | columns.read_facts(arrays)
+        info = container.attributes(group.name, skipped=[_SCENE]) | columns.read_facts(arrays)
         if (stated := info.pop("num_samples", rows)) != rows:
             raise ValueError(f"'num_samples' is {stated!r}, but the arrays have {rows:,} rows.")
         leaves = columns.read(arrays, 0, rows)

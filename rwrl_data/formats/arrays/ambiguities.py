@@ -8,7 +8,7 @@ import numpy as np
 from rwrl_data.files.container import StoredArray
 from rwrl_data.formats.arrays.columns import NEXT, Columns
 from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.names import is_named, rename_advice
+from rwrl_data.formats.renaming import is_named, rename_advice
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import TERMINATED, UNFINISHED
 from rwrl_data.support.arrays import Array

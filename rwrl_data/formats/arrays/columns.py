@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.files.container import StoredArray, claimed_bytes
-from rwrl_data.formats.arrays.names import (
-    is_state,
-    may_bear_on_endings,
-    rename_advice,
-    rename_keys,
-    renamed,
-    standard_name,
-)
+from rwrl_data.formats.arrays.names import is_state, standard_name
+from rwrl_data.formats.ending_keys import may_bear_on_endings
+from rwrl_data.formats.renaming import rename_advice, rename_keys, renamed
 from rwrl_data.formats.request import Request
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import limits, nests

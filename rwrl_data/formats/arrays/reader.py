@@ -9,9 +9,9 @@ import numpy as np
 
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.files.locations import Location
-from rwrl_data.formats.arrays.names import renamed
 from rwrl_data.formats.arrays.sources import SUFFIXES, ArraySource, is_folder, sources_of
 from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.renaming import renamed
 from rwrl_data.formats.request import Request
 from rwrl_data.store.layout import Layout
 from rwrl_data.store.packing import Packer

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rwrl_data.files.bad_content import kind_of_file, wrap_errors
-from rwrl_data.files.container import Container, DictContainer
+from rwrl_data.files.container import Container, KeyedContainer
 from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.files.npz import open_npz
 from rwrl_data.files.tfrecord.shard_names import is_shard
@@ -79,7 +79,8 @@ class _DictSource(ArraySource):
     def __init__(self, name: str, nest: Mapping[str, Any]) -> None:
         super().__init__(name, None)
         flat = {"/".join(path): values for path, values in nests.flatten(nest).items()}
-        self._container = DictContainer({key: as_array(x, key) for key, x in flat.items()})
+        arrays = {key: as_array(values, key) for key, values in flat.items()}
+        self._container = KeyedContainer(arrays, arrays.__getitem__)
 
     def _open(self) -> contextlib.AbstractContextManager[Container]:
         return contextlib.nullcontext(self._container)

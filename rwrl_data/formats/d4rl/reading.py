@@ -10,9 +10,10 @@ from rwrl_data.formats.arrays.columns import Columns
 from rwrl_data.formats.arrays.cuts import Cuts
 from rwrl_data.formats.arrays.flags import first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import FlatFile
-from rwrl_data.formats.arrays.names import format_advice, is_named, rename_advice, standard_names
+from rwrl_data.formats.arrays.names import standard_names
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
 from rwrl_data.formats.arrays.sources import ArraySource
+from rwrl_data.formats.renaming import format_advice, is_named, rename_advice
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED
 from rwrl_data.store.layout import DISCOUNT
 from rwrl_data.support.arrays import Array

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from rwrl_data.files.atomic import atomic_path
-from rwrl_data.files.hdf5_writing import new_hdf5
+from rwrl_data.files.hdf5 import new_hdf5
 from rwrl_data.formats.d4rl.reading import OWN_MARK
 from rwrl_data.formats.reader import PIECE_BYTES
 from rwrl_data.formats.writer import Content, Target

@@ -12,7 +12,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from rwrl_data.files.hdf5_writing import new_hdf5
+from rwrl_data.files.hdf5 import new_hdf5
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.minari import spaces
 from rwrl_data.formats.minari.storage import ACTIONS, HDF5, INFOS, METADATA, OBSERVATIONS

@@ -14,9 +14,9 @@ import numpy as np
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.presence import mask_path
 from rwrl_data.formats import ending_keys
-from rwrl_data.formats.arrays.names import rename_advice
 from rwrl_data.formats.decoded import renamed_paths
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes
+from rwrl_data.formats.renaming import rename_advice
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rlds.features import Field, Ragged, Record
 from rwrl_data.formats.rlds.padding import Extent
