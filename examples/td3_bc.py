@@ -1,8 +1,9 @@
 """A whole offline RL study: record data, train TD3+BC in JAX, and vary the action delay.
 
-    python examples/td3_bc.py [--seeds 3] [--updates 8000] [--plot td3_bc.png]
+    python examples/td3_bc.py [--seed 0] [--seeds 3] [--updates 8000] [--plot td3_bc.png]
 
 It needs JAX and Optax. The data is noisy cartpole swing-ups under the easy challenge.
+The settings were tuned on the default seeds, so pass another --seed for a fair score.
 """
 
 import argparse
@@ -125,9 +126,10 @@ def as_policy(actor: Layers, normalizer: rd.Normalizer) -> Callable[[np.ndarray]
     return lambda observation: np.asarray(act(actor, normalizer(observation)))
 
 
-def score(dataset: str, policy: Any, episodes: int, **changes: Any) -> rd.Evaluation:
+def score(dataset: str, policy: Any, options: argparse.Namespace, **changes: Any) -> float:
     environment = rd.environment_for(dataset, flat=True, **changes)
-    return rd.evaluate(environment, policy, episodes=episodes, num_envs=episodes)
+    episodes, seed = options.episodes, options.seed
+    return rd.evaluate(environment, policy, episodes=episodes, num_envs=episodes, seed=seed).mean
 
 
 def plot(returns: np.ndarray, data_mean: float, path: Path) -> None:
@@ -143,7 +145,7 @@ def plot(returns: np.ndarray, data_mean: float, path: Path) -> None:
     figure.savefig(path)
 
 
-def study(dataset: str, seeds: int, updates: int, episodes: int, plot_path: Path) -> None:
+def study(dataset: str, options: argparse.Namespace) -> None:
     recorded = rd.load(dataset)
     data_mean = float(recorded.returns().mean())
     print(f"Data: {len(recorded)} episodes, mean return {data_mean:.0f}")
@@ -152,35 +154,37 @@ def study(dataset: str, seeds: int, updates: int, episodes: int, plot_path: Path
     data = rd.to_device(view, "jax")
 
     policies = []
-    for seed in range(seeds):
-        policies.append(as_policy(train(data, jax.random.key(seed), updates), normalizer))
-        mean = score(dataset, policies[-1], episodes).mean
+    for seed in range(options.seed, options.seed + options.seeds):
+        actor = train(data, jax.random.key(seed), options.updates)
+        policies.append(as_policy(actor, normalizer))
+        mean = score(dataset, policies[-1], options)
         print(f"Seed {seed}: mean return {mean:.0f}, {mean / data_mean:.2f} times the data's")
 
-    returns = np.zeros((len(DELAYS), seeds))
+    returns = np.zeros((len(DELAYS), options.seeds))
     for row, delay in zip(returns, DELAYS, strict=True):
         specs = rd.challenge("easy", "cartpole")
         specs["delay_spec"]["actions"] = delay
-        row[:] = [score(dataset, policy, episodes, **specs).mean for policy in policies]
+        row[:] = [score(dataset, policy, options, **specs) for policy in policies]
         print(f"Action delay {delay}: mean return {row.mean():.0f}")
-    plot(returns, data_mean, plot_path)
-    print(f"Wrote {plot_path}")
+    plot(returns, data_mean, options.plot)
+    print(f"Wrote {options.plot}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recorded", type=int, default=100, help="episodes of data")
+    parser.add_argument("--seed", type=int, default=0, help="of data, scoring and first learner")
     parser.add_argument("--seeds", type=int, default=3, help="two or more give an interval")
     parser.add_argument("--updates", type=int, default=8000)
     parser.add_argument("--episodes", type=int, default=10, help="for each score")
     parser.add_argument("--plot", type=Path, default="td3_bc.png")
-    arguments = parser.parse_args()
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        cartpole = rd.environment("easy", "cartpole", "swingup")
+        cartpole = rd.environment("easy", "cartpole", "swingup", seed=options.seed)
         dataset = rd.record(
-            cartpole, "swingup", scratch, episodes=arguments.recorded, noise=0.3, workers=2
+            cartpole, "swingup", scratch, episodes=options.recorded, noise=0.3, workers=2
         )
-        study(str(dataset), arguments.seeds, arguments.updates, arguments.episodes, arguments.plot)
+        study(str(dataset), options)
 
 
 if __name__ == "__main__":

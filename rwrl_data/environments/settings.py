@@ -1,4 +1,4 @@
-"""The checked arguments from which an environment can be made again."""
+"""The settings and the seed from which an environment can be made again."""
 
 import copy
 import dataclasses
@@ -32,8 +32,26 @@ class Settings:
         return {**own, **specs}
 
 
+def settings_of(environment: Any) -> Settings | None:
+    """The settings of one of our environments. None for any other, or for a user's wrapper."""
+    is_ours = hasattr(type(environment), "factory")
+    settings: Settings | None = environment.settings if is_ours else None
+    return settings
+
+
+def try_reseed(environment: Any, seed: int) -> bool:
+    """Reseeds by the method `reseed`, or a dm_control task's generator. False if it has neither."""
+    if hasattr(environment, "reseed"):
+        environment.reseed(seed)
+        return True
+    random = getattr(getattr(environment, "task", None), "random", None)
+    if isinstance(random, np.random.RandomState):
+        random.seed(seed)
+    return isinstance(random, np.random.RandomState)
+
+
 def seed_number(seed: int | np.random.RandomState) -> int:
-    """A number that stands for a seed. A generator is left as it is."""
+    """The seed as an integer. A generator gives its next draw, without being advanced."""
     return int(
         copy.deepcopy(seed).randint(2**31) if isinstance(seed, np.random.RandomState) else seed
     )

@@ -8,8 +8,8 @@ import numpy as np
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.gym.spaces import member_of, space_of
 from rwrl_data.environments.making import environment
-from rwrl_data.environments.reseeding import reseeded
 from rwrl_data.environments.safety import broken_constraints
+from rwrl_data.environments.settings import try_reseed
 from rwrl_data.support.errors import unknown_name, warn
 
 
@@ -57,7 +57,7 @@ class GymnasiumEnvironment(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        if seed is not None and not reseeded(self.environment, seed % 2**32):
+        if seed is not None and not try_reseed(self.environment, seed % 2**32):
             warn("This environment has no method reseed(seed), so reset(seed=) does nothing.")
         step, self._is_under_way = self.environment.reset(), True
         return self._observation(step), self._info()

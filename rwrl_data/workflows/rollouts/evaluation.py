@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ import numpy as np
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
+from rwrl_data.environments.safety import broken_constraints, constraint_names
+from rwrl_data.environments.settings import settings_of
 from rwrl_data.files.locations import PathLike
 from rwrl_data.support.arguments import (
     optional_whole_number,
@@ -25,20 +27,21 @@ from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, warn
 from rwrl_data.support.progress import progress
 from rwrl_data.workflows.rollouts.matching import mean_return
-from rwrl_data.workflows.rollouts.policies import Actor, Policy, first_action, seeded_globals
-from rwrl_data.workflows.rollouts.scoring import Score, SeededRounds, score_episodes
-from rwrl_data.workflows.rollouts.sources import (
+from rwrl_data.workflows.rollouts.playing import (
+    Player,
     fresh_environment,
-    is_maker,
-    made_by,
+    is_factory,
+    make_seeded,
     own_seed,
-    settings_of,
+    seed_of_part,
+    seeded_globals,
 )
-from rwrl_data.workflows.rollouts.video import checked_video_path
+from rwrl_data.workflows.rollouts.policies import Actor, Policy
+from rwrl_data.workflows.rollouts.video import Video, checked_video_path
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
-# Among the seeds. Without it, episode k would replay a recording's shard k.
-_APART_FROM_RECORDINGS = 1
+# Mixed into the episodes' seeds. Without it, episode k would replay a recording's shard k.
+_SEED_SALT = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,48 +150,90 @@ def evaluate(
     max_steps = optional_whole_number("max_steps", max_steps)
     workers = optional_whole_number("workers", workers)
     num_envs = optional_whole_number("num_envs", num_envs)
-    source, film = as_dm_env(environment), None if video is None else checked_video_path(video)
-    example = made_by(source, seed) if is_maker(source) else source
+    source, video = as_dm_env(environment), None if video is None else checked_video_path(video)
+    example = make_seeded(source, seed) if is_factory(source) else source
     dataset_mean = _dataset_mean(dataset, example, max_steps)
+    player = Player(policy, noise, max_steps, num_envs)
+    job = _Job(player, episodes, video)
+    actor = player.actor(example, seed)  # A wrong policy is refused before any worker starts.
     if workers is None and num_envs is None:
-        played = _in_turn(example, policy, episodes, seed, noise, max_steps, film)
+        played = job.play_in_turn(actor, seed)
     else:
-        Actor(policy, example, noise, seed)  # A wrong policy is refused before any worker starts.
         _warn_of_what_copies_lose(example)
-        seeds = [seed, own_seed(example), _APART_FROM_RECORDINGS]
-        rounds = SeededRounds(source, policy, episodes, seeds, noise, max_steps, num_envs, film)
         make = functools.partial(fresh_environment, source)
-        probe = functools.partial(first_action, policy, make, num_envs)
-        played = run_in_workers(rounds, range(len(rounds)), workers or 1, probe)
-    found: dict[int, list[Score]] = {}
+        play_round = functools.partial(job.play_round, make, [seed, own_seed(example), _SEED_SALT])
+        probe = functools.partial(player.first_action, make)
+        played = run_in_workers(play_round, range(0, episodes, num_envs or 1), workers or 1, probe)
+    found: dict[int, list[_Score]] = {}
     with contextlib.closing(played), progress("Evaluating", episodes, unit=" episodes") as bar:
-        for number, scores in played:
-            found[number] = scores
+        for first, scores in played:
+            found[first] = scores
             bar.update(len(scores))
-    in_order = [score for number in sorted(found) for score in found[number]]
+    in_order = [score for first in sorted(found) for score in found[first]]
     return _summarized(in_order, confidence, dataset_mean)
 
 
-def _in_turn(
-    environment: Any,
-    policy: Policy,
-    episodes: int,
-    seed: int,
-    noise: float,
-    max_steps: int | None,
-    video: Path | None,
-) -> Generator[tuple[int, list[Score]], None, None]:
-    actor = Actor(policy, environment, noise, seed)
-    if isinstance(environment, FromGymnasium):
-        environment.reseed(seed + own_seed(environment))
-    with seeded_globals(seed):
-        for number in range(episodes):
-            film = None if number else video
-            yield number, score_episodes([environment], [actor], max_steps, None, film)
+class _Score:
+    """One episode's totals."""
+
+    def __init__(self, environment: Any) -> None:
+        self.total_reward = 0.0
+        self.constraints = constraint_names(environment)
+        self.violations = np.zeros(len(self.constraints))
+        self.cost = 0.0  # The sum of Gymnasium's `info["cost"]`.
+        self.is_cost_foreign = False  # Whether some cost was not our own count of violations.
+
+    def add(self, environment: Any, reward: Any) -> None:
+        self.total_reward += float(reward or 0)
+        if self.constraints:
+            self.violations += broken_constraints(environment)
+        if isinstance(environment, FromGymnasium) and environment.cost is not None:
+            self.cost += float(environment.cost)
+            self.is_cost_foreign |= environment.is_cost_foreign
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """The episodes to score. The video is of episode 0."""
+
+    player: Player
+    episodes: int
+    video: Path | None
+
+    def play_in_turn(
+        self, actor: Actor, seed: int
+    ) -> Generator[tuple[int, list[_Score]], None, None]:
+        """Each episode's number and score, all from the actor's one environment."""
+        if isinstance(actor.environment, FromGymnasium):
+            actor.environment.reseed(seed + own_seed(actor.environment))
+        with seeded_globals(seed):
+            for number in range(self.episodes):
+                yield number, self._score([actor], number)
+
+    def play_round(self, make: Callable[[int], Any], seed: list[int], first: int) -> list[_Score]:
+        """Plays `num_envs` episodes from number `first` on, the same in any process."""
+        numbers = range(first, self.episodes)[: self.player.num_envs or 1]
+        seeds = [seed_of_part(seed, number) for number in numbers]
+        with seeded_globals(seeds[0]):
+            environments = [make(x) for x in seeds]
+            # Each actor seeds the shared policy. Made last, the first episode's actor prevails.
+            actors = list(map(self.player.actor, environments[::-1], seeds[::-1]))[::-1]
+            return self._score(actors, first)
+
+    def _score(self, actors: list[Actor], first: int) -> list[_Score]:
+        video = Video(actors[0].environment, self.video) if self.video and first == 0 else None
+        scores = [_Score(actor.environment) for actor in actors]
+        for index, step, _, _ in self.player.play(actors):
+            scores[index].add(actors[index].environment, step.reward)
+            if video and index == 0:
+                video.capture()
+        if video:
+            video.write()
+        return scores
 
 
 def _warn_of_unused_seed(environment: Any, policy: Policy, seed: int) -> None:
-    """A loop over such seeds would look like independent trials."""
+    """Runs whose seed reaches nothing are identical, but would pass for independent trials."""
     is_policy_seeded = policy == "random" or hasattr(policy, "seed")
     if settings_of(environment) and own_seed(environment) != seed and not is_policy_seeded:
         warn(
@@ -213,7 +258,7 @@ def _dataset_mean(dataset: Any, environment: Any, max_steps: int | None) -> floa
     return mean_return([dataset] if isinstance(dataset, Episodes) else reader_of(dataset).pieces())
 
 
-def _summarized(scores: list[Score], confidence: float, dataset_mean: float | None) -> Evaluation:
+def _summarized(scores: list[_Score], confidence: float, dataset_mean: float | None) -> Evaluation:
     from scipy import special
 
     returns, count = np.array([score.total_reward for score in scores]), len(scores)
@@ -224,8 +269,9 @@ def _summarized(scores: list[Score], confidence: float, dataset_mean: float | No
     if any(score.is_cost_foreign for score in scores):
         each = {"cost": np.array([score.cost for score in scores])}
     else:
-        names = dict.fromkeys(name for score in scores for name in score.violations)
-        each = {name: np.array([x.violations.get(name, 0.0) for x in scores]) for name in names}
+        totals = [dict(zip(x.constraints, x.violations, strict=True)) for x in scores]
+        names = dict.fromkeys(name for total in totals for name in total)
+        each = {name: np.array([total.get(name, 0.0) for total in totals]) for name in names}
     means = {name: float(counts.mean()) for name, counts in each.items()}
     interval = mean - margin, mean + margin
     return Evaluation(returns, mean, interval, confidence, means, each, dataset_mean)

@@ -19,9 +19,9 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.errors import DataError, warn
 
-_CODE = "<code>"
+_CODE = "<code>"  # Stands for a user's function or class in metadata.
 _OFF = {"enable": False}
-_MOST_READ_BYTES = 2**27  # For the mean return. This takes a fraction of a second.
+_MOST_READ_BYTES = 2**27  # The largest dataset that is read for its mean return, within a second.
 
 
 def environment_for(
@@ -89,7 +89,7 @@ def environment_for(
 
 
 def mean_return(pieces: Iterable[Episodes]) -> float | None:
-    """Over the episodes that are whole. None if there are none."""
+    """The mean over the episodes that have their beginning and end. None if there are none."""
     returns = [np.empty(0)]
     for piece in pieces:
         catalog = episode_store(piece).catalog
@@ -100,8 +100,8 @@ def mean_return(pieces: Iterable[Episodes]) -> float | None:
     return float(whole.mean()) if len(whole) else None
 
 
-def described(settings: Settings) -> dict[str, Any]:
-    """Settings for a dataset's metadata. A user's function or class is only marked, not stored."""
+def settings_as_metadata(settings: Settings) -> dict[str, Any]:
+    """The arguments of `environment`, with `_CODE` in place of each function or class."""
 
     def without_code(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -114,6 +114,7 @@ def described(settings: Settings) -> dict[str, Any]:
 
 
 def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `environment`: those that the dataset names, with the user's changes."""
     folder = dataset.files[0].parent if dataset.files else dataset.request.given
     stored = dataset.metadata.get("environment") or names_of_folder(folder) or {}
     if not isinstance(stored, Mapping) or {"log_output", "seed"} & stored.keys():
@@ -141,14 +142,14 @@ def _arguments(dataset: Reader, changes: Mapping[str, Any]) -> dict[str, Any]:
         combined = challenge(arguments["combined_challenge"], arguments["domain"])
         if replaced := {name: changes[name] for name in combined if changes.get(name)}:
             _warn_of_dropped_knobs(combined, replaced)
-            if replaced.get("noise_spec") == _OFF:  # Only its parts have an 'enable'.
+            if replaced.get("noise_spec") == _OFF:  # noise_spec has no 'enable'; its parts do.
                 replaced["noise_spec"] = {}
             return {**arguments, **combined, **replaced, "combined_challenge": None}
     return arguments
 
 
 def _warn_of_dropped_knobs(combined: Mapping[str, Any], replaced: Mapping[str, Any]) -> None:
-    """A sweep of one delay or noise would otherwise change the others too, unseen."""
+    """Replacing a spec to sweep one delay or noise also switches off the spec's other knobs."""
     for name in ("delay_spec", "noise_spec"):
         given = replaced.get(name)
         if not isinstance(given, Mapping) or not given.get("enable", True):
@@ -173,7 +174,7 @@ def _warn_of_hidden_dummies(path: str, leaves: Sequence[Leaf], specs: Mapping[An
 def _parts_of_flat_observation(
     stored: Sequence[Leaf], specs: Mapping[Any, Any], keys: Names | None
 ) -> list[Leaf]:
-    """The environment's leaves, if the dataset has them as one vector, as D4RL's format must."""
+    """The environment's leaves that make up a flat stored observation, as in a D4RL export."""
     if [leaf.path for leaf in stored] != [("observation",)] or ("observation",) in specs:
         return []
     observed = sorted(path for path in specs if path[0] == "observation")

@@ -1,91 +1,141 @@
-"""An environment's episodes as the arrays that are stored."""
+"""The loop that plays a policy's episodes, and the environments and seeds that it plays with."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
+import dm_env
 import numpy as np
 import tree
 
-from rwrl_data.core.episode import Episode, raw_episode
-from rwrl_data.store.catalog import RawEpisode
-from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.support import nests
-from rwrl_data.support.arrays import Array, as_array
-from rwrl_data.support.nests import Nest, Path
-from rwrl_data.workflows.rollouts.policies import Actor
+from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
+from rwrl_data.environments.gym.to_gymnasium import GymnasiumEnvironment
+from rwrl_data.environments.settings import seed_number, settings_of, try_reseed
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.nests import Nest
+from rwrl_data.workflows.rollouts.policies import Actor, Choice, Policy
+
+# An actor's index, its new time step, and the action and the policy's extras that led there.
+Move: TypeAlias = tuple[int, dm_env.TimeStep, Nest, Mapping[str, Any]]
 
 
-def recorded_layout(environment: Any, as_published: bool) -> Layout:
-    """By the specs. In the published sets all is float32, and a scalar has width 1."""
-    float32 = np.dtype(np.float32)
-    specs = {"observation": environment.observation_spec(), "action": environment.action_spec()}
-    leaves = [
-        Leaf(path, tuple(spec.shape), spec.dtype, per_observation=path[0] == "observation")
-        for path, spec in _by_path(specs).items()
-    ]
-    if as_published:
-        leaves = [dataclasses.replace(x, shape=x.shape or (1,), dtype=float32) for x in leaves]
-    return Layout([*leaves, *(Leaf(path, (), float32, False) for path in (REWARD, DISCOUNT))])
+@dataclasses.dataclass(frozen=True)
+class Player:
+    """A policy, with the options of `rd.record` and `rd.evaluate` that say how it is played."""
+
+    policy: Policy
+    noise: float = 0.0
+    max_steps: int | None = None
+    num_envs: int | None = None  # The policy's batch size. None if it takes single observations.
+
+    def actor(self, environment: Any, seed: int) -> Actor:
+        """Raises if the policy is unknown or doesn't suit the environment."""
+        return Actor(self.policy, environment, self.noise, seed)
+
+    def play(self, actors: Sequence[Actor]) -> Iterator[Move]:
+        """Plays one episode in each actor's environment, side by side.
+
+        An episode's first move is its reset, which has no action. When a move is yielded, its
+        environment is still in the state that the time step shows.
+        """
+        actors[0].start_episode()
+        observations, running = [], []
+        for index, actor in enumerate(actors):
+            step = actor.environment.reset()
+            yield index, step, None, {}
+            observations.append(step.observation)
+            if not step.last():
+                running.append(index)
+        steps = 0
+        while running and steps != self.max_steps:
+            choices = self._choose(actors, observations)
+            for index in running.copy():
+                action, extras = choices[index]
+                # Some environments write into their action.
+                own = action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
+                step = actors[index].environment.step(own)
+                yield index, step, action, extras
+                observations[index] = step.observation
+                if step.last():
+                    running.remove(index)
+            steps += 1
+
+    def first_action(self, make: Callable[[int], Any]) -> Array:
+        """A seeded episode's first action as a vector, to compare the policy across processes."""
+        with seeded_globals(0):
+            actor = Actor(self.policy, make(0), noise=0.0, seed=0)
+            actor.start_episode()
+            [(action, _)] = self._choose([actor], [actor.environment.reset().observation])
+        return np.concatenate([np.ravel(leaf) for leaf in tree.flatten(action)])
+
+    def _choose(self, actors: Sequence[Actor], observations: list[Nest]) -> list[Choice]:
+        if self.num_envs is None:
+            return [actors[0].act(observations[0])]
+        # Batches keep their size, so that a compiled policy is traced once. Ended episodes repeat
+        # their last observation, and a round with too few episodes is padded with the first row.
+        padding = observations[:1] * (self.num_envs - len(observations))
+        return Actor.act_together(actors, observations + padding)
 
 
-def roll_out(environment: Any, actor: Actor, layout: Layout, max_steps: int | None) -> RawEpisode:
-    """One episode, cut off as truncated after `max_steps`. It has the policy's extras too."""
-    columns: dict[Path, list[Any]] = {leaf.path: [] for leaf in layout.leaves}
-    extras: list[dict[Path, Array]] = []
-
-    def keep(**fields: Nest) -> None:
-        for path, value in _by_path(fields).items():
-            if path not in columns:
-                raise ValueError(f"{nests.path_name(path)!r} is not in the environment's specs.")
-            columns[path].append(np.array(value))  # The environment may reuse its arrays.
-
-    actor.start_episode()
-    step = environment.reset()
-    keep(observation=step.observation)
-    perturbation = getattr(environment, "perturbation", None)
-    is_perturbed = isinstance(perturbation, Mapping) and perturbation
-    info = {"perturbation": copy.deepcopy(perturbation)} if is_perturbed else {}
-    while not step.last() and len(extras) != max_steps:
-        action, own = actor.act(step.observation)
-        extras.append(_copied_extras(own))
-        step = environment.step(copy.deepcopy(action))  # Some environments write into it.
-        keep(
-            observation=step.observation, action=action, reward=step.reward, discount=step.discount
-        )
-    leaves = {leaf.path: _stacked(leaf, columns[leaf.path]) for leaf in layout.leaves}
-    fields = nests.unflatten({**leaves, **_stacked_extras(extras)}.items())
-    return raw_episode(Episode(**fields, info=info))
+def is_factory(source: Any) -> bool:
+    """Whether `source` is a function from a seed to an environment, rather than an environment."""
+    return callable(source) and not hasattr(source, "observation_spec")
 
 
-def _copied_extras(extras: Mapping[str, Any]) -> dict[Path, Array]:
-    leaves = nests.flatten(extras, ("extras",)) if extras else {}
-    return {path: as_array(x, nests.path_name(path)).copy() for path, x in leaves.items()}
+def make_seeded(make: Callable[[int], Any], seed: int) -> Any:
+    """`make(seed)` as a dm_env environment. A Gymnasium one gets the seed at its next reset."""
+    try:
+        environment = as_dm_env(make(seed))
+    except TypeError as error:
+        if error.__traceback__ and error.__traceback__.tb_next is None:  # The call itself failed.
+            raise TypeError(f"A function for the environment must take a seed: {error}") from None
+        raise
+    if isinstance(environment, FromGymnasium):
+        environment.reseed(seed)
+    return environment
 
 
-def _stacked_extras(steps: list[dict[Path, Array]]) -> dict[Path, Array]:
-    for number, step in enumerate(steps):
-        if differing := step.keys() ^ steps[0].keys():
-            raise ValueError(
-                f"The policy gave {nests.path_name(min(differing))!r} at only one of the steps 0 "
-                f"and {number}. Its extras must have the same keys at every step."
-            )
-    # `[()]` takes a single text out of its array.
-    columns = {path: [step[path][()] for step in steps] for path in steps[0]}
-    return {path: as_array(rows, nests.path_name(path)) for path, rows in columns.items()}
-
-
-def _by_path(fields: dict[str, Nest]) -> dict[Path, Any]:
-    """An item of a tuple is named by its position."""
-    return {tuple(map(str, path)): leaf for path, leaf in tree.flatten_with_path(fields)}
-
-
-def _stacked(leaf: Leaf, rows: list[Any]) -> Any:
-    array = as_array(rows, leaf.name)
-    if array.size != len(rows) * leaf.width:
+def fresh_environment(source: Any, seed: int) -> Any:
+    """A new environment, or a reseeded copy. Reseeding `source` would keep its wrappers' state."""
+    if is_factory(source):
+        return make_seeded(source, seed)
+    environment = copy.deepcopy(source)
+    if not try_reseed(environment, seed):
         raise ValueError(
-            f"The environment gave {leaf.name!r} the shape {array.shape[1:]}, "
-            f"but its spec says {leaf.shape}."
+            "With workers or num_envs, each episode has its own seed, and this environment has "
+            "no method reseed(seed). Pass a function from a seed to the environment."
         )
-    return array.astype(leaf.dtype, copy=False).reshape(len(rows), *leaf.shape)
+    return environment
+
+
+def own_seed(environment: Any) -> int:
+    """The seed given to `rd.environment`, also behind Gymnasium's wrappers. 0 if there is none."""
+    adapted = as_dm_env(environment)
+    if isinstance(adapted, FromGymnasium):
+        inner = adapted.env.unwrapped
+        own = inner.given_seed if isinstance(inner, GymnasiumEnvironment) else None
+    else:
+        own = environment.seed if settings_of(environment) else None
+    return 0 if own is None else seed_number(own)
+
+
+def seed_of_part(seed: int | list[int], number: int) -> int:
+    """The seed of a job's shard or episode with this number."""
+    return int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seeds the generators that a user's policy is likely to draw from, and restores them."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    # Hashed, or np.random would repeat the draws that dm_control makes from the same seed.
+    np.random.seed(np.random.SeedSequence(seed).generate_state(2))
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,12 +1,10 @@
 """Policies: the built-in ones, a user's, and noise on top of either."""
 
-import contextlib
 import importlib
 import operator
 import os
-import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +16,7 @@ from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.nests import Nest
 
 Policy: TypeAlias = str | Callable[[Nest], Nest]
+Choice: TypeAlias = tuple[Nest, Mapping[str, Any]]  # An action, and the policy's extras.
 
 _BUILT_IN = ("random", "swingup", "MODULE:FUNCTION")
 
@@ -38,7 +37,7 @@ def swingup(observation: Nest) -> Array:
 
 
 class Actor:
-    """A policy in one environment. Its actions have the spec's shapes and dtypes."""
+    """A policy bound to one environment, with its own random numbers for action noise."""
 
     def __init__(self, policy: Policy, environment: Any, noise: float, seed: int) -> None:
         if not hasattr(environment, "action_spec"):
@@ -46,11 +45,12 @@ class Actor:
                 f"Expected a dm_env or Gymnasium environment, not {environment!r}. It goes before "
                 "the policy, and rd.environment_for makes a dataset's."
             )
+        self.environment = environment
         self._spec, self._noise = environment.action_spec(), real_number("noise", noise)
         self._rng = np.random.default_rng([seed, 1])
         if policy == "swingup":
             _check_is_cartpole(environment.observation_spec())
-        self._policy = self._random if policy == "random" else resolve(policy)
+        self._policy = self._random if policy == "random" else _resolve(policy)
         if isinstance(self._policy, type):
             raise TypeError(f"The policy {name_of(policy)} is a class. Give an instance of it.")
         if callable(seed_policy := getattr(self._policy, "seed", None)):
@@ -60,17 +60,16 @@ class Actor:
         if callable(reset := getattr(self._policy, "reset", None)):
             reset()
 
-    def act(self, observation: Nest) -> tuple[Nest, Mapping[str, Any]]:
-        """The action, and the policy's extras."""
+    def act(self, observation: Nest) -> Choice:
         action, extras = self._split(self._policy(observation))
-        return self._executed(action), extras
+        return self._final_action(action), extras
 
     @staticmethod
-    def act_together(actors: Sequence["Actor"], observations: Sequence[Nest]) -> list[Nest]:
-        """Calls their policy once, on a batch. It may have more rows than there are actors."""
+    def act_together(actors: Sequence["Actor"], observations: Sequence[Nest]) -> list[Choice]:
+        """Calls the actors' shared policy once, on a batch. Rows beyond the actors are padding."""
         first = actors[0]
-        if first._policy in (first._random, swingup):
-            return [actor.act(x)[0] for actor, x in zip(actors, observations, strict=False)]
+        if first._policy in (first._random, swingup):  # The built-in policies take no batches.
+            return [actor.act(x) for actor, x in zip(actors, observations, strict=False)]
         batch = tree.map_structure(lambda *rows: np.stack(rows), *observations)
         actions, _ = first._split(first._policy(batch))
 
@@ -85,12 +84,12 @@ class Actor:
 
         actions = tree.map_structure_up_to(first._spec, rows_of, first._spec, actions)
         return [
-            actor._executed(tree.map_structure(operator.itemgetter(row), actions))
+            (actor._final_action(tree.map_structure(operator.itemgetter(row), actions)), {})
             for row, actor in enumerate(actors)
         ]
 
-    def _split(self, output: Any) -> tuple[Nest, Mapping[str, Any]]:
-        """A pair that ends in a dict is an action and its extras, unless actions are such pairs."""
+    def _split(self, output: Any) -> Choice:
+        """Splits an output `(action, dict)`, unless the action spec itself is such a pair."""
         is_pair = type(output) is tuple and len(output) == 2
         if not is_pair or not isinstance(output[1], Mapping | None):
             return output, {}
@@ -99,12 +98,13 @@ class Actor:
         is_action = isinstance(second, Mapping) and second.keys() == extras.keys()
         return (output, {}) if is_action else (output[0], extras)
 
-    def _executed(self, action: Nest) -> Nest:
+    def _final_action(self, action: Nest) -> Nest:
+        """The action that the environment gets: checked, with noise, in the spec's dtypes."""
         if hasattr(self._spec, "shape"):
-            return self._conformed(self._spec, action)
-        return tree.map_structure_up_to(self._spec, self._conformed, self._spec, action)
+            return self._final_leaf(self._spec, action)
+        return tree.map_structure_up_to(self._spec, self._final_leaf, self._spec, action)
 
-    def _conformed(self, spec: Any, action: Any) -> Array:
+    def _final_leaf(self, spec: Any, action: Any) -> Array:
         values = np.asarray(action)
         is_float = spec.dtype.kind == "f"
         is_valid = values.shape == spec.shape and values.dtype.kind in "biuf"
@@ -138,21 +138,7 @@ class Actor:
         return tree.map_structure(draw, self._spec)
 
 
-def first_action(policy: Policy, make: Callable[[int], Any], batch_size: int | None) -> Array:
-    """All values of a seeded episode's first action, by which two copies of a policy compare."""
-    with seeded_globals(0):
-        environment = make(0)
-        actor = Actor(policy, environment, 0.0, 0)
-        actor.start_episode()
-        observation = environment.reset().observation
-        if batch_size is None:
-            action, _ = actor.act(observation)
-        else:
-            [action] = Actor.act_together([actor], [observation] * batch_size)
-    return np.concatenate([np.ravel(leaf) for leaf in tree.flatten(action)])
-
-
-def resolve(policy: Policy) -> Callable[[Nest], Nest]:
+def _resolve(policy: Policy) -> Callable[[Nest], Nest]:
     """The function that a policy other than 'random' stands for."""
     if callable(policy):
         return policy
@@ -161,7 +147,7 @@ def resolve(policy: Policy) -> Callable[[Nest], Nest]:
     module, _, name = str(policy).partition(":")
     if not module or not name:
         raise unknown_name("policy", policy, _BUILT_IN)
-    if os.getcwd() not in sys.path:  # As `python -m` has it; an installed command doesn't.
+    if os.getcwd() not in sys.path:  # `python -m` adds it, but an installed command doesn't.
         sys.path.append(os.getcwd())
     try:
         function = getattr(importlib.import_module(module), name, None)
@@ -176,30 +162,11 @@ def resolve(policy: Policy) -> Callable[[Nest], Nest]:
 
 
 def name_of(policy: object) -> str:
-    """What stands for a policy, or any other function, in a dataset's metadata."""
+    """The name of a policy, function or object in a dataset's metadata."""
     if isinstance(policy, str):
         return policy
     named: Any = policy if hasattr(policy, "__qualname__") else type(policy)
     return f"{named.__module__}:{named.__qualname__}"
-
-
-def seed_of_part(seed: int | list[int], number: int) -> int:
-    """That of one shard or episode of a job."""
-    return int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
-
-
-@contextlib.contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seeds the generators that a user's policy is likely to draw from, and restores them."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    # Another stream than the one that dm_control makes of the same seed.
-    np.random.seed(np.random.SeedSequence(seed).generate_state(2))
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _check_is_cartpole(spec: Nest) -> None:

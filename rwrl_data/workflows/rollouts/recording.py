@@ -12,6 +12,7 @@ from typing import Any
 from rwrl_data.core.episode import episode_of
 from rwrl_data.datasets.dataset import reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
+from rwrl_data.environments.settings import settings_of
 from rwrl_data.files.atomic import atomic_file, remove_partials
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.files.tfrecord.shard_names import STEM, ShardName, is_shard
@@ -21,21 +22,20 @@ from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import even_counts, write_shard
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
-from rwrl_data.support.arguments import flag, reader_share, whole_number
+from rwrl_data.support.arguments import flag, optional_whole_number, reader_share, whole_number
 from rwrl_data.support.arrays import rows_differ
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.matching import described
-from rwrl_data.workflows.rollouts.playing import recorded_layout, roll_out
-from rwrl_data.workflows.rollouts.policies import (
-    Actor,
-    Policy,
-    first_action,
-    name_of,
+from rwrl_data.workflows.rollouts.episode_arrays import recorded_episode, recorded_layout
+from rwrl_data.workflows.rollouts.matching import settings_as_metadata
+from rwrl_data.workflows.rollouts.playing import (
+    Player,
+    make_seeded,
+    own_seed,
     seed_of_part,
     seeded_globals,
 )
-from rwrl_data.workflows.rollouts.sources import made_by, own_seed, settings_of
+from rwrl_data.workflows.rollouts.policies import Policy, name_of
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
 _EPISODES_PER_SHARD = 10
@@ -102,9 +102,10 @@ def record(
     if not root.is_local:
         raise ValueError(f"Recording needs a local folder, not {root}. Copy the shards afterwards.")
 
-    make, example = _maker(environment, seed, is_split=workers > 1 or parts > 1)
+    make, example = _factory_and_example(environment, seed, is_split=workers > 1 or parts > 1)
     settings = settings_of(example)
-    Actor(policy, example, noise, seed)  # A wrong policy is refused before anything is written.
+    player = Player(policy, noise, optional_whole_number("max_steps", max_steps))
+    player.actor(example, seed)  # A wrong policy is refused before anything is written.
 
     how = {"policy": name_of(policy), "noise": float(noise), "seed": seed, "max_steps": max_steps}
     metadata: dict[str, Any] = {"recording": how}
@@ -112,32 +113,34 @@ def record(
         root = published_folder(
             root, settings.combined_challenge, settings.domain, settings.task, difficulty
         )
-        metadata["environment"] = described(settings)
+        metadata["environment"] = settings_as_metadata(settings)
     else:
         how["environment"] = (
             example.name if isinstance(example, FromGymnasium) else name_of(example)
         )
     layout = recorded_layout(example, as_published=bool(settings))
-    limit = None if max_steps is None else whole_number("max_steps", max_steps)
     manifest = Manifest(layout, counts, None, metadata)
-    job = _Job(make, policy, noise, seed, limit, manifest, Path(root.path))
+    job = _Job(make, player, seed, manifest, folder=Path(root.path))
     _claim(root, manifest)
     missing = [number for number in range(len(counts)) if not job.path(number).exists()]
-    # Names tell a job from another only for a named policy in one of our environments.
-    if len(missing) < len(counts) and not resume and not (settings and isinstance(policy, str)):
-        job.check_reproduces(may_go_on=not missing or make(seed) is not environment)
+    manifest_identifies_job = settings and isinstance(policy, str)
+    if len(missing) < len(counts) and not resume and not manifest_identifies_job:
+        # An environment that is used as it is can't be brought to where the last shard left it.
+        job.check_reproduces(can_continue=not missing or make(seed) is not environment)
     _run(job, [number for number in missing if number % parts == part], workers)
     return job.folder
 
 
-def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int], Any], Any]:
+def _factory_and_example(
+    environment: Any, seed: int, is_split: bool
+) -> tuple[Callable[[int], Any], Any]:
     """A function from a seed to an environment, and one such environment."""
     if settings_of(environment):
         return environment.factory(), environment
     if callable(environment):
-        return functools.partial(made_by, environment), made_by(environment, seed)
+        return functools.partial(make_seeded, environment), make_seeded(environment, seed)
     if isinstance(adapted := as_dm_env(environment), FromGymnasium):
-        return functools.partial(made_by, lambda _: environment), adapted
+        return functools.partial(make_seeded, lambda _: environment), adapted
     if not hasattr(environment, "observation_spec"):
         raise TypeError(
             f"Expected a dm_env or Gymnasium environment, or a function to one, "
@@ -148,51 +151,47 @@ def _maker(environment: Any, seed: int, is_split: bool) -> tuple[Callable[[int],
     return lambda _: environment, environment
 
 
-def _ignore(shard: int) -> None:
-    """For episodes that no progress bar counts."""
-
-
 @dataclasses.dataclass(frozen=True)
 class _Job:
+    """All that a process needs to write any shard. The manifest lacks the policy's extras."""
+
     make: Callable[[int], Any]
-    policy: Policy
-    noise: float
+    player: Player
     seed: int
-    max_steps: int | None
     manifest: Manifest
     folder: Path
 
     def path(self, number: int) -> Path:
         return self.folder / str(ShardName(STEM, number, len(self.manifest.episodes_per_shard)))
 
-    def write(self, number: int, on_episode: Callable[[int], object] = _ignore) -> int:
+    def write(self, number: int, on_episode: Callable[[int], object] | None = None) -> int:
         """Writes one shard, and returns its number of episodes."""
         remove_partials(self.path(number))
         played = self._play(number, on_episode)
         with atomic_file(self.path(number)) as file, contextlib.closing(played) as rest:
             # Only an episode tells which extras the policy gives.
             first = list(itertools.islice(rest, 1))
-            manifest = self._announce(episode_of(first[0]).layout()) if first else self.manifest
-            episodes = (self._conformed(x, manifest.layout) for x in itertools.chain(first, rest))
+            manifest = self._add_extras(episode_of(first[0]).layout()) if first else self.manifest
+            episodes = (_checked(x, manifest.layout) for x in itertools.chain(first, rest))
             codec = RecordCodec.for_writing(manifest.layout)
             written = write_shard(file, codec, episodes, with_infos=True)
             if first and (self.folder / MANIFEST).read_bytes() != manifest.encode():
                 raise FileExistsError(f"Another job has taken over {self.folder}. Name a new one.")
         return len(written)
 
-    def check_reproduces(self, may_go_on: bool) -> None:
-        """Runs an earlier shard's first episode again, to see that it was this job's."""
+    def check_reproduces(self, can_continue: bool) -> None:
+        """Replays an existing shard's first episode, to check that this job wrote the shard."""
         counts = self.manifest.episodes_per_shard
         kept = [number for number, n in enumerate(counts) if n and self.path(number).exists()]
         for number in kept[:1]:
-            with contextlib.closing(self._play(number, _ignore)) as episodes:
+            with contextlib.closing(self._play(number)) as episodes:
                 again, _ = next(episodes)
             earlier, _ = next(reader_of(self.path(number), allow_missing=True).raw_episodes())
             is_same = again.keys() == earlier.keys() and all(
                 again[path].shape == x.shape and not rows_differ(again[path], x).any()
                 for path, x in earlier.items()
             )
-            if not (may_go_on and is_same):
+            if not (can_continue and is_same):
                 raise FileExistsError(
                     f"{self.folder} holds shards that may be another job's: this policy and "
                     "environment don't reproduce them, or can't go on after them. Name another "
@@ -200,23 +199,22 @@ class _Job:
                 )
 
     def _play(
-        self, number: int, on_episode: Callable[[int], object]
+        self, number: int, on_episode: Callable[[int], object] | None = None
     ) -> Generator[RawEpisode, None, None]:
         seed = seed_of_part(self.seed, number)
         with seeded_globals(seed):
-            environment = self.make(seed)
-            actor = Actor(self.policy, environment, self.noise, seed)
+            actor = self.player.actor(self.make(seed), seed)
             for _ in range(self.manifest.episodes_per_shard[number]):
-                yield roll_out(environment, actor, self.manifest.layout, self.max_steps)
-                on_episode(number)
+                yield recorded_episode(self.player, actor, self.manifest.layout)
+                if on_episode:
+                    on_episode(number)
 
-    def _announce(self, layout: Layout) -> Manifest:
-        """Puts the extras into the folder's manifest, if no shard has been written without them."""
-        manifest, folder = (
-            dataclasses.replace(self.manifest, layout=layout),
-            Location.of(self.folder),
-        )
-        has_shards = _has_shards(folder)  # First: whoever wrote a shard has announced before.
+    def _add_extras(self, layout: Layout) -> Manifest:
+        """Gives the folder's manifest this layout, unless a shard was written with another."""
+        manifest = dataclasses.replace(self.manifest, layout=layout)
+        folder = Location.of(self.folder)
+        # Writers update the manifest before they finish a shard, so look for shards first.
+        has_shards = _has_shards(folder)
         found = Manifest.of_folder(folder)
         if found and found.encode() == manifest.encode():
             return manifest
@@ -230,10 +228,11 @@ class _Job:
         _write_manifest(folder, manifest)
         return manifest
 
-    def _conformed(self, episode: RawEpisode, layout: Layout) -> RawEpisode:
-        if difference := layout.difference(episode_of(episode).layout()):
-            raise ValueError(f"The policy's extras differ from episode to episode: {difference}.")
-        return episode
+
+def _checked(episode: RawEpisode, layout: Layout) -> RawEpisode:
+    if difference := layout.difference(episode_of(episode).layout()):
+        raise ValueError(f"The policy's extras differ from episode to episode: {difference}.")
+    return episode
 
 
 def _claim(folder: Location, manifest: Manifest) -> None:
@@ -264,6 +263,8 @@ def _write_manifest(folder: Location, manifest: Manifest) -> None:
 
 
 def _difference(found: Manifest | None, wanted: Manifest) -> str:
+    """The arguments in which the folder's recording differs, for an error message."""
+
     def facts(manifest: Manifest) -> dict[str, Any]:
         counts, metadata = manifest.episodes_per_shard, to_json(manifest.metadata, "metadata")
         sizes = {"episodes": sum(counts), "num_shards": len(counts)}
@@ -281,14 +282,14 @@ def _difference(found: Manifest | None, wanted: Manifest) -> str:
 def _run(job: _Job, numbers: list[int], workers: int) -> None:
     total = sum(job.manifest.episodes_per_shard[number] for number in numbers)
     with progress("Recording", total, unit=" episodes") as bar:
-        shown = collections.Counter[int]()  # Of each shard. Workers report whole shards.
+        shown = collections.Counter[int]()  # Episodes by shard. Other processes report at its end.
 
         def on_episode(number: int) -> None:
             shown[number] += 1
             bar.update()
 
         own = functools.partial(job.write, on_episode=on_episode)
-        probe = functools.partial(first_action, job.policy, job.make, None)
+        probe = functools.partial(job.player.first_action, job.make)
         with contextlib.closing(run_in_workers(job.write, numbers, workers, probe, own)) as written:
             for number, count in written:
                 bar.update(count - shown[number])

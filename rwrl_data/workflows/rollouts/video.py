@@ -14,7 +14,7 @@ _MOST_FRAMES_A_SECOND = 25
 
 
 def checked_video_path(path: PathLike) -> Path:
-    """Whatever would keep the file from being written is refused before any episode."""
+    """Checks the suffix and the encoder, and makes the folder, before any episode is played."""
     path = Path(path).expanduser().absolute()
     if path.suffix.lower() not in (".gif", ".mp4"):
         raise ValueError(f"video must be the path of a .gif or an .mp4 file, not {str(path)!r}.")
@@ -25,6 +25,8 @@ def checked_video_path(path: PathLike) -> Path:
 
 
 class Video:
+    """Collects an episode's frames, skipping states to stay near 25 frames a second."""
+
     def __init__(self, environment: Any, path: Path) -> None:
         self._environment, self._path = environment, path
         if isinstance(environment, FromGymnasium) and environment.env.render_mode == "rgb_array":

@@ -15,7 +15,7 @@ from rwrl_data.support.arrays import Array
 
 Result = TypeVar("Result")
 
-_task: Callable[[int], Any]  # In a worker.
+_task: Callable[[int], Any]  # Set in each worker process by `_receive`.
 
 
 def run_in_workers(
@@ -25,11 +25,11 @@ def run_in_workers(
     probe: Callable[[], Array],
     own_task: Callable[[int], Result] | None = None,
 ) -> Generator[tuple[int, Result], None, None]:
-    """Each number with its result, in any order. Close it if you stop early.
+    """Yields `(number, task(number))` in any order. Close the generator if you stop early.
 
-    This process is one of the workers, so the job is under way while the others start. It runs
-    `own_task` if that is given, which need not be picklable. `probe` gives an action of the policy,
-    and must give the same in every process.
+    This process is one of the workers, so the job is under way while the others start. Here
+    `own_task`, which need not be picklable, replaces `task` if it is given. `probe` returns an
+    action of the policy; a worker whose probe returns another action is an error.
     """
     own_task = task if own_task is None else own_task
     others = min(workers, len(numbers)) - 1
@@ -41,9 +41,9 @@ def run_in_workers(
     sent, needs_main = _pickled((task, probe))
     expected = probe()
     is_repeatable = _agree(expected, probe())
-    # These start afresh: forking is unsafe once TensorFlow or JAX has started threads.
+    # Workers are spawned: forking is unsafe once TensorFlow or JAX has started threads.
     context = loky.backend.get_context("loky_init_main" if needs_main else "loky")
-    stop, stopper = context.Pipe(duplex=False)
+    stop, parent_end = context.Pipe(duplex=False)
     pools = [
         loky.ProcessPoolExecutor(1, context=context, initializer=_end_when_closed, initargs=[stop])
         for _ in range(others)
@@ -52,9 +52,11 @@ def run_in_workers(
     results: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
 
     def feed(pool: Any, started: Any) -> None:
+        """Runs on a thread, and hands numbers to one worker."""
         try:
             started.result()
-            found = pool.submit(_receive, sent).result()  # Only then does it take a number.
+            # A worker takes no number until it is ready, so a slow start delays no result.
+            found = pool.submit(_receive, sent).result()
             if is_repeatable and not _agree(found, expected):
                 raise ValueError(
                     "The policy acts differently in a worker process. Workers import its module "
@@ -66,7 +68,7 @@ def run_in_workers(
         except BaseException as error:
             results.put(error)
 
-    with stopper:
+    with parent_end:
         try:
             for pool in pools:
                 threading.Thread(target=feed, args=[pool, pool.submit(int)]).start()
@@ -83,7 +85,7 @@ def run_in_workers(
 
 
 def _agree(first: Array, second: Array) -> bool:
-    """Up to the rounding by which devices and thread counts differ."""
+    """Whether two actions are equal, up to rounding that varies with devices and threads."""
     return first.shape == second.shape and np.allclose(first, second, rtol=1e-2, atol=1e-4)
 
 
@@ -102,7 +104,7 @@ def _pickled(task: object) -> tuple[bytes, bool]:
 
 
 def _end_when_closed(pipe: Any) -> None:
-    """The pipe closes if the parent is killed. Ctrl-C is left to the parent."""
+    """Makes a worker exit when the parent dies, which closes the pipe. It ignores Ctrl-C."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def watch() -> None:
