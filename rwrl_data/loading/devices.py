@@ -74,6 +74,8 @@ class _Program:
     def __init__(self, reader: RecordReader, record: ViewRecord) -> None:
         self._reader, self.size = reader, len(reader.space)
         self.draws = bool(record.goals) or any(x.draws for x in record.transforms)
+        longest = int(reader.store.transition_counts.max())
+        self.most_steps = min(record.options.n_step, longest)
         self._store: FixedStore
         self._chosen: int | None = None
         self._starts: tuple[StartRule, Runs, int] | None = None
@@ -137,9 +139,8 @@ class _Program:
             episodes, steps = rule.locate(backend, starts.moved(arrays.__getitem__), indices)
             keys = backend.take(arrays[firsts], episodes) + steps
         store = self._store.moved(backend, arrays.__getitem__, self._reader.samples.slabs)
-        return self._reader.transform(
-            self._reader.samples.read_keys(store, keys, rng), rng, backend
-        )
+        batch = self._reader.samples.read_keys(store, keys, rng)
+        return self._reader.transform(batch, rng, backend)
 
 
 class DeviceView(abc.ABC):
@@ -249,9 +250,9 @@ class _OnJax(DeviceView):
         _jax().eval_shape(lambda on_device: on_device._sample(2, 0), self)
 
     def _run(self, indices: Tensor, key: Any, batch_size: int | None) -> Any:
-        jax, backend = _jax(), JaxBackend()
+        backend = JaxBackend()
         if batch_size is not None:
-            indices = jax.random.randint(key, (batch_size,), 0, len(self))
+            indices = backend.draw_with_key(key, len(self), batch_size)
         return self._program.run(backend, self._arrays, indices, JaxDraws(key))
 
     @staticmethod
@@ -283,11 +284,13 @@ class _OnTorch(DeviceView):
 
     def _draw(self, indices: Tensor, rng: Any) -> Any:
         device = self._arrays[0].device
+        backend = TorchBackend(device, self._program.most_steps)
         placed = to_torch(indices, device=device)
-        return self._program.run(TorchBackend(device), self._arrays, placed, self._draws(rng))
+        return self._program.run(backend, self._arrays, placed, self._draws(rng))
 
     def _sample(self, batch_size: int, rng: Any) -> Any:
-        backend, draws = TorchBackend(self._arrays[0].device), self._draws(rng)
+        backend = TorchBackend(self._arrays[0].device, self._program.most_steps)
+        draws = self._draws(rng)
         return self._program.run(
             backend, self._arrays, backend.draw(draws, len(self), batch_size), draws
         )

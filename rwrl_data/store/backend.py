@@ -65,9 +65,9 @@ class Backend:
     def sum(self, counts: Tensor) -> Tensor:
         return counts.sum()
 
-    def largest(self, counts: Tensor) -> Tensor:
-        """0 if there are none."""
-        return counts.max(initial=0)
+    def upper_bound(self, steps: Tensor) -> Tensor:
+        """A number that none of these step counts exceeds, and at least 1. Loops run up to it."""
+        return steps.max(initial=1)
 
     def common_value(self, counts: Tensor) -> int:
         """The count that all have; 0 if they differ, or if that can't be known yet."""
@@ -170,7 +170,7 @@ class Backend:
                 self.where(goes_on, weight * next_discount, discount),
             )
 
-        _, reward, discount = self.loop(self.largest(steps - 1), add_step, (rows, *read(rows)))
+        _, reward, discount = self.loop(self.upper_bound(steps) - 1, add_step, (rows, *read(rows)))
         return self.cast(reward, np.float32), self.cast(discount, np.float32)
 
     def discounted_sums(
@@ -293,7 +293,7 @@ class Backend:
             return sums + factor * self.masked(further, counts), 2 * reach, factor * factor
 
         one = self.arange(2)[1]
-        rounds = self.sum(self.cast(2 ** self.arange(62) < self.largest(lengths), np.int64))
+        rounds = self.sum(self.cast(2 ** self.arange(62) < self.upper_bound(lengths), np.int64))
         start = self.cast(rewards, np.float64), one, self.cast(one, np.float64) * gamma
         return self.loop(rounds, double, start)[0]
 

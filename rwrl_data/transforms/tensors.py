@@ -68,7 +68,20 @@ class JaxBackend(FrameworkBackend):
         return self._jax.numpy.searchsorted(bounds, values, side="right", method="scan_unrolled")
 
     def draw(self, rng: "JaxDraws", size: int, count: int) -> Tensor:
-        return self._jax.random.randint(rng.next_key(), (count,), 0, size)
+        return self.draw_with_key(rng.next_key(), size, count)
+
+    def draw_with_key(self, key: Any, size: int, count: int) -> Tensor:
+        """`count` uniform integers below `size`."""
+        jax = self._jax
+        if size <= 2**16 or jax.config.jax_enable_x64:
+            return jax.random.randint(key, (count,), 0, size)
+        # Here `randint` would take 32 bits modulo `size`, which favours low numbers. This is
+        # floor(size·u) for a fraction u of 64 bits, by long multiplication in base 2^16.
+        high, low = divmod(size, 2**16)
+        carry: Tensor = 0
+        for digit in jax.random.bits(key, (4, count), np.uint16).astype(np.uint32):
+            carry = digit * high + (carry >> 16) + ((digit * low + (carry & 0xFFFF)) >> 16)
+        return carry.astype(np.int32)
 
 
 class JaxDraws:
@@ -86,21 +99,23 @@ class JaxDraws:
 
 
 class TorchBackend(FrameworkBackend):
-    def __init__(self, device: Any) -> None:
-        self._torch, self._device = sys.modules["torch"], device
+    """No operation reads a tensor's value, since that would wait for the device.
+
+    So the n-step fold always runs for `most_steps`, the most that any transition spans.
+    """
+
+    def __init__(self, device: Any, most_steps: int | None = None) -> None:
+        self._torch, self._device, self._most_steps = sys.modules["torch"], device, most_steps
         self.take = self._on_any_dtype(lambda values, rows: values[rows])
         self.minimum = lambda values, most: values.clamp(max=most)
         self.maximum = lambda values, least: values.clamp(min=least)
         self.where = self._torch.where
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TorchBackend, (self._device,)
-
     def arange(self, size: Tensor) -> Tensor:
         return self._torch.arange(size, device=self._device)
 
-    def largest(self, counts: Tensor) -> Tensor:
-        return counts.max() if len(counts) else 0
+    def upper_bound(self, steps: Tensor) -> Tensor:
+        return self._most_steps
 
     def cast(self, values: Tensor, dtype: Any) -> Tensor:
         if np.dtype(dtype) == np.float64 and values.device.type == "mps":  # It has none.

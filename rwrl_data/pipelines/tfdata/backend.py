@@ -25,8 +25,8 @@ class TensorFlowBackend(TensorFlowArithmetic):
     def sum(self, counts: Tensor) -> Tensor:
         return tf.reduce_sum(counts)
 
-    def largest(self, counts: Tensor) -> Tensor:
-        return tf.maximum(tf.reduce_max(counts), 0)
+    def upper_bound(self, steps: Tensor) -> Tensor:
+        return tf.maximum(tf.reduce_max(steps), 1)
 
     def common_value(self, counts: Tensor) -> int:
         known = tf.get_static_value(counts)

@@ -9,6 +9,7 @@ import torch
 import tree
 
 import rwrl_data as rd
+from rwrl_data.transforms.tensors import JaxBackend
 from tests import oracle
 from tests.support import assert_same, counters, random_episodes
 
@@ -131,3 +132,26 @@ def test_a_large_offset_keeps_its_digits(put, dtype):
     with pytest.warns(UserWarning, match="to survive float32"):
         view = rd.transitions(episodes).map(rd.Normalizer.fit(episodes))
     np.testing.assert_allclose(on_host(put(view)[:]).observation, np.arange(-2, 2) / 2**0.5, 1e-6)
+
+
+@pytest.mark.parametrize("n_step", [3, 10**9])
+def test_a_pytorch_draw_never_waits_for_a_value(n_step):
+    episodes = rd.Episodes.from_episodes(oracle.pixel_episodes(4))
+    view = rd.transitions(episodes, n_step=n_step, history=2, extras="return_to_go")
+    assert_same(on_host(rd.to_device(view, "torch")[:]), view[:], 1e-6)
+    view = rd.random_shift(rd.goals(view), 1).map(rd.Normalizer.fit(episodes, keys="state"))
+    on_device = rd.to_device(view, "torch")
+    with torch.profiler.profile() as profile:
+        on_device.sample(8), on_device[[0, 1]]
+    called = {event.name for event in profile.events()}
+    assert "aten::index" in called and not called & {"aten::item", "aten::nonzero"}
+
+
+@pytest.mark.parametrize("size", [2**16 + 1, 10**9, 2**31 - 1])
+def test_jax_draws_evenly_from_many_samples(size):
+    key = jax.random.key(0)
+    drawn = np.asarray(JaxBackend().draw_with_key(key, size, 200_000))
+    assert np.histogram(drawn, 10, (0, size))[0] == pytest.approx(20_000, rel=0.03)
+    digits = np.asarray(jax.random.bits(key, (4, 200_000), np.uint16)).T[:500].tolist()
+    fractions = [sum(x << 16 * place for place, x in enumerate(row)) for row in digits]
+    assert drawn[:500].tolist() == [fraction * size >> 64 for fraction in fractions]
