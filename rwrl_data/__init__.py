@@ -15,6 +15,7 @@ from rwrl_data.datasets.dataset import Dataset, load, open_dataset
 from rwrl_data.datasets.saving import save
 from rwrl_data.environments.gym.to_gymnasium import register_tasks, to_gymnasium
 from rwrl_data.environments.making import challenge, environment
+from rwrl_data.formats.plugin import Format
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.devices import DeviceView, to_device
 from rwrl_data.loading.loader import Loader
@@ -63,6 +64,7 @@ __all__ = [
     "Episode",
     "Episodes",
     "Evaluation",
+    "Format",
     "Loader",
     "Moments",
     "Normalizer",

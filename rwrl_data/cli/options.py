@@ -7,7 +7,7 @@ from typing import Any
 
 from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.datasets.opening import open_path
-from rwrl_data.datasets.registry import FORMATS
+from rwrl_data.datasets.registry import all_formats
 from rwrl_data.formats.request import LAST_STEPS, ReadOptions, Request
 
 
@@ -21,7 +21,7 @@ def add_path(
 def add_meaning(parser: argparse.ArgumentParser, format_flag: str = "--format") -> None:
     """The options that say what the files mean."""
     group = parser.add_argument_group("reading")
-    names = [kind.name for kind in FORMATS]
+    names = [kind.name for kind in all_formats()]
     group.add_argument(format_flag, dest="read_as", choices=names, help="default: the files tell")
     group.add_argument("--split", help="which part, where the dataset has several")
     group.add_argument(

@@ -21,7 +21,9 @@ def concatenate(stores: Sequence[EpisodeStore]) -> EpisodeStore:
         _copy_rows(store, layout, [slab[start : start + store.num_rows] for slab in slabs])
         start += store.num_rows
     catalog = Catalog.of(entry for store in stores for entry in store.catalog.entries())
-    return EpisodeStore(layout, slabs, catalog)
+    numbers = [store.numbers for store in stores if store.numbers is not None]
+    are_blocks = len(numbers) == len(stores)
+    return EpisodeStore(layout, slabs, catalog, None, np.hstack(numbers) if are_blocks else None)
 
 
 def _common_layout(layouts: Sequence[Layout]) -> Layout:

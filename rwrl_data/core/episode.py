@@ -22,6 +22,8 @@ class Episode:
 
     `action[t]` is taken at `observation[t]`, earns `reward[t]` and leads to `observation[t + 1]`.
     A *nest* is an array, or dicts of arrays to any depth. `len(episode)` is T.
+    `episode[2:10]` has the steps 2 to 9 and their observations. It shares the arrays, and is
+    unfinished if it stops before the end.
 
     Args:
         observation: a nest of [T + 1, ...], or of [T, ...] without `has_final_observation`.
@@ -82,6 +84,28 @@ class Episode:
         """T, the number of steps."""
         return len(self.reward)
 
+    def __getitem__(self, steps: slice) -> "Episode":
+        if not isinstance(steps, slice):
+            raise _NotASliceError(
+                f"An episode takes a slice of steps, such as [2:10], not {steps!r}. For one value, "
+                "index a field: episode.reward[t]."
+            )
+        start, stop, stride = steps.indices(len(self))
+        if stride != 1 or start >= stop:
+            raise ValueError(
+                f"An episode is one or more consecutive steps, which {steps} of "
+                f"{counted(len(self), 'step')} doesn't give."
+            )
+        leaves = {
+            path: rows[start : stop + (path[0] == "observation" or len(rows) > len(self))]
+            for path, rows in self.leaves().items()
+        }
+        _, entry = raw_episode(self)
+        if stop < len(self):
+            ending = Ending.UNFINISHED if self.discount[stop - 1] else Ending.TERMINATED
+            entry = entry._replace(ending=ending, has_final_observation=True)
+        return episode_of((leaves, entry._replace(first_step=self.first_step + start)))
+
     def __repr__(self) -> str:
         return f"Episode({counted(len(self), 'step')}, {self.ending}, return {self.reward.sum():g})"
 
@@ -133,6 +157,12 @@ class Episode:
         )
 
 
+class _NotASliceError(TypeError, KeyError):
+    """A `KeyError` tells NumPy that an episode is no sequence, so `rng.choice(list)` works."""
+
+    __str__ = TypeError.__str__
+
+
 def warn_of_boolean_discount() -> None:
     warn(
         "The discount is boolean, which looks like `done`. A discount is the opposite: 1 on an "
@@ -141,7 +171,7 @@ def warn_of_boolean_discount() -> None:
 
 
 def raw_episode(episode: Episode) -> RawEpisode:
-    """As stores and writers take it."""
+    """The episode in the form that stores and writers take."""
     facts = Ending(episode.ending), episode.first_step, episode.has_final_observation
     return episode.leaves(), Entry(len(episode), *facts, copy_info(episode.info))
 

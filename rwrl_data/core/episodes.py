@@ -9,8 +9,7 @@ from rwrl_data.core import flat_arrays
 from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
 from rwrl_data.core.episode import Episode, episode_of, raw_episode
-from rwrl_data.core.relabelling import relabel
-from rwrl_data.core.replacing import replacements
+from rwrl_data.core.relabelling import relabel, replacements
 from rwrl_data.core.samples import Transition
 from rwrl_data.core.statistics import Moments, moments, statistics
 from rwrl_data.store.catalog import ENDINGS, UNFINISHED, RawEpisode
@@ -21,7 +20,7 @@ from rwrl_data.store.store import Source
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import fraction, seed_or_drawn, whole_number
 from rwrl_data.support.arrays import Array, checked_indices
-from rwrl_data.support.errors import counted, printable
+from rwrl_data.support.errors import counted, printable, warn
 from rwrl_data.support.json_values import merge_metadata
 from rwrl_data.support.nests import Nest
 
@@ -195,11 +194,9 @@ class Episodes(Source):
     @overload
     def __getitem__(self, key: slice | Sequence[int] | Array) -> "Episodes": ...
     def __getitem__(self, key: Any) -> "Episode | Episodes":
-        indices = checked_indices(key, len(self), "episodes")
+        indices = episode_indices(key, len(self))
         if indices.ndim == 0:
             return self._episode(int(indices))
-        if indices.ndim > 1:
-            raise IndexError(f"Episodes have one axis; the indices have the shape {indices.shape}.")
         selected = self._store.select(indices)
         is_run = isinstance(key, slice) and key.step in (None, 1) and len(indices)
         return Episodes(
@@ -234,9 +231,8 @@ class Episodes(Source):
     @property
     def complete(self) -> Array:
         """A mask of the episodes that have both their beginning and their end."""
-        mask: Array = (self._store.catalog.first_steps == 0) & (
-            self._store.catalog.endings != UNFINISHED
-        )
+        catalog = self._store.catalog
+        mask: Array = (catalog.first_steps == 0) & (catalog.endings != UNFINISHED)
         return mask
 
     @property
@@ -340,13 +336,13 @@ class Episodes(Source):
             >>> [len(side) for side in episodes.split(0.1)]
             [1, 1]
         """
-        share, size = fraction("validation", validation), len(self)
-        count = round(share * size)
-        if 0 < share < 1:
-            if size < 2:
-                raise ValueError(f"Can't split {counted(size, 'episode')}: each side needs one.")
-            count = min(max(count, 1), size - 1)
-        held_out = np.random.default_rng(seed_or_drawn(seed)).permutation(size) < count
+        if self._store.numbers is not None:
+            warn(
+                "These episodes are one block of a stream. Each epoch deals other blocks, so "
+                "validation episodes would leak into training. Use Dataset.split: train, "
+                "validation = rd.open_dataset(path).split(0.1), and then rd.stream(train, ...)."
+            )
+        held_out = validation_mask(len(self), validation, seed)
         return self[~held_out], self[held_out]
 
     def replace(
@@ -374,10 +370,8 @@ class Episodes(Source):
             [1.5, 1.5]
         """
         functions = {"observation": observation, "action": action, "reward": reward}
-        rebuilt = (
-            self._episode(i, **x) for i, x in enumerate(replacements(self._store, functions))
-        )
-        return self._derived(rebuilt)
+        fields = replacements(self._store, functions)
+        return self._rebuilt(self._episode(index, **x) for index, x in enumerate(fields))
 
     def map(self, function: Callable[[Episode], Episode]) -> "Episodes":
         """A copy with each episode transformed.
@@ -398,7 +392,7 @@ class Episodes(Source):
             >>> episodes.map(lambda x: dataclasses.replace(x, reward=-x.reward)).returns().tolist()
             [-15.0, -15.0]
         """
-        return self._derived(map(function, self)) if len(self) else self
+        return self._rebuilt(map(function, self)) if len(self) else self
 
     def relabel(
         self,
@@ -431,13 +425,14 @@ class Episodes(Source):
             raise ValueError("There are no episodes to transform.")
         functions: dict[nests.Path, Any] = {} if reward is None else {("reward",): reward}
         functions |= {("extras", name): function for name, function in (extras or {}).items()}
-        return self._marked(Episodes(relabel(self._store, functions), self.metadata))
+        return self._derived(relabel(self._store, functions))
 
-    def _derived(self, episodes: Iterable[Episode]) -> "Episodes":
-        return self._marked(Episodes.from_episodes(episodes, metadata=self.metadata))
+    def _rebuilt(self, episodes: Iterable[Episode]) -> "Episodes":
+        return self._derived(Episodes.from_episodes(episodes)._store)
 
-    def _marked(self, derived: "Episodes") -> "Episodes":
-        """Notes in its metadata whether observations or rewards differ from the environment's."""
+    def _derived(self, store: EpisodeStore) -> "Episodes":
+        """Changed versions of these episodes. The metadata notes what left the environment's."""
+        derived = Episodes(store.numbered(self._store.numbers), self.metadata)
         if "environment" in self.metadata:
             old, new = self[0], derived[0]
             if _values_differ(old.observation, new.observation):
@@ -450,8 +445,26 @@ class Episodes(Source):
         return episode_of(self._store.episode(index), **replaced)
 
 
+def episode_indices(key: Any, size: int) -> Array:
+    indices = checked_indices(key, size, "episodes")
+    if indices.ndim > 1:
+        raise IndexError(f"Episodes have one axis; the indices have the shape {indices.shape}.")
+    return indices
+
+
+def validation_mask(size: int, validation: float, seed: int | None) -> Array:
+    """Which of `size` episodes a split holds out."""
+    share = fraction("validation", validation)
+    count = round(share * size)
+    if 0 < share < 1:
+        if size < 2:
+            raise ValueError(f"Can't split {counted(size, 'episode')}: each side needs one.")
+        count = min(max(count, 1), size - 1)
+    return np.random.default_rng(seed_or_drawn(seed)).permutation(size) < count
+
+
 def _values_differ(before: Nest, after: Nest) -> bool:
-    """In the floating-point leaves that both have with one shape."""
+    """Compares only the floating-point leaves that both have, with the same shape."""
     old, new = nests.flatten(before), nests.flatten(after)
     pairs = ((old[path], new[path]) for path in old.keys() & new.keys())
     comparable = ((x, y) for x, y in pairs if x.shape == y.shape and x.dtype.kind == "f")
@@ -459,7 +472,6 @@ def _values_differ(before: Nest, after: Nest) -> bool:
 
 
 def episode_store(episodes: object) -> EpisodeStore:
-    """For the library's own parts."""
     if not isinstance(episodes, Episodes):
         raise TypeError(
             f"Expected Episodes, not a {type(episodes).__name__}. A view has .source, and a "
@@ -469,7 +481,7 @@ def episode_store(episodes: object) -> EpisodeStore:
 
 
 def checked_episodes(episodes: Iterable[Episode]) -> tuple[Layout, Iterator[RawEpisode]]:
-    """The first one's layout, and all of them. One that differs is an error when it comes."""
+    """The first episode's layout, and an iterator that raises at an episode with another."""
 
     def checked() -> Iterator[Any]:
         layout = None

@@ -1,6 +1,6 @@
-"""Episodes with new rewards or extras, computed from their transitions."""
+"""Episodes with new fields: computed from their transitions, or from a whole old field."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,9 @@ from rwrl_data.store.allocation import allocate
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import REWARD, Layout, Leaf
 from rwrl_data.support import nests
-from rwrl_data.support.arrays import Array, as_array, blank, cast, ranges
+from rwrl_data.support.arrays import Array, as_array, blank, cast, offsets, ranges
 from rwrl_data.support.errors import counted
-from rwrl_data.support.nests import Path
+from rwrl_data.support.nests import Nest, Path
 
 _BATCH_BYTES = 2**24
 
@@ -20,23 +20,17 @@ _BATCH_BYTES = 2**24
 def relabel(
     store: EpisodeStore, functions: Mapping[Path, Callable[[Transition], Any]]
 ) -> EpisodeStore:
-    """A copy in which what each function gives for the steps is at its path."""
+    """A copy in which each path of `functions` holds that function's value for each step."""
     store = EpisodeStore(store.layout, store.compact_slabs(), store.catalog)
-    rows, size = (
-        ranges(store.index.first_rows, store.index.lengths),
-        _BATCH_BYTES // store.layout.row_bytes + 1,
-    )
+    rows = ranges(store.index.first_rows, store.index.lengths)
+    size = _BATCH_BYTES // store.layout.row_bytes + 1
     columns: dict[Path, Array] = {}
     for root, function in functions.items():
         parts = [
             _labels(function, root, store, rows[at : at + size]) for at in range(0, len(rows), size)
         ]
         columns |= {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
-    kept = [
-        x
-        for x in store.layout.leaves
-        if x.path[:1] not in functions and x.path[:2] not in functions
-    ]
+    kept = [x for x in store.layout.leaves if not {x.path[:1], x.path[:2]} & functions.keys()]
     added = [Leaf(path, x.shape[1:], x.dtype, per_observation=False) for path, x in columns.items()]
     layout = Layout([*kept, *added])
     slabs = allocate(layout, store.num_rows)
@@ -68,10 +62,40 @@ def _labels(
 
 
 def _steps(store: EpisodeStore, rows: Array) -> Transition:
-    """Unlike a view, this has the steps without a next observation: the closing row repeats it."""
+    """One-step transitions. Unlike a view, this includes a last step without a next observation."""
     fields = nests.unflatten((x.path, store.leaf(x)[rows]) for x in store.layout.leaves)
     observed = (leaf for leaf in store.layout.leaves if leaf.per_observation)
     following = nests.unflatten((x.path, store.leaf(x)[rows + 1]) for x in observed)
     extras = {f"next_{name}": x for name, x in following.get("extras", {}).items()}
     extras |= fields.pop("extras", {})
     return Transition(**fields, next_observation=following["observation"], extras=extras or ())
+
+
+def replacements(
+    store: EpisodeStore, functions: Mapping[str, Callable[[Nest], Nest] | None]
+) -> Iterator[dict[str, Nest]]:
+    """For each episode, its rows of the fields that have a function."""
+    if not len(store.catalog):
+        raise ValueError("There are no episodes to transform.")
+    mapped = {name: _mapped(store, name, fn) for name, fn in functions.items() if fn}
+    return ({name: rows(i) for name, rows in mapped.items()} for i in range(len(store.catalog)))
+
+
+def _mapped(
+    store: EpisodeStore, field: str, function: Callable[[Nest], Nest]
+) -> Callable[[int], Nest]:
+    """Applies `function` to a whole field, and returns a look-up of one episode's rows."""
+    leaves = store.layout.under(field)
+    rows = store.rows_with(leaves[0])
+    bounds = offsets(store.catalog.row_counts(leaves[0].per_observation))
+    given = ((leaf.path[1:], store.leaf(leaf)[rows]) for leaf in leaves)
+    result = {}
+    for path, value in nests.flatten(function(nests.unflatten(given))).items():
+        name = nests.path_name((field, *path))
+        result[path] = as_array(value, name)
+        if result[path].shape[:1] != rows.shape:
+            raise ValueError(
+                f"The function for {field} was given {counted(len(rows), 'row')}, but returned "
+                f"{name!r} with the shape {list(result[path].shape)}."
+            )
+    return lambda i: nests.unflatten((p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items())

@@ -20,7 +20,7 @@ import numpy as np
 from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.files import atomic
 from rwrl_data.files.locations import ChangedError, Location, Stamp
-from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader
 from rwrl_data.formats.request import Request
 from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
 from rwrl_data.support.arrays import Array
@@ -31,7 +31,6 @@ from rwrl_data.support.version import VERSION
 # Raise the number when the files change, or when a reader gives other episodes than before.
 _VERSION = f"3 of rwrl_data {VERSION}"
 _ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
-_FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
 
 
 def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "Cached":
@@ -63,7 +62,7 @@ class _Unusable(Exception):
 
 
 class Cached(Reader):
-    """It answers for the format that it was made from, and repeats that one's warnings."""
+    """Reads a cache entry. It has the original format's name and facts, and its warnings."""
 
     def __init__(self, request: Request, folder: Path) -> None:
         super().__init__(request)
@@ -84,7 +83,7 @@ class Cached(Reader):
             raise
         except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
             raise _Unusable from error
-        vars(self).update({name: source[name] for name in _FACTS})
+        vars(self).update({name: source[name] for name in FACTS})
         stamps = (Stamp(*stamp[0]) for stamp in source["stamps"])
         pairs = zip(self.files, stamps, strict=False)
         self.files = [dataclasses.replace(file, stamp=stamp) for file, stamp in pairs]
@@ -137,8 +136,9 @@ def _entry_name(request: Request) -> str:
     place = os.path.realpath(given.path) if given.is_local else str(given)
     if given.is_local and os.path.isfile(given.path):  # A linked file has its own neighbours.
         place = os.path.join(os.path.realpath(given.parent.path), given.name)
+    as_text = json.dumps(options, sort_keys=True, default=repr)  # `format` may be a class.
     readable = "".join(x if x.isascii() and x.isalnum() else "_" for x in os.path.basename(place))
-    return f"{readable[:40]}-{fingerprint([place, json.dumps(options, sort_keys=True)], [])[:16]}"
+    return f"{readable[:40]}-{fingerprint([place, as_text], [])[:16]}"
 
 
 def _write(source: Reader, folder: Path) -> None:
@@ -164,7 +164,7 @@ def _write(source: Reader, folder: Path) -> None:
             "arrays": list(large),
             "warnings": request.warnings,
             "skipped": request.skipped.records,
-            **{name: getattr(source, name) for name in _FACTS},
+            **{name: getattr(source, name) for name in FACTS},
         }
 
     partial = folder.with_name(atomic.partial_name(folder.name, "0" * 8))

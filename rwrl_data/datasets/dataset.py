@@ -1,20 +1,26 @@
 """`Dataset`: episodes in files of any format, with the options by which they are read."""
 
-import operator
-from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 
 from rwrl_data.core.episode import Episode, episode_of
-from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.episodes import Episodes, episode_indices, validation_mask
 from rwrl_data.datasets.opening import open_path
+from rwrl_data.datasets.selection import Selection
 from rwrl_data.files.locations import ChangedError, Location, PathLike
+from rwrl_data.formats.plugin import Format
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions
 from rwrl_data.store.layout import Spec
-from rwrl_data.support.arrays import checked_indices
-from rwrl_data.support.errors import printable
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import counted, printable
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Dataset:
@@ -22,6 +28,7 @@ class Dataset:
 
     `len(dataset)` counts the episodes, which for some formats takes a pass over them. Iterating
     and `dataset[i]` read one `Episode` at a time. If its files are replaced, reading is an error.
+    A slice, a mask or an array of integers picks a `Dataset`, and reads no episode.
 
     Example:
         >>> rd.save(rd.Episodes.example(), "shards")
@@ -54,39 +61,88 @@ class Dataset:
         return list(self._reader.request.warnings)
 
     def __len__(self) -> int:
-        return len(self._reader.contents.numbers)
+        return len(self._reader.numbers)
 
     def __iter__(self) -> Iterator[Episode]:
         return map(episode_of, self._reader.raw_episodes())
 
-    def __getitem__(self, index: int) -> Episode:
-        if isinstance(index, slice | list | np.ndarray):
-            raise TypeError("A Dataset gives one episode at a time. Select from rd.load(dataset).")
-        [episode] = self._reader.episodes_at(
-            checked_indices([operator.index(index)], len(self), "episodes")
-        )
+    @overload
+    def __getitem__(self, key: int | np.integer[Any]) -> Episode: ...
+    @overload
+    def __getitem__(self, key: slice | Sequence[int] | Array) -> "Dataset": ...
+    def __getitem__(self, key: Any) -> "Episode | Dataset":
+        indices = episode_indices(key, len(self))
+        if indices.ndim:
+            return Dataset(Selection(self._reader, indices))
+        [episode] = self._reader.episodes_at(indices.reshape(1))
         return episode_of(episode)
+
+    def split(self, validation: float, *, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
+        """Draws whole episodes for a validation set: the same ones as `Episodes.split`.
+
+        Args:
+            validation: that set's share of the episodes. Between 0 and 1, each side gets one.
+            seed: fixes the draw. None draws one.
+
+        Returns:
+            (training, validation). No episode is read.
+
+        Raises:
+            ValueError: both sides need an episode, and there is only one.
+
+        Example:
+            >>> rd.save(rd.Episodes.example(), "shards")
+            >>> training, validation = rd.open_dataset("shards").split(0.1)
+            >>> len(training), next(rd.stream(validation, 4)).reward.shape
+            (1, (4,))
+        """
+        held_out = validation_mask(len(self), validation, seed)
+        return self[~held_out], self[held_out]
 
     def __repr__(self) -> str:
         request = self._reader.request
-        # They may hold a password.
-        options = {**request.options.changed(), "format": self.format, "storage_options": None}
-        shown = "".join(f", {name}={x!r}" for name, x in options.items() if x is not None)
-        return printable(f"Dataset({request.name!r}{shown})")
+        options = {**request.options.changed(), "format": self.format}
+        options.pop("storage_options", None)  # They may hold a password.
+        shown = "".join(f", {name}={value!r}" for name, value in options.items())
+        part = "" if self._reader.selected is None else f"[{counted(len(self), 'episode')}]"
+        return printable(f"Dataset({request.name!r}{shown}){part}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        request = self._reader.request
-        path = request.given if request.arrays is None else request.arrays
-        return _reopened, (path, request.options, _versions(self._reader))
+        reader, request = self._reader, self._reader.request
+        return _reopened, (request.source, request.options, _versions(reader), reader.selected)
 
 
 Readable: TypeAlias = PathLike | Dataset | Mapping[str, Any]
 
 
+def obeys_reading_options(function: _Function) -> _Function:
+    """For a function whose first argument is a source, and that has options of `open_dataset`.
+
+    The function can't tell `skip_damaged=False` from its default. This wrapper can, and opens a
+    `Dataset` anew with the options that the caller wrote.
+    """
+    first = next(iter(inspect.signature(function).parameters))
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        source = arguments[0] if arguments else keywords.get(first)
+        if isinstance(source, Episodes) and keywords.get("split") is not None:
+            raise ValueError("Episodes have no splits by name. Write rd.load(path, split=...).")
+        if not isinstance(source, Dataset):
+            return function(*arguments, **keywords)
+        written = {k: x for k, x in keywords.items() if hasattr(ReadOptions, k) and x is not None}
+        if not arguments:
+            del keywords[first]
+        return function(Dataset(reopened(source._reader, **written)), *arguments[1:], **keywords)
+
+    return cast(_Function, call)
+
+
+@obeys_reading_options
 def open_dataset(
     path: Readable,
     *,
-    format: str | None = None,
+    format: str | type[Format] | None = None,
     cache: PathLike | None = None,
     rename: Mapping[str, str] | None = None,
     time_limit: int | None = None,
@@ -101,9 +157,10 @@ def open_dataset(
     A file is read rightly, or with a `DataWarning` that says what was guessed or lost, or refused.
 
     Args:
-        path: a folder, a file, a glob or an fsspec URL; or a dict of flat arrays.
+        path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`,
+            whose options stay unless they are given here.
         format: 'shards', 'rl_unplugged', 'rlds', 'minari', 'd4rl', 'd3rlpy', 'ogbench', 'robomimic'
-            or 'npz_episodes'. By default the files tell.
+            or 'npz_episodes'; or an `rd.Format`, or its name. By default the files tell.
         cache: a local folder. The first opening packs the episodes there, and later ones map them
             at once, sharing the memory among processes. It is rebuilt if the files change.
         rename: new names for a file's arrays, such as {"dones": "terminals"}.
@@ -172,24 +229,38 @@ def load(path: Readable, **options: Any) -> Episodes:
 
 
 def reader_of(source: Readable | Location, **options: Any) -> Reader:
-    """For the library's own parts. A `Dataset` is opened anew only if `options` add to its own."""
+    """Opens a path. A `Dataset` keeps its own options where `options` have the default."""
     asked = ReadOptions(**options)
-    if not isinstance(source, Dataset):
-        return open_path(source, asked)
-    request = source._reader.request
-    if (merged := ReadOptions(**{**vars(request.options), **asked.changed()})) == request.options:
-        return source._reader
-    reader = open_path(request.given if request.arrays is None else request.arrays, merged)
-    Reader.verify(source._reader)  # Of the files, also where its rows are cached.
-    return reader
+    if isinstance(source, Dataset):
+        return reopened(source._reader, **asked.changed())
+    return open_path(source, asked)
+
+
+def reopened(reader: Reader, **changes: Any) -> Reader:
+    """The same episodes with other options; `reader` itself if they change nothing."""
+    before = reader.request.options
+    options = dataclasses.replace(before, **changes)
+    differing = {name for name, value in vars(options).items() if value != getattr(before, name)}
+    if not differing:
+        return reader
+    if reader.selected is not None and (names := differing - {"cache", "storage_options"}):
+        raise ValueError(
+            f"{min(names)}= may change which episodes there are. Give it to rd.open_dataset "
+            "before selecting or splitting."
+        )
+    other = open_path(reader.request.source, options)
+    Reader.verify(reader)  # Checks the files, also where the rows are cached.
+    return other if reader.selected is None else Selection(other, reader.selected)
 
 
 def _versions(reader: Reader) -> list[Any]:
     return [file.stamp and file.stamp.portable for file in reader.files]
 
 
-def _reopened(path: Any, options: ReadOptions, versions: list[Any]) -> Dataset:
+def _reopened(
+    path: Any, options: ReadOptions, versions: list[Any], selected: Any = None
+) -> Dataset:
     reader = open_path(path, options)
     if _versions(reader) != versions:
         raise ChangedError.of(reader.request.name)
-    return Dataset(reader)
+    return Dataset(reader if selected is None else Selection(reader, selected))

@@ -1,5 +1,7 @@
 """All formats, and which of them a path is."""
 
+import functools
+
 from rwrl_data.datasets.unrecognised import no_dataset, warn_of_datasets_left_out
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.d3rlpy import D3rlpy
@@ -7,14 +9,16 @@ from rwrl_data.formats.d4rl.reading import D4rl
 from rwrl_data.formats.minari.reading import Minari
 from rwrl_data.formats.npz_episodes import NpzEpisodes
 from rwrl_data.formats.ogbench import Ogbench
+from rwrl_data.formats.plugin import reader_class
 from rwrl_data.formats.reader import NoDatasetError, Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rl_unplugged import RlUnplugged
 from rwrl_data.formats.rlds.reading import Rlds
 from rwrl_data.formats.robomimic import Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.support.errors import DataError, unknown_name
+from rwrl_data.support.errors import DataError, unknown_name, warn
 
+_ENTRY_POINTS = "rwrl_data.formats"
 # The first that claims a path reads it, so a format stands before any that it resembles.
 FORMATS: tuple[type[Reader], ...] = (
     Rlds,
@@ -30,33 +34,58 @@ FORMATS: tuple[type[Reader], ...] = (
 _OF_SOME_FORMATS = {"split", "rename", "time_limit", "last_step"}
 
 
+@functools.cache
+def all_formats() -> tuple[type[Reader], ...]:
+    """Installed plug-ins come first, since one may read a particular kind of HDF5 or npz file."""
+    from importlib.metadata import entry_points
+
+    formats = {kind.name: kind for kind in FORMATS}
+    for entry in entry_points(group=_ENTRY_POINTS):
+        try:
+            kind = reader_class(entry.load())
+            if kind.name in formats:
+                raise ValueError(f"Another format has the name {kind.name!r}.")
+            formats = {kind.name: kind, **formats}
+        except Exception as error:  # One broken package must not stop all reading.
+            warn(f"The format {entry.value} is left out. {type(error).__name__}: {error}")
+    return tuple(formats.values())
+
+
 def open_reader(request: Request) -> Reader:
-    named, by_name = request.options.format, {kind.name: kind for kind in FORMATS}
-    if named is not None and named not in by_name:
-        raise unknown_name("format", named, by_name)
-    kind = by_name[named] if named else next((x for x in FORMATS if x.claims(request)), None)
+    kind = _format_of(request)
     if kind is None:
-        raise no_dataset(request, FORMATS)
+        raise no_dataset(request, all_formats())
     for option in sorted(request.options.changed().keys() & (_OF_SOME_FORMATS - kind.takes)):
         cause = "has no splits" if option == "split" else f"takes no {option}="
         raise ValueError(f"{request.name} is {kind.title} data, which {cause}.")
     try:
         reader = kind(request)
     except NoDatasetError:
-        raise no_dataset(request, FORMATS) from None
+        raise no_dataset(request, all_formats()) from None
     reader.verify()  # So the files and what was read beside them are of one time.
     if request.arrays is None and request.given.is_local:
         request.given.verify()
     if request.is_pattern:
-        warn_of_datasets_left_out(reader, FORMATS)
+        warn_of_datasets_left_out(reader, all_formats())
     return reader
+
+
+def _format_of(request: Request) -> type[Reader] | None:
+    named, by_name = request.options.format, {kind.name: kind for kind in all_formats()}
+    if named is None:
+        return next((kind for kind in by_name.values() if kind.claims(request)), None)
+    if not isinstance(named, str):
+        return reader_class(named)
+    if named not in by_name:
+        raise unknown_name("format", named, by_name)
+    return by_name[named]
 
 
 def refuse_other_formats(folder: Location, written: type[Reader]) -> None:
     """Keeps two formats out of one folder, where one dataset would hide the other."""
     request = Request(folder, folder.children(), ReadOptions())
     found = written
-    for kind in FORMATS:
+    for kind in all_formats():
         try:
             if kind.claims(request) and written.name not in kind.yields_to:
                 found = kind

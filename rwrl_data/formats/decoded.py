@@ -1,4 +1,4 @@
-"""What Minari and RLDS share: whole episodes, decoded one at a time by other libraries."""
+"""What Minari, RLDS and plug-ins share: whole episodes, which other code decodes one by one."""
 
 import abc
 import contextlib
@@ -33,15 +33,15 @@ class DecodedReader(Reader):
 
     @abc.abstractmethod
     def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
-        """These episodes, or all. One's content lasts until the next is asked for."""
+        """These episodes, or all. An item's content is valid only until the next is taken."""
 
     @abc.abstractmethod
     def decode(self, stored: Encoded) -> Episode | None:
-        """None leaves it out, after a warning. Whatever this raises is a fault of the file."""
+        """Returns None, after a warning, to leave the episode out. Any error counts as damage."""
 
-    @abc.abstractmethod
     def undamaged_contents(self) -> Contents:
-        """`contents`, without decoding any episode."""
+        """`contents`. A format that can tell it without decoding overrides this."""
+        return super().contents
 
     @functools.cached_property
     def contents(self) -> Contents:

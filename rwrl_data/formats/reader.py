@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,11 +20,12 @@ from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.limits import LimitError
 
 PIECE_BYTES = 32 * 2**20
+_DIGESTED_BYTES = 256 * 2**20
 
 
 class Placed(NamedTuple):
-    number: int  # Among the stored episodes, of which reading may leave some out.
-    place: str  # The words that say where it is.
+    number: int  # Counts all stored episodes, also those that reading leaves out.
+    place: str  # For messages, such as "FILE, record 3".
     episode: RawEpisode
 
 
@@ -53,6 +55,10 @@ class NoDatasetError(Exception):
     """Raised by a reader that `format=` chose. The registry replaces it with advice."""
 
 
+# The attributes that a cache or a selection takes over from the reader that it is made of.
+FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
+
+
 class Reader(abc.ABC):
     """One opened dataset. Its constructor finds the files and the layout, and reads little more.
 
@@ -69,6 +75,7 @@ class Reader(abc.ABC):
         boundaries: where episodes are cut, in a few words: "one a record".
         losses: what reading changes as a matter of course, in sentences.
         allows_inner_terminals: in this format an episode may go on after a discount of 0.
+        selected: for a part of a dataset, its episodes' positions in the whole. Otherwise None.
     """
 
     name: ClassVar[str]
@@ -86,6 +93,7 @@ class Reader(abc.ABC):
     boundaries: str
     losses: Sequence[str] = ()
     allows_inner_terminals = False
+    selected: Array | None = None
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -114,6 +122,11 @@ class Reader(abc.ABC):
         found = [(number, self._size_of(episode)) for number, _, episode in self.placed_episodes()]
         return Contents.of(*np.reshape(found, (-1, 2)).T)
 
+    @property
+    def numbers(self) -> Array:
+        """`contents.numbers`. A format that can count its episodes sooner overrides this."""
+        return self.contents.numbers
+
     def tolerated_faults(self) -> Iterator[str]:
         """Faults that reading copes with, and that validation reports; each with its place."""
         return iter(())
@@ -132,14 +145,20 @@ class Reader(abc.ABC):
         return Episodes(packer.finish(), self.metadata)
 
     def fingerprint(self) -> str:
-        """By which a stream's state knows its data: the sizes, and a few episodes' values."""
+        """The digest in a stream's state: of all episodes, or of 256 MiB of evenly spaced ones."""
         sizes = self.contents.sizes
-        some = np.unique(np.linspace(0, len(sizes) - 1, min(len(sizes), 4)).astype(np.int64))
+        return self.digest(max(len(sizes) * _DIGESTED_BYTES // max(int(sizes.sum()), 1), 4))
+
+    # The rest is the same for all formats.
+
+    def digest(self, num_episodes: int) -> str:
+        """Of the layout, every episode's size, and the values of evenly spaced episodes."""
+        sizes = self.contents.sizes
+        count = min(len(sizes), num_episodes)
+        some = np.unique(np.linspace(0, len(sizes) - 1, count).astype(np.int64))
         values = (x for leaves, _ in self.episodes_at(some) for _, x in sorted(leaves.items()))
         leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
         return fingerprint((leaves, fingerprint("sizes", [sizes])), values)
-
-    # The rest is the same for all formats.
 
     def fault(self, error: DataError) -> None:
         """Raises `error`, unless damaged episodes are to be left out."""
@@ -179,15 +198,18 @@ class Reader(abc.ABC):
     def raw_episodes(self) -> Iterator[RawEpisode]:
         return (placed.episode for placed in self.placed_episodes())
 
-    def episodes_at(self, positions: Array) -> Iterator[RawEpisode]:
-        """By their positions in `contents`, which ascend."""
-        numbers = self.contents.numbers[positions]
+    def placed_at(self, positions: Array) -> Iterator[Placed]:
+        """The episodes at these ascending positions in `contents`."""
+        numbers = self.numbers[positions]
         found = self.stored(numbers)
         for number in numbers.tolist():
             if (placed := next(found, None)) is None or placed.number != number:
                 raise ChangedError.of(self.request.name)
-            yield placed.episode
+            yield placed
             del placed  # The next episode can then have its memory.
+
+    def episodes_at(self, positions: Array) -> Iterator[RawEpisode]:
+        return map(operator.attrgetter("episode"), self.placed_at(positions))
 
     def pieces(self) -> Iterator[Episodes]:
         """All episodes in order, a few tens of megabytes at a time."""

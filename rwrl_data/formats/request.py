@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from rwrl_data.files.locations import Location, PathLike
-from rwrl_data.formats.skipping import Skipped
 from rwrl_data.support.arguments import flag, optional_whole_number, settle
-from rwrl_data.support.errors import DataError, DataWarning, printable, unknown_name, warn
+from rwrl_data.support.errors import DataError, DataWarning, counted, printable, unknown_name, warn
 
 Found = TypeVar("Found")
 OnFault = Callable[[DataError], None]
@@ -19,7 +18,7 @@ LAST_STEPS = ("drop", "keep")
 class ReadOptions:
     """See `rd.open_dataset`. `num_shards` picks among a folder's sets, for `rwrl.dataset`."""
 
-    format: str | None = None
+    format: str | type | None = None
     cache: PathLike | None = None
     rename: Mapping[str, str] | None = None
     time_limit: int | None = None
@@ -55,8 +54,29 @@ class ReadOptions:
         return {name: value for name, value in vars(self).items() if value != defaults[name]}
 
 
+class Skipped:
+    """Counts the records that `skip_damaged` leaves out. `report` gets a line for each fault."""
+
+    def __init__(self) -> None:
+        self.report: Callable[[str], object] = str
+        self.faults: dict[str, None] = {}  # By message, since a job may read a dataset twice.
+        self.records = 0
+        self._is_exact = True
+
+    def __call__(self, error: DataError) -> None:
+        if str(error) in self.faults:
+            return
+        self.faults[str(error)] = None
+        self.records += 1 if error.records_lost is None else error.records_lost
+        self._is_exact &= error.records_lost is not None
+        self.report(f"{error} Skipped so far: {self}.")
+
+    def __str__(self) -> str:
+        return f"{'' if self._is_exact else 'at least '}{counted(self.records, 'damaged record')}"
+
+
 class Request:
-    """Every format is shown the same one, and the format that claims it keeps it.
+    """One call to open a dataset. Each format is asked in turn whether it claims the request.
 
     Attributes:
         name: for messages.
@@ -83,6 +103,11 @@ class Request:
         self._found: dict[object, Any] = {}
 
     @property
+    def source(self) -> Location | Mapping[str, Any]:
+        """What to open, to read the same data again."""
+        return self.given if self.arrays is None else self.arrays
+
+    @property
     def single(self) -> Location:
         """`given`, or the one file that it matches as a pattern."""
         return self.files[0] if len(self.files) == 1 and self.is_pattern else self.given
@@ -92,7 +117,7 @@ class Request:
         return self.once("is_pattern", lambda: bool(self.files) and not self.given.exists())
 
     def once(self, key: object, find: Callable[[], Found]) -> Found:
-        """For what several formats look at, such as a file's keys."""
+        """Calls `find` only once for each key. Several formats look at a file's keys, say."""
         if key not in self._found:
             self._found[key] = find()
         return cast(Found, self._found[key])

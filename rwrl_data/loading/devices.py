@@ -110,8 +110,9 @@ class _Program:
 
         space, samples = self._reader.space, self._reader.samples
         whole = episode_store(source if isinstance(source, Episodes) else source.episodes())
-        slabs, numbers = whole.compact_slabs(), whole.index.numbers
-        store = EpisodeStore(whole.layout, slabs, whole.catalog, numbers=numbers)
+        store = EpisodeStore(
+            whole.layout, whole.compact_slabs(), whole.catalog, None, whole.numbers
+        )
         if "return_to_go" in samples.fields.computed_extras:
             store.returns_by_step(samples.options.gamma)
         self._store = store.moved(store.backend, listed, samples.slabs)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Readable, reader_of
+from rwrl_data.datasets.dataset import Readable, obeys_reading_options, reader_of
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.loading.blocks import BlockDealer
@@ -38,6 +38,7 @@ from rwrl_data.views.view import RecordView, View, checked_view, example_batch
 _CHUNK_BYTES = 2**23
 
 
+@obeys_reading_options
 def stream(
     path: Readable,
     batch_size: int,
@@ -197,7 +198,12 @@ class Stream(PositionedLoader[Any]):
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         order = self._order.resuming(state)
-        block, given = check_state(state, self._identity(order), ("block", "position"))
+        expected = self._identity(order)
+        # Older states digest only four episodes.
+        saved = state.get("data") if isinstance(state, Mapping) else None
+        if saved != expected["data"] and saved == self._reader.digest(4):
+            expected["data"] = saved
+        block, given = check_state(state, expected, ("block", "position"))
         dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
         self.close()
         self._order, self._dealer, self._position = order, dealer, (block, given)

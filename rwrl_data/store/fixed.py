@@ -16,6 +16,7 @@ from rwrl_data.support.arrays import Array, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 
 _DIGESTED_BYTES = 2**20
+_GAMMAS_KEPT = 16  # Each costs four bytes a step.
 
 
 class EpisodeIndex(NamedTuple):
@@ -31,15 +32,15 @@ class EpisodeIndex(NamedTuple):
 
 
 class FixedStore(Store):
-    """On any backend. A transition's key is its number."""
+    """Episodes in the arrays of any backend. A transition's key is its number, from 0."""
 
     def __init__(
         self, backend: Backend, layout: Layout, slabs: Sequence[Tensor], index: EpisodeIndex
     ) -> None:
         self.backend, self.layout, self.slabs, self.index = backend, layout, tuple(slabs), index
         self.transitions = Runs.of(backend, index.transition_counts, index.first_rows)
-        self.last_rows = index.first_rows + index.transition_counts  # Where the last ones lead.
-        self._returns: tuple[float, Tensor, Tensor] | None = None
+        self.last_rows = index.first_rows + index.transition_counts  # Each last next observation.
+        self._returns: dict[float, tuple[Tensor, Tensor]] = {}  # By γ. Replaced, never changed.
 
     @functools.cached_property
     def num_transitions(self) -> int:
@@ -53,35 +54,31 @@ class FixedStore(Store):
         return _FixedPlaces(self, *self.backend.locate(self.transitions, keys))
 
     def places_in(self, episodes: Tensor, steps: Tensor) -> Places:
-        """By episode and step. Unlike a key, these can also name an episode's last row."""
+        """Positions by episode and step. Unlike keys, these can name a closing row too."""
         return _FixedPlaces(
             self, episodes, self.backend.take(self.index.first_rows, episodes) + steps
         )
 
     def returns_by_step(self, gamma: float) -> tuple[Tensor, Tensor]:
-        """Every step's return to go, and where each episode's end. The latest γ's are kept."""
-        kept, index = self._returns, self.index
-        if kept is None or kept[0] != gamma:
-            backend, slab = self.backend, self.reward_slab
-            sums = backend.discounted_sums(slab, index.first_rows, index.lengths, gamma)
-            kept = self._returns = gamma, sums, backend.cumsum(index.lengths)
-        return kept[1:]
+        """Every step's return to go, and the index in that array at which each episode stops."""
+        if (found := self._returns.get(gamma)) is None:
+            backend, index = self.backend, self.index
+            sums = backend.discounted_sums(self.reward_slab, index.first_rows, index.lengths, gamma)
+            found = sums, backend.cumsum(index.lengths)
+            self._returns = dict([*self._returns.items(), (gamma, found)][-_GAMMAS_KEPT:])
+        return found
 
     def moved(
         self, backend: Backend, move: Callable[[Tensor], Tensor], slabs: Container[int]
     ) -> "FixedStore":
-        """With `move` of each of its arrays in that one's place; of the slabs, only of these."""
+        """A copy with `move` applied to each array. It keeps only the slabs with these numbers."""
         store = FixedStore.__new__(FixedStore)
-        store.backend, store.layout, store.num_transitions = (
-            backend,
-            self.layout,
-            self.num_transitions,
-        )
+        store.backend, store.layout = backend, self.layout
         store.slabs = tuple(move(x) if n in slabs else None for n, x in enumerate(self.slabs))
         store.index, store.last_rows = EpisodeIndex(*map(move, self.index)), move(self.last_rows)
         store.transitions = self.transitions.moved(move)
-        kept = self._returns
-        store._returns = kept and (kept[0], move(kept[1]), move(kept[2]))
+        store.num_transitions = self.num_transitions
+        store._returns = {x: (move(sums), move(ends)) for x, (sums, ends) in self._returns.items()}
         return store
 
 
@@ -129,11 +126,12 @@ class _FixedPlaces(Places):
 
 
 class EpisodeStore(FixedStore):
-    """In NumPy arrays, with a catalog. A selection shares the slabs of the whole.
+    """Episodes in NumPy arrays, with a catalog. A selection shares the slabs of the whole.
 
     Args:
         first_rows: by default the episodes fill the slabs, one after the other.
-        numbers: the episodes' numbers in a larger dataset. By default they count from 0.
+        numbers: for a stream's block, the episodes' numbers in the dataset. What is made from the
+            block keeps them. Any other store numbers its episodes from 0.
     """
 
     is_shared = False  # True if holding on to the slabs costs the process no memory.
@@ -156,25 +154,24 @@ class EpisodeStore(FixedStore):
             numbers=np.arange(len(catalog)) if numbers is None else numbers,
         )
         super().__init__(kernel.host, layout, slabs, index)
-        self.catalog = catalog
+        self.catalog, self.numbers = catalog, numbers
         self._fingerprint: str | None = None
 
     @classmethod
     def empty(cls, layout: Layout) -> "EpisodeStore":
         return cls(layout, allocate(layout, 0), Catalog.of([]))
 
-    @classmethod
-    def copied_from(cls, store: Store, rows: Array, catalog: Catalog) -> "EpisodeStore":
-        """The episodes of `catalog`, whose rows in `store` are these."""
+    @staticmethod
+    def copied_from(store: Store, rows: Array, catalog: Catalog) -> "EpisodeStore":
+        """A new store of the episodes in `catalog`, whose `rows` are copied from `store`."""
         slabs = allocate(store.layout, len(rows))
         for slab, own in zip(store.slabs, slabs, strict=True):
             slab.take(rows, axis=0, out=own, mode="clip")  # Any other mode copies twice.
-        return cls(store.layout, slabs, catalog)
+        return EpisodeStore(store.layout, slabs, catalog)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the selected rows, and nothing that can be derived from them.
-        slabs = self.compact_slabs()
-        return EpisodeStore, (self.layout, slabs, self.catalog, None, self.index.numbers)
+        return EpisodeStore, (self.layout, self.compact_slabs(), self.catalog, None, self.numbers)
 
     @property
     def num_rows(self) -> int:
@@ -183,11 +180,17 @@ class EpisodeStore(FixedStore):
     def select(self, episodes: Array) -> "EpisodeStore":
         """These episodes, without a copy of their rows."""
         catalog, first_rows = self.catalog.take(episodes), self.index.first_rows[episodes]
-        return EpisodeStore(self.layout, self.slabs, catalog, first_rows)
+        numbers = None if self.numbers is None else self.numbers[episodes]
+        return EpisodeStore(self.layout, self.slabs, catalog, first_rows, numbers)
+
+    def numbered(self, numbers: Array | None) -> "EpisodeStore":
+        if numbers is None:
+            return self
+        return EpisodeStore(self.layout, self.slabs, self.catalog, self.index.first_rows, numbers)
 
     def copy(self) -> "EpisodeStore":
-        """With slabs of its own, so that those of the whole can be freed."""
-        return self.copied_from(self, self._all_rows(), self.catalog)
+        """A copy of a selection, which lets the slabs of the whole be freed."""
+        return self.copied_from(self, self._all_rows(), self.catalog).numbered(self.numbers)
 
     def compact_slabs(self) -> tuple[Array, ...]:
         """Slabs with just these episodes' rows, in order. They are a copy only if need be."""
@@ -205,7 +208,7 @@ class EpisodeStore(FixedStore):
         return ranges(self.index.first_rows, self.catalog.row_counts(leaf.per_observation))
 
     def values_of(self, leaf: Leaf, at_once: int) -> Iterator[Array]:
-        """Copies of a leaf's `rows_with`, about so many values at a time."""
+        """The leaf's data, in copies of about `at_once` values each."""
         rows, size = self.rows_with(leaf), max(1, at_once // max(1, leaf.width))
         return (self.leaf(leaf)[rows[start : start + size]] for start in range(0, len(rows), size))
 
@@ -256,7 +259,7 @@ def episode_in(rows: Mapping[Leaf, Array], start: int, entry: Entry) -> RawEpiso
 
 
 def digest_of(layout: Layout, catalog: Catalog, rows_of: Callable[[Sequence[int]], Pieces]) -> str:
-    """`rows_of` gives the episodes' rows of some slabs, side by side."""
+    """The fingerprint of episodes. `rows_of` gives their rows in a group of slabs."""
     leaves = [(leaf.path, leaf.describe()) for leaf in layout.leaves]
     columns = catalog.lengths, catalog.endings, catalog.first_steps, catalog.transition_counts
     return fingerprint(leaves, [*columns, *map(rows_of, layout.digested_slabs())])

@@ -13,13 +13,13 @@ from rwrl_data.support.locks import Lock
 
 
 class Places(abc.ABC):
-    """Where some transitions stand: a value for each, looked up when a plan asks for it."""
+    """Each transition's row, and its position within its episode. Values are computed on demand."""
 
-    rows: Tensor  # At which they start.
+    rows: Tensor  # The row of each transition's observation.
 
     @abc.abstractmethod
     def rows_at(self, offsets: Tensor) -> Tensor:
-        """The rows so many steps later, for offsets [B, ...] from -`before` to `left`."""
+        """The rows `offsets` steps later. The offsets [B, ...] lie within [-`before`, `left`]."""
 
     @property
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Places(abc.ABC):
 
     @property
     def observations_ahead(self) -> Tensor:
-        """`left`, less one where the final observation is unknown and its row is a stand-in."""
+        """How many later observations are known: `left`, or one less without a final one."""
         return self.left
 
     @property
@@ -50,7 +50,7 @@ class Places(abc.ABC):
 
     @abc.abstractmethod
     def returns_to_go(self, offsets: Tensor, gamma: float) -> Tensor:
-        """r[t] + γ·r[t + 1] + … to the episode's end as float32, with t so many steps later."""
+        """r[t] + γ·r[t + 1] + … to the episode's end as float32, from `offsets` steps on."""
 
 
 class Store(abc.ABC):
@@ -88,7 +88,7 @@ class Store(abc.ABC):
     def places(self, keys: Tensor) -> Places: ...
 
     def holds(self, keys: Array) -> Array:
-        """Which of these keys, all of which it once had, are not evicted."""
+        """A mask of the keys that are not evicted. All must be keys that the store once gave."""
         return np.ones(keys.shape, bool)
 
     def following(self, rows: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Store(abc.ABC):
         raise NotImplementedError
 
     def state_digest(self) -> str:
-        """By which a saved state knows its data."""
+        """The digest in a loader's state. A store may give a cheaper one than `fingerprint`."""
         return self.fingerprint()
 
     def leaf(self, leaf: Leaf) -> Array:
@@ -116,26 +116,26 @@ class Store(abc.ABC):
 
 
 class GrowingStore(Store):
-    """It evicts its oldest transitions. A key's low bits are a row below `ring_rows`."""
+    """A store that evicts its oldest transitions. A key's low bits are a row below `ring_rows`."""
 
     is_fixed = False
     ring_rows: int
 
     @abc.abstractmethod
     def mark(self) -> Any:
-        """What it holds now, to ask later what has changed."""
+        """A snapshot of the store's counters, for `added_since` and `evicted_since`."""
 
     @abc.abstractmethod
     def added_since(self, mark: Any, earlier: int) -> Array:
-        """The keys of the new transitions, and of so many before them. None marks the start."""
+        """The keys added since `mark` (or ever, for None), and `earlier` keys before them."""
 
     @abc.abstractmethod
     def evicted_since(self, mark: Any) -> Array:
-        """The keys of the transitions that were held then, and are gone."""
+        """The keys of the transitions that were held at `mark`, and are gone now."""
 
     @abc.abstractmethod
     def oldest_episodes(self, most: int) -> Array:
-        """The keys of the episodes that eviction may have cut; `most` from the start of each."""
+        """The first `most` keys of each episode whose beginning may have been evicted."""
 
 
 class Source:

@@ -24,7 +24,10 @@ def as_array(value: Any, name: str) -> Array:
     if array.dtype.kind in "biuf" and array.dtype.itemsize <= 8:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     if array.dtype.kind in "OSUT":
-        items = array.ravel().tolist()
+        # NumPy's fixed-width text drops trailing NULs, so the items come from `value` itself.
+        items = np.asarray(value, TEXT).ravel().tolist()
+        if array.dtype != TEXT and not all(isinstance(item, str | bytes) for item in items):
+            items = array.ravel().tolist()
         if all(isinstance(item, str | bytes) for item in items):
             return text_array(items).reshape(array.shape)
     raise TypeError(f"{name!r} must hold booleans, real numbers or text, not {array.dtype} values.")

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.datasets.dataset import Dataset, Readable, reader_of
+from rwrl_data.datasets.dataset import Dataset, Readable, obeys_reading_options, reader_of, reopened
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.files.tfrecord.shard_names import missing_shards
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import DISCOUNT
@@ -17,6 +18,7 @@ from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, printable
 
 
+@obeys_reading_options
 def validate(path: Readable, **options: Any) -> list[str]:
     """Reads a dataset's files, and lists every fault and every `DataWarning`.
 
@@ -24,7 +26,8 @@ def validate(path: Readable, **options: Any) -> list[str]:
     and episode breaks that no flag marks. It goes on past a damaged record.
 
     Args:
-        path: a path, a dict of flat arrays or a `Dataset`.
+        path: a path, a dict of flat arrays or a `Dataset`. Of a selection, only its episodes are
+            checked, up to the first damaged one.
         options: those of `open_dataset`. The files are read, whatever the cache holds.
 
     Returns:
@@ -45,12 +48,6 @@ def validate(path: Readable, **options: Any) -> list[str]:
 
 def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], None]) -> int:
     """Calls `on_fault` with each. Returns the number of episodes read."""
-    source: Any = path
-    if isinstance(path, Dataset):
-        opened = reader_of(path).request
-        source = opened.given if opened.arrays is None else opened.arrays
-        options = dataclasses.replace(opened.options, **options.changed())
-    options = dataclasses.replace(options, allow_missing=True, cache=None)
     reported: set[str] = set()
 
     def report(fault: object) -> None:
@@ -61,9 +58,20 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
     def listen(request: Request) -> None:
         request.on_fault, request.on_warning = report, report
 
+    def opened() -> Reader:
+        source: Any = path
+        asked = options
+        if isinstance(path, Dataset):
+            reader = reader_of(path)
+            if reader.selected is not None:  # Going on past damage would shift its positions.
+                return reopened(reader, cache=None)
+            source = reader.request.source
+            asked = dataclasses.replace(reader.request.options, **options.changed())
+        return open_path(source, dataclasses.replace(asked, allow_missing=True, cache=None), listen)
+
     count = 0
     try:
-        reader = open_path(source, options, listen)
+        reader = opened()
         if list(reader.files) != [reader.request.given]:
             for missing in missing_shards(reader.files):
                 report(f"{missing}: this shard is missing.")
@@ -71,7 +79,7 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
             count += 1
             for cause in _faulty_values(episode, reader.allows_inner_terminals):
                 report(f"{place}: {cause}")
-        for fault in reader.tolerated_faults():
+        for fault in (*reader.tolerated_faults(), *reader.request.warnings):
             report(fault)
     except DataError as error:
         report(f"{error} The rest was not checked.")

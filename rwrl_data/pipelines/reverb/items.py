@@ -10,7 +10,7 @@ import tree
 
 from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.samples import Transition
-from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.datasets.dataset import Dataset, obeys_reading_options, reader_of
 from rwrl_data.files.locations import PathLike
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.source import GraphSource
@@ -25,6 +25,7 @@ DEFAULT_TABLE = "priority_table"  # Acme's default.
 _ITEMS_AT_ONCE = 256
 
 
+@obeys_reading_options
 def table_signature(
     source: GraphSource,
     *,
@@ -60,6 +61,7 @@ def table_signature(
     return signature
 
 
+@obeys_reading_options
 def fill_table(
     source: GraphSource,
     address: str,

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.datasets.dataset import Dataset, obeys_reading_options, reader_of
 from rwrl_data.files.locations import PathLike
 from rwrl_data.pipelines.reverb.items import (
     DEFAULT_TABLE,
@@ -31,6 +31,7 @@ _ROOM_FOR_ACTORS = 1_000_000
 _QUEUED_BATCHES = 64
 
 
+@obeys_reading_options
 def serve(
     source: GraphSource,
     *,

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from rwrl_data.datasets.dataset import obeys_reading_options
 from rwrl_data.files.locations import PathLike
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
@@ -14,6 +15,7 @@ from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import SequenceSpan, TransitionSpan
 
 
+@obeys_reading_options
 def tf_dataset(
     source: GraphSource,
     batch_size: int,
@@ -94,6 +96,7 @@ def tf_dataset(
     return _batched(samples, order, budget)
 
 
+@obeys_reading_options
 def tf_sequences(
     source: GraphSource,
     batch_size: int,
