@@ -174,6 +174,24 @@ def pixel_episodes(side, lengths=(3, 1, 6)):
     ]  # fmt: skip
 
 
+def as_a_buffer_holds(listed):
+    """A buffer keeps only the steps that are transitions, and no info."""
+    held = []
+    for episode in listed:
+        fields = {**vars(episode), "info": {}, "has_final_observation": True}
+        if not episode.has_final_observation and episode.ending == "terminated":
+            repeated = tree.map_structure(lambda x: np.r_[x, x[-1:]], episode.observation)
+            fields["observation"] = repeated
+        elif not episode.has_final_observation:
+            for name in ("action", "reward", "discount", "extras"):
+                fields[name] = tree.map_structure(lambda x: x[:-1], fields[name])
+            if not len(fields["reward"]):
+                continue
+            fields["ending"] = episode.ending if fields["discount"][-1] else "terminated"
+        held.append(rd.Episode(**fields))
+    return held
+
+
 def in_a_wrapped_buffer(listed):
     episodes = rd.Episodes.from_episodes(listed)
     buffer = rd.ReplayBuffer(episodes, episodes.num_transitions)
@@ -185,7 +203,7 @@ def in_a_wrapped_buffer(listed):
 def composed_case(seed, text=True):
     """Episodes, a function from them to a view of history and windows, and its samples."""
     rng = np.random.default_rng(seed)
-    listed = list(in_a_wrapped_buffer(random_episodes(seed, text=text and seed % 3)).episodes())
+    listed = as_a_buffer_holds(random_episodes(seed, text=text and seed % 3))
     extras = extras_of(listed)
     options = {"history": [None, 1, 3][rng.integers(3)], "flat": seed % 3 == 0, "extras": extras}
     if seed % 2:

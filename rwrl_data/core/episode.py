@@ -86,7 +86,7 @@ class Episode:
 
     def __getitem__(self, steps: slice) -> "Episode":
         if not isinstance(steps, slice):
-            raise _NotASliceError(
+            raise TypeError(
                 f"An episode takes a slice of steps, such as [2:10], not {steps!r}. For one value, "
                 "index a field: episode.reward[t]."
             )
@@ -105,6 +105,10 @@ class Episode:
             ending = Ending.UNFINISHED if self.discount[stop - 1] else Ending.TERMINATED
             entry = entry._replace(ending=ending, has_final_observation=True)
         return episode_of((leaves, entry._replace(first_step=self.first_step + start)))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        """One object. NumPy would take it for a sequence, and `rng.choice(list)` would fail."""
+        return np.fromiter([self], object).reshape(())
 
     def __repr__(self) -> str:
         return f"Episode({counted(len(self), 'step')}, {self.ending}, return {self.reward.sum():g})"
@@ -155,12 +159,6 @@ class Episode:
             f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
             f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
         )
-
-
-class _NotASliceError(TypeError, KeyError):
-    """A `KeyError` tells NumPy that an episode is no sequence, so `rng.choice(list)` works."""
-
-    __str__ = TypeError.__str__
 
 
 def warn_of_boolean_discount() -> None:

@@ -1,6 +1,6 @@
 """A dataset's packed rows on disk, which any number of processes map.
 
-A cache folder has a subfolder for each dataset and set of options. That holds a file for each slab,
+A cache folder has a subfolder for each dataset and set of options. That holds the slabs' files,
 and a header with all else. Nothing is promised about its format: what doesn't fit is rebuilt.
 """
 
@@ -9,8 +9,12 @@ import dataclasses
 import functools
 import json
 import os
+import platform
 import re
+import secrets
 import shutil
+import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -29,7 +33,8 @@ from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.version import VERSION
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
-_VERSION = f"3 of rwrl_data {VERSION}"
+_VERSION = f"4 of rwrl_data {VERSION}"
+_ABANDONED_SECONDS = 24 * 3600
 _ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 
 
@@ -44,12 +49,15 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     folder = root / _entry_name(request)
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
-    import filelock  # Importing it takes a fifth as long as opening a cache.
-
     root.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(f"{folder}.lock"):
+    # The lock only saves work. Where it fails or holds for one node, each writer makes a whole
+    # entry under a name of its own, and the first to finish puts its entry in place.
+    with atomic.writers_lock(str(root), folder.name):
         with contextlib.suppress(_Unusable):  # Another process may have written it meanwhile.
             return Cached(request, folder)
+        # A stale entry leaves in one step, so that no writer or reader meets half of it.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(_partial_beside(folder)), ignore_errors=True)
         _write(open_source(request), folder)
         try:
             return Cached(request, folder)
@@ -79,10 +87,15 @@ class Cached(Reader):
                 key: np.asarray(np.load(folder / f"array{number}.npy", mmap_mode="r"))
                 for number, key in enumerate(source["arrays"])
             }
-        except (ConnectionError, PermissionError):
-            raise
-        except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
-            raise _Unusable from error
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            EOFError,
+            ValueError,
+            KeyError,
+            TypeError,
+        ) as error:
+            raise _Unusable from error  # Other errors, such as a ulimit, aren't its fault.
         vars(self).update({name: source[name] for name in FACTS})
         stamps = (Stamp(*stamp[0]) for stamp in source["stamps"])
         pairs = zip(self.files, stamps, strict=False)
@@ -142,7 +155,6 @@ def _entry_name(request: Request) -> str:
 
 
 def _write(source: Reader, folder: Path) -> None:
-    """The caller holds the entry's lock."""
     request, watched = source.request, [*source.files, *source.sidecars]
     stamps = _stamps(watched)
 
@@ -167,29 +179,57 @@ def _write(source: Reader, folder: Path) -> None:
             **{name: getattr(source, name) for name in FACTS},
         }
 
-    partial = folder.with_name(atomic.partial_name(folder.name, "0" * 8))
-    for old in (partial, folder):  # The first is what a killed writer leaves.
-        shutil.rmtree(old, ignore_errors=True)
+    _remove_abandoned(folder)
+    partial = _partial_beside(folder)
     try:
         with atomic.naming_full_disk(folder):
             write_slab_files(partial, source.layout, map(episode_store, source.pieces()), notes)
-        partial.rename(folder)
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.exists():  # Otherwise another writer was first.
+                raise
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def _partial_beside(folder: Path) -> Path:
+    """Its name tells the writer's machine and process."""
+    mark = f"{_this_machine()}{os.getpid():08x}{secrets.token_hex(4)}"
+    return folder.with_name(atomic.partial_name(folder.name, mark))
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Removes what killed writers left. A writer on another machine may still be at work."""
+    for partial in folder.parent.glob(f".{folder.name}.{'?' * 24}.partial"):
+        mark = partial.name.split(".")[-2]
+        with contextlib.suppress(FileNotFoundError):
+            last_write = max(x.stat().st_mtime for x in (partial, *partial.iterdir()))
+            is_dead = mark[:8] == _this_machine() and not _may_be_running(int(mark[8:16], 16))
+            if is_dead or time.time() - last_write > _ABANDONED_SECONDS:
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def _this_machine() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
+
+
+def _may_be_running(pid: int) -> bool:
+    return not os.path.isdir("/proc/self") or os.path.exists(f"/proc/{pid}")
+
+
 def _is_large_array(value: object) -> bool:
-    """As JSON, it would make each opening slow."""
+    """Such metadata goes into files of its own: as JSON, it would make each opening slow."""
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.size > 1000
 
 
 def _listing(request: Request) -> list[str]:
-    """A new file may belong to the dataset."""
+    """The folder's content. If that changes, the dataset may have gained a file."""
     return _relative(request, request.files)
 
 
 def _relative(request: Request, files: Any) -> list[str]:
-    """So that the dataset may be named by way of a link."""
+    """Paths relative to the dataset, which may then be reached by any link. NUL marks others."""
     start = request.given.path
     return [x.path[len(start) :] if x.path.startswith(start) else f"\0{x.path}" for x in files]
 
@@ -204,7 +244,7 @@ def _stamps(files: list[Location]) -> list[Any]:
 
 
 def _strict_stamp(file: Location) -> Any:
-    """Beyond a stamp, what shows a change whose size and time of writing are as before."""
+    """A stamp, plus what reveals a change that kept the size and the modification time."""
     try:
         stamp = file.current_stamp()
         if file.is_local:

@@ -159,8 +159,9 @@ def open_dataset(
     Args:
         path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`,
             whose options stay unless they are given here.
-        format: 'shards', 'rl_unplugged', 'rlds', 'minari', 'd4rl', 'd3rlpy', 'ogbench', 'robomimic'
-            or 'npz_episodes'; or an `rd.Format`, or its name. By default the files tell.
+        format: 'shards', 'rl_unplugged', 'rlds', 'minari', 'd4rl', 'd3rlpy', 'ogbench',
+            'robomimic', 'libero' or 'npz_episodes'; or an `rd.Format`, or its name. By default the
+            files tell.
         cache: a local folder. The first opening packs the episodes there, and later ones map them
             at once, sharing the memory among processes. It is rebuilt if the files change.
         rename: new names for a file's arrays, such as {"dones": "terminals"}.

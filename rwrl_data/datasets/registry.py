@@ -14,7 +14,7 @@ from rwrl_data.formats.reader import NoDatasetError, Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rl_unplugged import RlUnplugged
 from rwrl_data.formats.rlds.reading import Rlds
-from rwrl_data.formats.robomimic import Robomimic
+from rwrl_data.formats.robomimic import Libero, Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.support.errors import DataError, unknown_name, warn
 
@@ -25,6 +25,7 @@ FORMATS: tuple[type[Reader], ...] = (
     Minari,
     NpzEpisodes,
     Robomimic,
+    Libero,
     D3rlpy,
     Ogbench,
     D4rl,

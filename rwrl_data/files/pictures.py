@@ -19,12 +19,15 @@ def decode_picture(content: bytes, shape: tuple[int | None, ...], dtype: np.dtyp
     """
     pillow = require("PIL.Image", "rlds", "Reading encoded images")
     # Pillow would hand some other kinds to other programs.
-    with pillow.open(io.BytesIO(content), formats=("PNG", "JPEG", "BMP", "GIF", "WEBP")) as image:
+    with pillow.open(io.BytesIO(content), formats=("PNG", "JPEG", "BMP", "GIF", "WEBP")) as opened:
+        image = opened
         found = (image.height, image.width)
         if any(size not in (None, own) for size, own in zip(shape, found, strict=False)):
             raise ValueError(f"an image is of the size {list(found)}, not {list(shape[:2])}.")
         limits.RECORD_BYTES.check(image.height * image.width * len(image.getbands()), "an image")
         if dtype == np.uint8:
+            if image.mode.startswith("I"):  # Pillow clips 16 bits; TensorFlow keeps the high 8.
+                image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             channels = shape[2] if len(shape) > 2 else 1
             pixels = np.asarray(image.convert(_MODES[channels]) if channels else image)
         elif dtype == np.float32 and image.mode == "RGBA":

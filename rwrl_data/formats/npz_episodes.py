@@ -27,6 +27,7 @@ from rwrl_data.support.limits import LimitError
 from rwrl_data.support.nests import Path
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
+_FLAGS_OF_FLAT_ARRAYS = {"terminals", "timeouts", "dones", "episode_starts"}
 _ROLES = {"action": "actions", "reward": "rewards", "discount": "discounts"}
 _OF_THE_ACTION = ("extras", "logprob")
 _MOST_TRIED = 20
@@ -53,13 +54,11 @@ class NpzEpisodes(ArrayReader):
         sources = sources_of(request)
         if not sources or any(x.is_hdf5 for x in sources):
             return False
-        names = _first_names(sources, request)
+        names = _names_of_an_episode(sources, request)
         if not cls.recognises(sources[0], names):
             return False
         # Flat arrays may have the same names, but then also flags of their own.
-        is_flagged = {standard_name(x) for x in names} & {
-            *("terminals", "timeouts", "dones", "episode_starts")
-        }
+        is_flagged = set(map(standard_name, names)) & _FLAGS_OF_FLAT_ARRAYS
         is_marked = bool(names & {"discount", *_FLAGS})
         if len(sources) == 1 and not is_folder(request):
             return is_marked and not is_flagged and "step_type" not in names
@@ -72,11 +71,12 @@ class NpzEpisodes(ArrayReader):
         return [_Files(self, self.request.name, [Group(source, "") for source in sources])]
 
 
-def _first_names(sources: Sequence[ArraySource], request: Request) -> set[str]:
-    """Those of the first file that isn't damaged."""
+def _names_of_an_episode(sources: Sequence[ArraySource], request: Request) -> set[str]:
+    """The keys of the first file that looks like an episode. An earlier one may be damaged."""
     for source in sources[:_MOST_TRIED]:
         try:
-            return top_names(source, request)
+            if {"action", "reward"} <= (names := top_names(source, request)):
+                return names
         except LimitError:
             raise
         except DataError:
@@ -109,9 +109,11 @@ class _Files(GroupedEpisodes):
     def read(self, episode: Opened) -> RawEpisode:
         _, _, arrays, columns, rows = episode
         firsts, lasts, terminals = (self.flags(episode, flag) for flag in _FLAGS)
-        if (firsts is not None and firsts.tolist() != [0]) or _any_before(lasts, rows - 1):
+        is_cut_chunk = "stepid" in arrays and (lasts is None or not len(lasts))
+        starts_elsewhere = firsts is not None and firsts.tolist() != [0]
+        if is_cut_chunk or starts_elsewhere or _any_before(lasts, rows - 1):
             raise ValueError(
-                "'is_first' and 'is_last' show that it isn't one episode from its beginning. "
+                "'is_first' and 'is_last' show that it isn't one episode from beginning to end. "
                 "Chunks of a replay buffer, as DreamerV3 writes them, are not read."
             )
         stored = columns.read(arrays, 0, rows)

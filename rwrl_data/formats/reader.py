@@ -171,9 +171,11 @@ class Reader(abc.ABC):
             raise DataError(f"{error} {hint}") from error.__cause__
         on_fault(error)
 
-    def unlike_first(self, place: str, difference: str) -> DataError:
+    def unlike_first(
+        self, place: str, difference: str, model: str = "the first episode"
+    ) -> DataError:
         """The fault of an episode with another layout."""
-        error = DataError(f"{place}: {difference}, unlike in the first episode.")
+        error = DataError(f"{place}: {difference}, unlike in {model}.")
         if self.request.on_fault is None:
             error.records_lost = 0  # It may well be sound, so skipping it is no advice to give.
         return error

@@ -15,8 +15,9 @@ from rwrl_data.files.tfrecord.example import Feature
 from rwrl_data.formats.ending_keys import may_bear_on_endings
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST
+from rwrl_data.formats.rwrl.reading import keys_without_manifest
 from rwrl_data.formats.rwrl.record import FIRST, LAST, RecordCodec, count_rows
-from rwrl_data.formats.sharded.reader import ShardedReader, first_features, shard_files
+from rwrl_data.formats.sharded.reader import ShardedReader, first_features
 from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
@@ -34,10 +35,7 @@ class RlUnplugged(ShardedReader):
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        files = shard_files(request)
-        if not files or (files[0].parent / MANIFEST).exists():
-            return False
-        return any(key.startswith("observation/") for key in first_features(request)[2])
+        return any(key.startswith("observation/") for key in keys_without_manifest(request))
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

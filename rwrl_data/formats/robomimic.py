@@ -1,9 +1,16 @@
-"""robomimic: a group under `data` for each demonstration, and the splits under `mask`."""
+"""robomimic: a group under `data` for each demonstration, and the splits under `mask`.
 
+LIBERO has the same layout, but its script stores the observation that comes *after* each action.
+"""
+
+import contextlib
+import json
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.columns import Columns, breaks_in, take_finals
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
@@ -11,12 +18,13 @@ from rwrl_data.formats.arrays.names import standard_name
 from rwrl_data.formats.arrays.reader import ArrayReader, Part
 from rwrl_data.formats.arrays.sources import ArraySource, natural_order
 from rwrl_data.formats.reader import Reader
-from rwrl_data.formats.renaming import rename_keys
+from rwrl_data.formats.renaming import format_advice, is_named, rename_advice, rename_keys
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD
 from rwrl_data.support import limits
-from rwrl_data.support.arrays import as_array
+from rwrl_data.support.arrays import Array, as_array, rows_differ
 from rwrl_data.support.errors import DataError, counted, unknown_name
+from rwrl_data.support.nests import Path
 
 _ROLES = {
     "obs": "observations",
@@ -26,6 +34,8 @@ _ROLES = {
     "dones": "dones",
 }
 _SCENE = "model_file"  # Tens of kilobytes of XML for each demonstration.
+_LIBERO_ATTRIBUTES = {"bddl_file_name", "problem_info"}
+_AFTER_THE_ACTION = ("extras", "robot_states")  # In LIBERO, like the observation.
 
 
 class Robomimic(ArrayReader):
@@ -42,12 +52,29 @@ class Robomimic(ArrayReader):
             return any(name.startswith("demo") for name in container.names("data"))
 
     def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]:
-        return [_Demonstrations(self, source) for source in sources]
+        varying = _extras_of_varying_shape(sources, self.request.options.rename or ())
+        return [_Demonstrations(self, x, varying, is_alone=len(sources) == 1) for x in sources]
+
+
+class Libero(Robomimic):
+    """Only `format=` chooses it: regenerated copies look the same, and have robomimic's rows."""
+
+    name, title = "libero", "LIBERO"
+    looks_like = "robomimic's layout, with format='libero'"
+
+    @classmethod
+    def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
+        return False
 
 
 class _Demonstrations(GroupedEpisodes):
-    def __init__(self, reader: Reader, source: ArraySource) -> None:
-        split = reader.request.options.split
+    """`varying` are the arrays that go into each episode's info."""
+
+    def __init__(
+        self, reader: Reader, source: ArraySource, varying: Collection[str], is_alone: bool
+    ) -> None:
+        split, self._varying = reader.request.options.split, varying
+        self.spare_rows = int(isinstance(reader, Libero))
         with source.open() as container:
             names, attributes = container.names("data"), container.attributes("data")
             splits = container.names("mask") if "mask" in source.names else []
@@ -67,9 +94,22 @@ class _Demonstrations(GroupedEpisodes):
                     "that this is meant."
                 )
         chosen = sorted(listed & set(names), key=natural_order)
+        is_libero = isinstance(reader, Libero) or bool(attributes.keys() & _LIBERO_ATTRIBUTES)
+        self._may_be_shifted = is_libero and reader.request.options.format is None
+        self._info = _instruction_in(attributes)
+        if source.file and (is_libero or not is_alone):
+            self._info["file"] = source.file.name
         super().__init__(reader, source.name, [Group(source, f"data/{name}") for name in chosen])
         self.metadata = {"robomimic": attributes} if attributes else {}
-        self.losses = [*self.losses, f"Each demonstration's {_SCENE!r} is left out."]
+        self.losses = [
+            *self.losses,
+            f"Each demonstration's {_SCENE!r} is left out.",
+            *(f"{name!r} varies in shape, so it is in each episode's info." for name in varying),
+            *["Each first action is left out: its observation isn't stored."] * self.spare_rows,
+        ]
+
+    def arrays_of(self, container: Container, group: Group) -> Mapping[str, StoredArray]:
+        return {k: x for k, x in container.arrays(group.name).items() if k not in self._varying}
 
     def columns_of(self, arrays: Mapping[str, StoredArray], place: str) -> Columns:
         names = {x.partition("/")[0] for x in rename_keys(arrays, self.request.options.rename)}
@@ -85,11 +125,18 @@ class _Demonstrations(GroupedEpisodes):
             "dones": ("every demonstration is taken to be truncated", "dones" not in names),
         }
         for name, (guess, applies) in guesses.items():
-            if applies:
+            if applies and not is_named(self.request, name):
                 self.request.warn(
                     f"{self.name} has no {name!r}, so {guess}. Name another array with rename= "
                     "(--rename), or add them with robomimic's dataset_states_to_obs.py."
                 )
+        if self._may_be_shifted and not columns.has_next_observations:
+            self.request.warn(
+                f"{self.request.name} is LIBERO's, whose script stores the observation after each "
+                "action. As it is read now, each action is paired with its own result. To pair it "
+                f"with the observation before it, pass {format_advice('libero')}. For a "
+                f"regenerated copy, which is right as it is, pass {format_advice('robomimic')}."
+            )
         return columns
 
     def read(self, episode: Opened) -> RawEpisode:
@@ -105,11 +152,69 @@ class _Demonstrations(GroupedEpisodes):
                 "'infos/next_obs'} (--rename next_obs=infos/next_obs)."
             )
         finals = take_finals(leaves, slice(-1, None))
-        leaves |= {path: np.concatenate([leaves[path], final]) for path, final in finals.items()}
         if (dones := self.flags(episode, "dones")) is not None:
             leaves[DISCOUNT][dones] = 0
+            self._warn_of_time_limit(leaves, finals)
+        if self.spare_rows:
+            leaves = {path: _realigned(path, values) for path, values in leaves.items()}
+        else:
+            leaves |= {path: np.concatenate([leaves[path], x]) for path, x in finals.items()}
+        info |= {**self._varying_arrays(episode), **self._info}
         info["demo"] = group.name.removeprefix("data/")
-        return leaves, Entry(rows, ending_of(leaves[DISCOUNT]), 0, bool(finals), info)
+        has_final, ending = bool(finals or self.spare_rows), ending_of(leaves[DISCOUNT])
+        return leaves, Entry(rows - self.spare_rows, ending, 0, has_final, info)
+
+    def _warn_of_time_limit(
+        self, leaves: Mapping[Path, Array], finals: Mapping[Path, Array]
+    ) -> None:
+        """robomimic's D4RL converter sets the last `dones`, and repeats the last observation."""
+        if not finals or leaves[DISCOUNT][-1] or is_named(self.request, "dones"):
+            return
+        if not any(rows_differ(leaves[path][-1:], final).any() for path, final in finals.items()):
+            self.request.warn(
+                f"{self.name}: a demonstration's last 'dones' is 1 while its 'next_obs' equals its "
+                "'obs', as in files converted from D4RL. It is taken to terminate, but may be a "
+                f"time limit. If so, pass {rename_advice(self.request, 'dones', 'infos/dones')}. "
+                f"If it does terminate, pass {rename_advice(self.request, 'dones', 'dones')}."
+            )
+
+    def _varying_arrays(self, episode: Opened) -> dict[str, Array]:
+        container, group = episode.container, episode.group
+        if not self._varying:
+            return {}
+        arrays = container.arrays(group.name, {*self._varying} & {*container.names(group.name)})
+        limits.RECORD_BYTES.check(sum(map(claimed_bytes, arrays.values())), group.place)
+        return {key: as_array(array[()], key) for key, array in arrays.items()}
+
+
+def _realigned(path: Path, rows: Array) -> Array:
+    """LIBERO's row t has action t and the observation after it, which action t + 1 follows."""
+    if path[0] == "observation":
+        return rows
+    return rows[:-1] if path == _AFTER_THE_ACTION else rows[1:]
+
+
+def _instruction_in(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, TypeError, ValueError):  # It stays in the metadata anyway.
+        text = "".join(json.loads(attributes["problem_info"])["language_instruction"])
+        return {"instruction": text}
+    return {}
+
+
+def _extras_of_varying_shape(sources: Sequence[ArraySource], renamed: Collection[str]) -> list[str]:
+    """Such as `states`, whose width depends on the objects in each scene."""
+    shapes: dict[str, set[tuple[int, ...]]] = {}
+    for source in sources:
+        with source.open() as container:
+            for demo in container.names("data"):
+                # Reading meets any fault again.
+                with contextlib.suppress(DataError), wrap_errors(demo):
+                    if "obs" not in (names := container.names(group := f"data/{demo}")):
+                        continue  # Its `states` are the observations.
+                    extras = [name for name in names if name not in (*_ROLES, *renamed)]
+                    for key in (arrays := container.arrays(group, extras)).keys() & extras:
+                        shapes.setdefault(key, set()).add(arrays[key].shape[1:])
+    return sorted(key for key, found in shapes.items() if len(found) > 1)
 
 
 def _listed(container: Container, split: str, file_name: str) -> set[str]:

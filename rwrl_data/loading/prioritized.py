@@ -146,11 +146,13 @@ class Prioritized(Generic[Sample]):
             if np.count_nonzero(self._keys.take(tree_indices, mode="clip") != keys):
                 is_held = self._keys.take(tree_indices, mode="clip") == self._own_keys(keys)
                 tree_indices, masses = tree_indices[is_held], masses[is_held]
-            if len(tree_indices):
-                largest = max(self._largest_mass, masses.item(masses.argmax()))
-                with uninterrupted():
-                    self._masses.set(tree_indices, masses)
-                    self._largest_mass = largest
+            largest = masses.item(masses.argmax()) if len(masses) else 0
+            if largest <= self._largest_mass:
+                self._masses.set(tree_indices, masses)
+                return
+            with uninterrupted():
+                self._masses.set(tree_indices, masses)
+                self._largest_mass = largest
 
     def get_state(self) -> dict[str, Any]:
         """The priorities, to save with a checkpoint.

@@ -18,7 +18,8 @@ from rwrl_data.replay.ring_writer import RingWriter
 from rwrl_data.replay.saved_buffer import APART, OWN_INFO, Settings
 from rwrl_data.replay.step_fields import as_transition, by_given_path, leaves_of
 from rwrl_data.replay.step_infos import POLICY_STATE, stored_columns
-from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser
+from rwrl_data.replay.step_parser import ENVIRONMENT, StepOptions, StepParser
+from rwrl_data.replay.tracker import EpisodeTracker
 from rwrl_data.replay.vector_steps import DISABLED
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
@@ -48,8 +49,8 @@ class ReplayBuffer(Source):
         capacity: in transitions.
         num_envs: the number of parallel environments, which every value of a step then has as its
             first axis. Each has a *lane* with an equal share of the capacity.
-        autoreset: how the environments reset themselves: 'next_step', 'same_step' or 'disabled'.
-            For a Gymnasium vector environment, always pass `envs.metadata["autoreset_mode"]`.
+        autoreset: how the environments reset themselves: 'next_step', 'same_step',
+            'same_step_without_final' or 'disabled'. Pass a vector environment itself, and it tells.
 
     Attributes:
         metadata: a dict that is saved with the buffer.
@@ -72,16 +73,15 @@ class ReplayBuffer(Source):
         num_envs: int | None = None,
         autoreset: Any = DISABLED,
     ) -> None:
-        first, self._parser = example_transition, StepParser(num_envs, autoreset)
+        first, self._tracker = example_transition, EpisodeTracker(num_envs, autoreset)
         layout = first.layout if isinstance(first, Episodes) else _layout_of(first)
-        capacity = whole_number("capacity", capacity, minimum=self._parser.width)
-        self._store = Ring(layout, capacity, self._parser.width)
-        self._parser.expect(layout.leaves)
+        capacity = whole_number("capacity", capacity, minimum=self._tracker.width)
+        self._store = Ring(layout, capacity, self._tracker.width)
         self.metadata = dict(first.metadata) if isinstance(first, Episodes) else {}
-        # Of the last episode that `extend` added.
+        # The environment and the lane of the last episode that `extend` added.
         self._environment: int | None = None
         self._lane = 0
-        self._named_environments = 0  # How many the infos of all added episodes have told of.
+        self._named_environments = 0  # One more than the highest that an added episode named.
         self._prepare()
         if isinstance(first, Episodes):
             self.extend(first)
@@ -94,7 +94,7 @@ class ReplayBuffer(Source):
     @property
     def num_envs(self) -> int | None:
         """As it was given."""
-        return self._parser.num_envs
+        return self._tracker.num_envs
 
     @property
     def lock(self) -> Lock:
@@ -129,10 +129,7 @@ class ReplayBuffer(Source):
             ['truncated']
         """
         with self._store.lock:
-            steps = self._parser.of_transition(transition, last, active)
-            with uninterrupted():
-                self._writer.add(steps)
-                self._parser.commit(steps)
+            self._writer.add(self._parser.of_transition(transition, last, active))
 
     def add_step(
         self,
@@ -173,27 +170,21 @@ class ReplayBuffer(Source):
             >>> rd.transitions(buffer)[:].discount.tolist()
             [1.0, 0.0]
         """
+        options = StepOptions(
+            terminated,
+            truncated,
+            discount,
+            active,
+            info,
+            policy_state,
+            next_policy_state,
+            episode_info,
+        )
         with self._store.lock:
-            steps = self._parser.of_arguments(
-                observation,
-                action,
-                reward,
-                next_observation,
-                terminated,
-                truncated,
-                discount,
-                active,
-                info,
-                policy_state,
-                next_policy_state,
-                episode_info,
-                wants_infos=bool(self._info_leaves),
-            )
+            steps = self._parser.of_step(observation, action, reward, next_observation, options)
             if self._info_leaves:
                 steps.values.update(stored_columns(steps.infos, self._info_leaves))
-            with uninterrupted():
-                self._writer.add(steps)
-                self._parser.commit(steps)
+            self._writer.add(steps)
 
     def reset(self, *, mask: Any = True) -> None:
         """Call this when you reset environments yourself, as after loading a checkpoint.
@@ -212,7 +203,7 @@ class ReplayBuffer(Source):
             2
         """
         with self._store.lock, uninterrupted():
-            self._store.is_open[self._parser.reset(mask)] = False
+            self._tracker.reset(mask)
 
     def extend(self, episodes: Episodes) -> None:
         """Adds every transition of some episodes, with the extras that the buffer stores.
@@ -299,7 +290,7 @@ class ReplayBuffer(Source):
             0
         """
         with self._store.lock, uninterrupted():
-            self._store.clear(slice(None))
+            self._clear(slice(None))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Writes a folder of shards, whole or not at all. A long episode is cut into pieces.
@@ -317,15 +308,15 @@ class ReplayBuffer(Source):
             >>> buffer.add(step)
             >>> buffer.save("buffer")
         """
-        ring, parser = self._store, self._parser
+        ring, tracker = self._store, self._tracker
         with ring.lock:
-            resetting = () if parser.resetting is None else np.flatnonzero(parser.resetting)
+            resetting = () if tracker.resetting is None else np.flatnonzero(tracker.resetting)
             settings = Settings(
                 self.capacity,
-                parser.num_envs,
-                parser.autoreset,
+                tracker.num_envs,
+                tracker.autoreset,
                 oldest=tuple(ring.oldest().tolist()),
-                closed=tuple(np.flatnonzero(~ring.is_open).tolist()),
+                closed=tuple(np.flatnonzero(~tracker.is_open).tolist()),
                 resetting=tuple(map(int, resetting)),
             )
             environments = [*range(ring.lanes)] if self.num_envs else [self._environment]
@@ -360,9 +351,9 @@ class ReplayBuffer(Source):
         ring.start_at(np.array(saved.oldest, np.int64))
         for piece in dataset.pieces():
             buffer._extend(episode_store(piece))
-        ring.is_open[list(saved.closed)] = False
+        buffer._tracker.is_open[list(saved.closed)] = False
         if saved.resetting:
-            buffer._parser.resetting = np.isin(np.arange(ring.lanes), saved.resetting)
+            buffer._tracker.resetting = np.isin(np.arange(ring.lanes), saved.resetting)
         return buffer
 
     def __copy__(self) -> "ReplayBuffer":
@@ -372,30 +363,35 @@ class ReplayBuffer(Source):
         # For a DataLoader's workers. What `_prepare` makes is left out.
         names = "_store", "metadata", "_environment", "_lane", "_named_environments"
         own = {name: vars(self)[name] for name in names}
-        return {**own, "_parser": copy.copy(self._parser)}
+        return {**own, "_tracker": copy.deepcopy(self._tracker)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._parser.expect(self.layout.leaves)
         self._prepare()
 
     def _prepare(self) -> None:
         extras = by_given_path(self.layout.under("extras"))
-        self._writer = RingWriter(self._store)
+        self._writer = RingWriter(self._store, self._tracker)
         self._info_leaves = {p: x for p, x in extras.items() if x.path[1] != POLICY_STATE}
-        # On a bare source: a reference back to the buffer would keep its memory until a collection.
+        info_keys = [path[1] for path in self._info_leaves]
+        self._parser = StepParser(self._tracker, self.layout.leaves, info_keys)
+        # A view of `self` would be a reference cycle, which would delay freeing the memory.
         self._view = transitions(Source(self._store), extras=[extra_name(p[1]) for p in extras])
+
+    def _clear(self, lanes: Any) -> None:
+        self._store.clear(lanes)
+        self._tracker.is_open[lanes] = False
 
     def _extend(self, store: EpisodeStore) -> None:
         ring, counts = self._store, store.catalog.transition_counts
         lanes, environments = np.zeros(len(counts), np.int64), self._named_environments
         if self.num_envs:
-            named = (
-                x + 1 for x in map(extending.environment_of, store.catalog.info) if x is not None
+            named = map(extending.environment_of, store.catalog.info)
+            environments = max([environments, *(x + 1 for x in named if x is not None)])
+            known = max(environments, ring.lanes if self._tracker.has_stepped else 0)
+            lanes = extending.lanes_of(
+                store.catalog, ring, self._tracker.is_open, self._lane, known
             )
-            environments = max([environments, *named])
-            known = max(environments, ring.lanes if self._parser.has_stepped else 0)
-            lanes = extending.lanes_of(store.catalog, ring, self._lane, known)
         evicted = extending.evicted_at_once(counts, lanes, ring.capacities)
         overflowing, kept = lanes[evicted > 0], np.flatnonzero(evicted < counts)
         if len(kept) < len(counts):  # Episodes that would be evicted at once aren't worth casting.
@@ -403,13 +399,13 @@ class ReplayBuffer(Source):
         slabs, catalog, are_cut = extending.fitted_slabs(store, self.layout), store.catalog, False
         self._named_environments = environments  # Nothing is refused from here on.
         if len(overflowing):
-            ring.clear(overflowing)
+            self._clear(overflowing)
         for number, (lane, skipped) in enumerate(zip(lanes[kept], evicted[kept], strict=True)):
             info = catalog.info[number]
             environment = extending.environment_of(info)
             is_same_stream = bool(self.num_envs) or environment == self._environment
             may_go_on = is_same_stream and info.get(APART) is not True
-            was_open = bool(ring.is_open[lane])
+            was_open = bool(self._tracker.is_open[lane])
             went_on = self._writer.extend(
                 int(lane), slabs, catalog, number, int(skipped), may_go_on
             )
@@ -429,7 +425,7 @@ class ReplayBuffer(Source):
 
 
 def _layout_of(example: Any) -> Layout:
-    layout, parser = Layout(leaves_of(as_transition(example))), StepParser(None, DISABLED)
-    parser.expect(layout.leaves)
+    layout = Layout(leaves_of(as_transition(example)))
+    parser = StepParser(EpisodeTracker(None, DISABLED), layout.leaves, ())
     parser.of_transition(example, last=False, active=True)  # Its next values must fit too.
     return layout

@@ -4,7 +4,7 @@ import collections
 import copy
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,14 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay.step_fields import Values, leaves_of, next_path
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
-from rwrl_data.replay.step_parser import ENVIRONMENT, StepParser, Steps
-from rwrl_data.replay.step_pool import StepPool
-from rwrl_data.replay.vector_steps import DISABLED
+from rwrl_data.replay.step_parser import ENVIRONMENT, StepOptions, StepParser
+from rwrl_data.replay.tracker import EpisodeTracker, Steps
+from rwrl_data.replay.vector_steps import DISABLED, WITHOUT_FINAL
 from rwrl_data.store.catalog import ENDINGS, Ending, Entry
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.arrays import Array, rows_differ
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.nests import Nest, Path
@@ -44,8 +44,8 @@ class Collector:
     Args:
         num_envs: the number of parallel environments, which every argument of `add` then has as its
             first axis. By default there is one environment, and no such axis.
-        autoreset: how the environments reset themselves: 'next_step', 'same_step' or 'disabled'.
-            For a Gymnasium vector environment, always pass `envs.metadata["autoreset_mode"]`.
+        autoreset: how the environments reset themselves: 'next_step', 'same_step',
+            'same_step_without_final' or 'disabled'. Pass a vector environment itself, and it tells.
         expected_steps: room to set aside, for all environments together. It grows when needed.
         example: one transition, which fixes shapes and dtypes. By default the first step does.
         metadata: that of the episodes handed over.
@@ -66,8 +66,8 @@ class Collector:
         example: Transition | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        self._parser = StepParser(num_envs, autoreset)
-        self._pool = StepPool(whole_number("expected_steps", expected_steps, minimum=0))
+        self._tracker = EpisodeTracker(num_envs, autoreset)
+        self._pool = _StepPool(whole_number("expected_steps", expected_steps, minimum=0))
         self._metadata = dict(metadata or {})
         self._leaves: list[Leaf] = []  # All but those of the info.
         extras = {}
@@ -82,8 +82,8 @@ class Collector:
         # The steps that wait, by their rows, and their runs; both from the oldest on.
         self._steps = collections.OrderedDict[int, tuple[_Run, Info]]()
         self._runs = collections.OrderedDict[_Run, None]()
-        # For each environment: its run, and where its last step led.
-        self._open: list[_Run | None] = [None] * self._parser.width
+        # For each environment: its newest run, and where its last step led.
+        self._newest: dict[int, _Run] = {}
         self._latest: dict[Path, Array] = {}
         # The rows that `take` gave last. The next call forgets them, so `take` is one assignment.
         self._handed_over: dict[_Run, list[int]] = {}
@@ -94,7 +94,7 @@ class Collector:
         return len(self._steps)
 
     def __repr__(self) -> str:
-        environments = counted(self._parser.width, "environment")
+        environments = counted(self._tracker.width, "environment")
         return f"Collector({counted(len(self), 'step')}, {environments})"
 
     def add(
@@ -139,13 +139,9 @@ class Collector:
             [3]
         """
         self._forget_handed_over()
-        is_batched = self._parser.num_envs is not None
+        is_batched = self._tracker.num_envs is not None
         leaves = self._leaves or self._expect(observation, action, policy_state, is_batched)
-        steps = self._parser.of_arguments(
-            observation,
-            action,
-            reward,
-            next_observation,
+        options = StepOptions(
             terminated,
             truncated,
             discount,
@@ -155,12 +151,13 @@ class Collector:
             next_policy_state,
             episode_info,
         )
+        steps = self._parser.of_step(observation, action, reward, next_observation, options)
         info_keys, infos = self._info_keys.admit(steps.infos)
         with uninterrupted():
             if len(steps.envs):
                 self._leaves, self._info_keys = leaves, info_keys
                 self._store(steps, infos)
-            self._parser.commit(steps)
+            self._tracker.commit(steps)
 
     def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
         """Hands over the oldest steps, and keeps the rest.
@@ -200,7 +197,8 @@ class Collector:
                 leaves[path] = np.concatenate([opening, leaves[path]])
             ending = run.ending if len(rows) == len(run.rows) else Ending.UNFINISHED
             info, done = copy.deepcopy(run.info), done + len(rows)
-            packer.append(leaves, Entry(len(rows), ending, run.first_step, True, info))
+            has_final = ending == Ending.UNFINISHED or self._tracker.autoreset != WITHOUT_FINAL
+            packer.append(leaves, Entry(len(rows), ending, run.first_step, has_final, info))
         episodes = Episodes(packer.finish(), self._metadata)
         try:
             self._handed_over = taken
@@ -226,8 +224,7 @@ class Collector:
             2
         """
         with uninterrupted():
-            for env in self._parser.reset(mask):
-                self._open[env] = None
+            self._tracker.reset(mask)
 
     def _store(self, steps: Steps, infos: list[Info]) -> None:
         given, leaves = steps.values, self._leaves
@@ -241,12 +238,11 @@ class Collector:
                 run.info.update(steps.episode_infos[number])
             if steps.endings is not None:
                 run.ending = ENDINGS[steps.endings[number]]
-                self._open[run.env] = run if run.ending == Ending.UNFINISHED else None
 
     def _expect(self, observation: Nest, action: Nest, state: Nest, batched: bool) -> list[Leaf]:
         extras = () if state is None else {POLICY_STATE: state, f"next_{POLICY_STATE}": state}
         leaves = leaves_of(Transition(observation, action, 0, 1, observation, extras), batched)
-        self._parser.expect(leaves)
+        self._parser = StepParser(self._tracker, leaves, info_keys=None)
         return leaves
 
     def _counts_to_take(self, steps: int | None, ended: bool) -> dict[_Run, int]:
@@ -254,7 +250,8 @@ class Collector:
         if ended:
             if steps is not None:
                 raise ValueError("Take either a number of steps or the ended episodes, not both.")
-            return {run: len(run.rows) for run in self._runs if run is not self._open[run.env]}
+            open_runs = {run for env, run in self._newest.items() if self._tracker.is_open[env]}
+            return {run: len(run.rows) for run in self._runs if run not in open_runs}
         count = len(self) if steps is None else whole_number("steps", steps, minimum=0)
         if count > len(self):
             raise ValueError(f"Can't take {counted(count, 'step')}: {self!r} has too few.")
@@ -267,7 +264,7 @@ class Collector:
                     self._forget(*self._handed_over.popitem())
 
     def _forget(self, run: _Run, rows: list[int]) -> None:
-        """The run's first steps."""
+        """Drops the run's first steps, which are in these rows of the pool."""
         run.opening = {path: self._pool.columns[path][rows[-1:]] for path in run.opening}
         run.first_step += len(rows)
         del run.rows[: len(rows)]
@@ -280,22 +277,46 @@ class Collector:
     def _runs_for(self, envs: Array, before: Values, after: Values) -> list[_Run]:
         """The run that each step continues or opens."""
         self._latest = self._latest or {
-            path: np.zeros((self._parser.width, *x.shape[1:]), x.dtype)
+            path: np.zeros((self._tracker.width, *x.shape[1:]), x.dtype)
             for path, x in before.items()
         }
-        same = {"observation": np.ones(len(envs), bool), "extras": np.ones(len(envs), bool)}
-        for path, latest in self._latest.items():
-            same[path[0]] &= ~rows_differ(latest[envs], before[path])
-            latest[envs] = after[path]
-        runs = []
-        for row, env in enumerate(envs.tolist()):
-            run = self._open[env] if same["observation"][row] else None
-            if run is None or not same["extras"][row]:
-                opening = {path: x[row : row + 1].copy() for path, x in before.items()}
-                if run is None:
-                    run = _Run(env, opening, 0, {ENVIRONMENT: env} if self._parser.num_envs else {})
-                else:  # An observation has room for one policy state, so the episode is cut here.
-                    run = _Run(env, opening, run.first_step + len(run.rows), dict(run.info))
-                self._open[env] = run
-            runs.append(run)
-        return runs
+        latest = {path: rows[envs] for path, rows in self._latest.items()}
+        begins, is_cut = self._tracker.open_episodes(envs, latest, before)
+        for path, rows in self._latest.items():
+            rows[envs] = after[path]
+        for row in np.flatnonzero(begins | is_cut).tolist():
+            env, opening = envs.item(row), {path: x[[row]] for path, x in before.items()}
+            first_step, info = 0, {ENVIRONMENT: env} if self._tracker.num_envs else {}
+            if is_cut[row]:
+                cut = self._newest[env]
+                first_step, info = cut.first_step + len(cut.rows), dict(cut.info)
+            self._newest[env] = _Run(env, opening, first_step, info)
+        return [self._newest[env] for env in envs.tolist()]
+
+
+class _StepPool:
+    """Rows for steps that come one at a time and leave in any order. It grows when it is full."""
+
+    def __init__(self, expected_steps: int) -> None:
+        self.columns: dict[Path, Array] = {}
+        self._room, self._used = expected_steps, 0
+        self._freed: list[int] = []
+
+    def put(self, values: Mapping[Path, Array], count: int) -> list[int]:
+        """Copies `count` steps, and returns their rows."""
+        rows = [self._freed.pop() for _ in range(min(count, len(self._freed)))]
+        used = self._used + count - len(rows)
+        if not self.columns or used > self._room:
+            room = self._room if used <= self._room else 2 * used
+            grown = {path: np.empty((room, *x.shape[1:]), x.dtype) for path, x in values.items()}
+            for path, held in self.columns.items():
+                grown[path][: self._used] = held[: self._used]
+            self.columns, self._room = grown, room
+        rows += range(self._used, used)
+        self._used, indices = used, np.array(rows)
+        for path, column in self.columns.items():
+            column[indices] = values[path]
+        return rows
+
+    def free(self, rows: Sequence[int]) -> None:
+        self._freed += rows

@@ -22,14 +22,17 @@ def environment_of(info: Mapping[str, Any]) -> int | None:
     return int(environment) if is_number else None  # type: ignore[arg-type]
 
 
-def lanes_of(catalog: Catalog, ring: Ring, last_lane: int, environments: int) -> Array:
-    """An episode goes to the lane of its environment, of which `environments` are known.
+def lanes_of(
+    catalog: Catalog, ring: Ring, is_open: Array, last_lane: int, environments: int
+) -> Array:
+    """Each episode's lane. The first `environments` lanes are known to have an environment.
 
-    Without one, a later piece follows the piece before it, and any other takes the lane with the
-    fewest steps, if possible one with no episode under way. So does a whole episode whose lane is
-    missing, or is full while other lanes have no environment.
+    - An episode whose info names an environment goes to that environment's lane.
+    - Otherwise a later piece of an episode follows the piece before it.
+    - Any other goes to the emptiest lane, if possible one with no open episode. So does a whole
+      episode whose own lane is missing, or is full while other lanes have no environment.
     """
-    lanes, added, is_open = np.empty(len(catalog), np.int64), ring.added.copy(), ring.is_open.copy()
+    lanes, added, is_open = np.empty(len(catalog), np.int64), ring.added.copy(), is_open.copy()
     for number, info in enumerate(catalog.info):
         lane, count = environment_of(info), catalog.transition_counts[number]
         is_later = catalog.first_steps[number] > 0
@@ -51,7 +54,7 @@ def lanes_of(catalog: Catalog, ring: Ring, last_lane: int, environments: int) ->
 
 
 def evicted_at_once(counts: Array, lanes: Array, capacities: Array) -> Array:
-    """How many of each episode's transitions would make room for those that come with them."""
+    """How many of each episode's transitions the later ones of this same call would evict."""
     evicted = np.zeros_like(counts)
     for lane in np.flatnonzero(np.bincount(lanes, counts, len(capacities)) > capacities):
         own = counts[lanes == lane]

@@ -28,12 +28,12 @@ _NOT_YET = np.iinfo(np.int64).max
 # The columns of `Ring.episodes`. START and STOP count the lane's transitions, ORDINAL its episodes.
 _START, _STOP, _FIRST_STEP, _ENDING, _ORDINAL = _COLUMNS = range(5)
 _DIGESTED_STEPS, _DIGESTED_BYTES = 1024, 2**19
-_KEPT_GAMMAS = 4
+_KEPT_GAMMAS = 16
 _MANY_LONE_STEPS = 16
 
 
 class Ring(GrowingStore):
-    """Keeps the books: which row and episode each transition has. It writes no step's values.
+    """Knows each transition's row and episode. `RingWriter` writes the values.
 
     A lane's transition n is in row n modulo `lane_rows` of the lane, and the row after its newest
     one, its *head*, closes the newest episode. When the next episode begins there, that closing row
@@ -56,7 +56,6 @@ class Ring(GrowingStore):
         self.lane_starts = np.arange(lanes, dtype=np.int64) * self.lane_rows
         self.added, self._cleared = np.zeros(lanes, np.int64), np.zeros(lanes, np.int64)
         self.heads = self.lane_starts.copy()
-        self.is_open = np.zeros(lanes, bool)  # Whether the newest episode may go on.
         self._newest_slots = np.zeros(lanes, np.int64)
         self._slots = [collections.deque[int]() for _ in range(lanes)]
         self._free_slots: list[int] = []
@@ -155,12 +154,12 @@ class Ring(GrowingStore):
         return self._keys_between(oldest, np.clip(stops, oldest, oldest + most))
 
     def clear(self, lanes: Array | slice) -> None:
-        """The counts go on, so that no key comes twice."""
-        self._cleared[lanes], self.is_open[lanes] = self.added[lanes], False
+        """Empties these lanes. Their counts go on, so that no key is used twice."""
+        self._cleared[lanes] = self.added[lanes]
         self.version += 1
 
     def start_at(self, numbers: Array) -> None:
-        """Has each lane of a new ring count its transitions from this number on."""
+        """For a new ring: sets the number of each lane's first transition."""
         self.added[:], self.heads[:] = numbers, self.lane_starts + numbers % self.lane_rows
         self.clear(slice(None))
 
@@ -169,8 +168,8 @@ class Ring(GrowingStore):
         episode = self.episodes[self._newest_slots[lane]]
         return int(episode[_FIRST_STEP] + self.added[lane] - episode[_START])
 
-    def begin_episode(self, lane: int, first_step: int) -> None:
-        """The lane's head is then free for the first observation."""
+    def begin_episode(self, lane: int, first_step: int, interrupts: bool) -> None:
+        """Frees the lane's head for a first observation. `interrupts`: the last one was open."""
         slots, added, ordinal = self._slots[lane], int(self.added[lane]), 0
         if slots:
             ended = slots[-1]
@@ -178,7 +177,7 @@ class Ring(GrowingStore):
                 slab[self.ring_rows + ended] = slab[self.heads[lane]]
             last_row = self.lane_starts[lane] + (added - 1) % self.lane_rows
             self.successors[last_row] = self.ring_rows + ended
-            is_lone = self.is_open[lane] and added - self.episodes[ended, _START] == 1
+            is_lone = interrupts and added - self.episodes[ended, _START] == 1
             self._lone_steps = self._lone_steps + 1 if is_lone else min(self._lone_steps, 0)
             self.episodes[ended, _STOP], ordinal = added, self.episodes[ended, _ORDINAL] + 1
         oldest = max(added - self.capacities[lane], self._cleared[lane])
@@ -191,24 +190,23 @@ class Ring(GrowingStore):
         slot = self._free_slots.pop()
         slots.append(slot)
         self.episodes[slot] = added, _NOT_YET, first_step, UNFINISHED, ordinal
-        self._newest_slots[lane], self.is_open[lane] = slot, True
+        self._newest_slots[lane] = slot
 
     def end_episodes(self, lanes: Array | int, endings: Array | int) -> None:
         self.episodes[self._newest_slots[lanes], _ENDING] = endings
-        self.is_open[lanes] = endings == UNFINISHED
 
     def update_info(self, lane: int, items: Mapping[str, Any]) -> None:
-        """That of the lane's newest episode."""
+        """Adds items to the info of the lane's newest episode."""
         if items:
             self._infos.setdefault(self._newest_slots.item(lane), {}).update(items)
 
-    def append(self, lanes: Array, rows: Array, copies: Gather, arrays: Sequence[Array]) -> None:
-        """Adds a transition at each lane's head. `copies` fill those `rows` and the new heads."""
-        backend, self.version = self.backend, self.version + 1
-        backend.pack(copies, self.slabs, (rows, backend.advance(self._rings, lanes)), arrays)
+    def append(self, lanes: Array, copies: Gather, arrays: Sequence[Array]) -> None:
+        """Adds a transition at each lane's head. `copies` fill the old heads and the new ones."""
+        self.version += 1
+        self.backend.append(self._rings, lanes, copies, self.slabs, arrays)
 
     def make_room(self, lane: int, count: int) -> Array:
-        """Evicts for so many transitions, which must fit. Gives their rows and a closing one."""
+        """Evicts to make room for `count` transitions. Returns their rows and a closing row."""
         self.version += 1
         added = self.added[lane]
         self._cleared[lane] = max(self._cleared[lane], added + count - self.capacities[lane])
@@ -231,14 +229,14 @@ class Ring(GrowingStore):
         return indices
 
     def reward_sums(self, gamma: float) -> RewardSums:
-        """Up to date. Those of the latest few γ are kept."""
+        """The lanes' reward sums, brought up to date. They are kept for the latest few γ."""
         sums = self._sums.pop(gamma, None) or RewardSums(self.lanes, self.lane_rows, gamma)
         self._sums = dict([*self._sums.items(), (gamma, sums)][-_KEPT_GAMMAS:])
         sums.catch_up(self.reward_slab[:, 0], self.oldest(), self.added)
         return sums
 
     def warn_of_lone_steps(self) -> None:
-        """For a plan that looks beyond one step. It warns once."""
+        """Warns, once, if many steps in a row were each an episode of their own."""
         if self._lone_steps >= _MANY_LONE_STEPS:
             count, self._lone_steps = self._lone_steps, -math.inf
             warn(
@@ -294,7 +292,7 @@ class Ring(GrowingStore):
         return slots
 
     def _keys_between(self, firsts: Array, stops: Array) -> Array:
-        """In each lane, those of the transitions from one number up to another."""
+        """The keys of each lane's transitions from `firsts[lane]` up to `stops[lane]`."""
         counts = stops - firsts
         return self.keys_in(np.arange(self.lanes).repeat(counts), ranges(firsts, counts))
 

@@ -1,26 +1,28 @@
-"""Writing steps and episodes into a ring's lanes, and telling which of them belong together."""
+"""Writing steps and episodes into a ring's lanes."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from rwrl_data.replay.ring import Ring
-from rwrl_data.replay.step_fields import next_path
-from rwrl_data.replay.step_parser import Steps
-from rwrl_data.store.catalog import TERMINATED, Catalog
+from rwrl_data.replay.step_fields import Values, next_path
+from rwrl_data.replay.tracker import EpisodeTracker, Steps
+from rwrl_data.replay.vector_steps import WITHOUT_FINAL
+from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Closing
 from rwrl_data.store.packing import RowWriter
-from rwrl_data.support.arrays import Array, blank, rows_differ
+from rwrl_data.support.arrays import Array, blank
+from rwrl_data.support.interrupts import uninterrupted
 
 _STEP_ROW, _CLOSING_ROW = range(2)
 
 
 class RingWriter:
-    """Its caller has checked the values, holds the ring's lock, and is `uninterrupted`."""
+    """Its caller has checked the values, and holds the ring's lock."""
 
-    def __init__(self, ring: Ring) -> None:
-        self._ring, layout = ring, ring.layout
+    def __init__(self, ring: Ring, tracker: EpisodeTracker) -> None:
+        self._ring, self._tracker, layout = ring, tracker, ring.layout
         self._rows = RowWriter(layout)
         self._observed = [leaf for leaf in layout.leaves if leaf.per_observation]
         self._observed_paths = [leaf.path for leaf in self._observed]
@@ -39,22 +41,28 @@ class RingWriter:
         self._blanks = [np.full((ring.lanes, *x.shape), blank(x.dtype), x.dtype) for x in blanked]
 
     def add(self, steps: Steps) -> None:
-        """One step in each of some lanes."""
-        ring, lanes, values = self._ring, steps.envs, steps.values
-        backend, rows = ring.backend, ring.heads.take(lanes)
+        """Adds one step in each of some lanes, whole or not at all."""
+        ring, tracker, (lanes, values, endings, resets, _, infos) = self._ring, self._tracker, steps
         observed = [values[path] for path in self._observed_paths]
-        if 0 in ring.is_open.tobytes() or not backend.equal(
-            self._observations, ring.slabs, (rows,), observed
-        ):
-            self._begin_episodes(lanes, rows, observed)
-        arrays = [values[path] for path in self._step_paths]
-        arrays += self._blanks if len(rows) == ring.lanes else [x[lanes] for x in self._blanks]
-        ring.append(lanes, rows, self._step, arrays)
-        if steps.episode_infos:
-            for lane, info in zip(lanes.tolist(), steps.episode_infos, strict=True):
+        all_go_on = 0 not in tracker.is_open.tobytes() and ring.backend.equal(
+            self._observations, ring.slabs, (ring.heads.take(lanes),), observed
+        )
+        if all_go_on and endings is resets is tracker.resetting is None and not infos:
+            # Nearly every step. Its one change is atomic, which spares holding signals back.
+            self._append(lanes, values)
+            tracker.commit(steps)
+            return
+        with uninterrupted():
+            if endings is not None and tracker.autoreset == WITHOUT_FINAL:
+                lanes, values, endings, _, _, infos = self._without_truncated(steps, endings)
+            if not all_go_on:
+                self._begin_episodes(lanes, values)
+            self._append(lanes, values)
+            for lane, info in zip(lanes.tolist(), infos, strict=False):
                 ring.update_info(lane, info)
-        if steps.endings is not None:
-            ring.end_episodes(lanes, steps.endings)
+            if endings is not None:
+                ring.end_episodes(lanes, endings)
+            tracker.commit(steps)
 
     def extend(
         self,
@@ -65,16 +73,18 @@ class RingWriter:
         skipped: int,
         may_go_on: bool,
     ) -> bool:
-        """One of the catalog's episodes, less its first transitions. True if it joined another."""
+        """Adds episode `number`, less `skipped` transitions. True if it continued an open one."""
         ring, row = self._ring, int(catalog.row_offsets[number]) + skipped
         count = int(catalog.transition_counts[number]) - skipped
         step = int(catalog.first_steps[number]) + skipped
-        goes_on = may_go_on and bool(ring.is_open[lane]) and step == ring.next_step(lane)
+        was_open = bool(self._tracker.is_open[lane])
+        goes_on = may_go_on and was_open and step == ring.next_step(lane)
         if goes_on:
-            first = [ring.layout.view(slabs, leaf)[row : row + 1] for leaf in self._observed]
-            goes_on = not self._changes(ring.heads[lane : lane + 1], first).any()
+            first = {x.path: ring.layout.view(slabs, x)[row : row + 1] for x in self._observed}
+            latest = self._observations_at(ring.heads[lane : lane + 1])
+            goes_on = not np.any(self._tracker.open_episodes(np.array([lane]), latest, first))
         if not goes_on:
-            ring.begin_episode(lane, step)
+            ring.begin_episode(lane, step, was_open)
         rows = ring.make_room(lane, count)
         for slab, given in zip(ring.slabs, slabs, strict=True):
             slab[rows] = given[row : row + count + 1]
@@ -82,29 +92,42 @@ class RingWriter:
             self._rows.close(ring.slabs, rows[-2:-1], rows[-1:], np.ones(1, bool))
         ring.extend(lane, rows)
         is_terminated = ring.reward_slab[rows[-2], 1] == 0
-        ring.end_episodes(lane, TERMINATED if is_terminated else int(catalog.endings[number]))
+        ending = TERMINATED if is_terminated else int(catalog.endings[number])
+        ring.end_episodes(lane, ending)
+        self._tracker.is_open[lane] = ending == UNFINISHED
         return goes_on
 
-    def _begin_episodes(self, lanes: Array, rows: Array, observed: Sequence[Array]) -> None:
+    def _append(self, lanes: Array, values: Values) -> None:
+        arrays = [values[path] for path in self._step_paths]
+        is_all = len(lanes) == self._ring.lanes
+        arrays += self._blanks if is_all else [x[lanes] for x in self._blanks]
+        self._ring.append(lanes, self._step, arrays)
+
+    def _begin_episodes(self, lanes: Array, values: Values) -> None:
         """In the lanes whose step doesn't start where an open episode has led."""
-        ring = self._ring
-        begins = ~ring.is_open.take(lanes)
-        others = np.flatnonzero(~begins)
-        starts = [values[others] for values in observed]
-        if not ring.backend.equal(self._observations, ring.slabs, (rows[others],), starts):
-            jumps, has_new_state = self._changes(rows[others], starts)
-            begins[others[jumps]] = True
-            # An observation has room for one policy state, so the episode is cut, and counts on.
-            for lane in lanes[others[has_new_state & ~jumps]].tolist():
-                ring.begin_episode(lane, ring.next_step(lane))
+        ring, were_open = self._ring, self._tracker.is_open.tolist()
+        rows, observed = ring.heads.take(lanes), [values[path] for path in self._observed_paths]
+        # The usual cause is an episode that has ended. The other lanes then need no closer look.
+        others = np.flatnonzero(self._tracker.is_open.take(lanes))
+        starts = [leaf[others] for leaf in observed]
+        go_on = ring.backend.equal(self._observations, ring.slabs, (rows[others],), starts)
+        latest = {} if go_on else self._observations_at(rows)
+        begins, is_cut = self._tracker.open_episodes(lanes, latest, values)
+        for lane in lanes[is_cut].tolist():
+            ring.begin_episode(lane, ring.next_step(lane), interrupts=True)
         for lane in lanes[begins].tolist():
-            ring.begin_episode(lane, first_step=0)
+            ring.begin_episode(lane, 0, were_open[lane])
         ring.backend.pack(self._observations, ring.slabs, (rows,), observed)
 
-    def _changes(self, rows: Array, observed: Sequence[Array]) -> Array:
-        """Two masks of the rows: the observation is another, and an aligned extra is."""
-        changes = np.zeros((2, len(rows)), bool)
+    def _without_truncated(self, steps: Steps, endings: Array) -> Steps:
+        """A truncated step without its next observation is no transition. It only ends the rest."""
+        is_truncated = endings == TRUNCATED
+        lanes, rows = steps.envs[is_truncated], np.flatnonzero(~is_truncated)
+        self._ring.end_episodes(lanes[self._tracker.is_open[lanes]], TRUNCATED)
+        values = {path: x[rows] for path, x in steps.values.items()}
+        infos = [steps.episode_infos[row] for row in rows.tolist()] if steps.episode_infos else ()
+        return Steps(steps.envs[rows], values, endings[rows], None, (), infos)
+
+    def _observations_at(self, rows: Array) -> Values:
         held = self._ring.backend.gather(self._observations, self._ring.slabs, (rows,))
-        for leaf, old, new in zip(self._observed, held, observed, strict=True):
-            changes[int(leaf.path[0] == "extras")] |= rows_differ(old, new)
-        return changes
+        return dict(zip(self._observed_paths, held, strict=True))

@@ -15,11 +15,11 @@ from rwrl_data.support.nests import Nest, Path, check_paths
 Values = dict[Path, Array]  # By their paths in a `Transition`, with a row for each environment.
 
 FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
-_PLAIN_NUMBERS = frozenset({float, int, np.float32, np.float64})
+PLAIN_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
 def leaves_of(example: Transition, batched: bool = False) -> list[Leaf]:
-    """How such steps are stored. An extra `x` beside `next_x` is aligned with observations."""
+    """The leaves that store such steps. An extra `x` beside `next_x` goes with observations."""
     extras = dict(example.extras or {})
     aligned = {name for name in extras if f"next_{name}" in extras}
     stored = {name: x for name, x in extras.items() if name not in {f"next_{n}" for n in aligned}}
@@ -78,7 +78,7 @@ class Field:
         self._has_text = any(dtype == TEXT for *_, dtype in self._leaves)
 
     def fit(self, nest: Nest, envs: Array | None, values: Values) -> None:
-        """Puts the rows of `envs`, or of all environments, into `values`. They may be no copies."""
+        """Checks `nest`, and puts its rows for `envs` (None: all) into `values`, uncopied."""
         try:
             if not self._leaves and nest is not None:
                 raise KeyError
@@ -124,9 +124,9 @@ def floats(value: Any, name: str, count: int, envs: Array | None) -> Array:
     if envs is None:
         if type(value) is np.ndarray and value.dtype is FLOAT32 and value.shape == (count,):
             return value
-        if count == 1 and type(value) in _PLAIN_NUMBERS and abs(value) < 1e30:
+        if count == 1 and type(value) in PLAIN_NUMBERS and abs(value) < 1e30:
             return np.array((value,), FLOAT32)
-    array = _scalars(value, name, count)
+    array = scalars(value, name, count)
     if array.dtype == bool and name == "discount":
         warn_of_boolean_discount()
     rows = array if envs is None else array[envs]
@@ -139,7 +139,7 @@ def flags(value: Any, name: str, count: int) -> Array:
         return value
     if isinstance(value, bool | np.bool_):
         return np.full(count, value)
-    return cast(_scalars(value, name, count), (count,), _BOOL, name)
+    return cast(scalars(value, name, count), (count,), _BOOL, name)
 
 
 def value_at(nest: Nest, keys: Path) -> Nest:
@@ -148,7 +148,7 @@ def value_at(nest: Nest, keys: Path) -> Nest:
     return nest
 
 
-def _scalars(value: Any, name: str, count: int) -> Array:
+def scalars(value: Any, name: str, count: int) -> Array:
     """[count], from that shape or [count, 1], or from a single value if `count` is 1."""
     array = as_array(value, name)
     if array.shape not in ((count,), (count, 1)) and (count, array.ndim) != (1, 0):

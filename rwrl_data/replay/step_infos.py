@@ -19,7 +19,7 @@ POLICY_STATE = "policy_state"
 
 @dataclasses.dataclass(frozen=True)
 class InfoKeys:
-    """The keys met so far. They outlast a round, so that later rounds have the same extras."""
+    """The keys met so far. They are kept after `take`, so that later episodes have them too."""
 
     blanks: Info
     optional: frozenset[Path]
@@ -37,6 +37,8 @@ class InfoKeys:
 
     def admit(self, infos: Sequence[Mapping[str, Any]]) -> tuple["InfoKeys", list[Info]]:
         """The keys after these steps, and copies of the steps' values."""
+        if self.any_step and not self.blanks and not any(infos):
+            return self, [{}] * len(infos)
         blanks, copies = dict(self.blanks), [_leaves(info) for info in infos]
         for info in copies:
             for path, value in info.items():
@@ -61,7 +63,7 @@ class InfoKeys:
     def stack(self, infos: Sequence[Info]) -> Info:
         """A column for every key met so far, and for every optional key's mask."""
         required = {path: x for path, x in self.blanks.items() if path not in self.optional}
-        # Two steps put in front bring in the keys and the masks that these steps alone wouldn't.
+        # Two dummy steps, one with all keys and one without the optional ones, force every column.
         steps = [nests.unflatten(info.items()) for info in (self.blanks, required, *infos)]
         return {path: x[2:] for path, x in nests.flatten(stack_infos(steps)).items()}
 

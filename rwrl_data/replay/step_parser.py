@@ -1,27 +1,30 @@
 """The one meaning of a step's arguments, for the buffer and the collector."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay import vector_steps
-from rwrl_data.replay.reset_watch import ResetWatch
 from rwrl_data.replay.step_fields import (
     FLOAT32,
+    PLAIN_NUMBERS,
     Field,
     Values,
     as_transition,
     by_given_path,
     flags,
     floats,
+    next_path,
+    scalars,
 )
 from rwrl_data.replay.step_infos import POLICY_STATE, savable_copy
-from rwrl_data.replay.vector_steps import DISABLED, NEXT_STEP, SAME_STEP, Infos
+from rwrl_data.replay.tracker import EpisodeTracker, Steps
+from rwrl_data.replay.vector_steps import ENDING_KEYS, SAME_STEP, WITHOUT_FINAL, Infos
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
 from rwrl_data.store.layout import DISCOUNT, REWARD, Leaf
-from rwrl_data.support.arguments import flag, optional_whole_number
+from rwrl_data.support.arguments import flag
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.nests import Nest
 
@@ -29,42 +32,43 @@ ENVIRONMENT = "environment"  # In an episode's info: which of several it is from
 _NEXT_STATE = f"next_{POLICY_STATE}"
 
 
-class Steps(NamedTuple):
-    """One step of each environment that counts. All but `resets` have a row for each of `envs`."""
+class StepOptions(NamedTuple):
+    """The keyword arguments of `Collector.add` and `ReplayBuffer.add_step`."""
 
-    envs: Array
-    values: Values
-    endings: Array | None  # None if every episode goes on.
-    resets: Array | None  # A mask of all environments: those that now reset. None if none does.
-    infos: Sequence[Mapping[str, Any]] = ()
-    episode_infos: Sequence[dict[str, Any]] = ()
+    terminated: Any
+    truncated: Any
+    discount: Any
+    active: Any
+    info: Any
+    policy_state: Nest
+    next_policy_state: Nest
+    episode_info: Any
 
 
 class StepParser:
-    """Checks a step and changes nothing. Its owner stores the step, and then calls `commit`.
+    """Checks a step against the leaves that are stored, and changes nothing.
 
-    Attributes:
-        resetting: a mask of the environments whose next row is a reset, and no step; or None.
+    Args:
+        info_keys: the keys of the info that the owner stores. None means all.
     """
 
-    def __init__(self, num_envs: int | None, autoreset: Any) -> None:
-        self.num_envs = optional_whole_number("num_envs", num_envs)
-        self.autoreset = vector_steps.autoreset_mode(autoreset)
-        self.width = self.num_envs or 1
-        self.resetting: Array | None = None
-        self._watch: ResetWatch | None = None
-        self.has_stepped = False
-        self._all = np.arange(self.width, dtype=np.int64)
-        self._ones = np.ones(self.width, FLOAT32)
-
-    def expect(self, leaves: Iterable[Leaf]) -> None:
-        """Sets the leaves that steps must fit."""
+    def __init__(
+        self, tracker: EpisodeTracker, leaves: Iterable[Leaf], info_keys: Collection[str] | None
+    ) -> None:
+        self._tracker, self._num_envs, self._width = tracker, tracker.num_envs, tracker.width
+        self._all = np.arange(self._width, dtype=np.int64)
+        self._ones = np.ones(self._width, FLOAT32)
+        self._stores_infos = info_keys is None or bool(info_keys)
+        self._info_keys = None if info_keys is None else ENDING_KEYS.union(info_keys)
+        self._batched_keys: set[str] = set()
+        self._no_infos = Infos(None, "info", self._num_envs, None, set())
         given = by_given_path(leaves)
-        if self.num_envs and self.autoreset == DISABLED:
-            self._watch = ResetWatch(dict.fromkeys(given.values()))
+        self._observed_paths = [path for path in given if path[0] == "observation"]
+        self._has_extras = any(path[0] == "extras" for path in given)
+        self._has_state = any(path[1:2] == (POLICY_STATE,) for path in given if path[0] == "extras")
 
         def field(*prefix: str) -> Field:
-            return Field(prefix[-1], prefix, given, self.num_envs)
+            return Field(prefix[-1], prefix, given, self._num_envs)
 
         self._observation, self._next_observation = field("observation"), field("next_observation")
         self._action, self._extras = field("action"), field("extras")
@@ -78,81 +82,84 @@ class StepParser:
         observation, action, reward, discount, next_observation, extras = transition
         envs = self._counting(active)
         values = self._values(observation, action, reward, discount, next_observation, envs)
-        self._extras.fit(extras or None, envs, values)
-        resets = self._marked(last if self.num_envs else flag("last", last), "last")
-        envs, endings = self._all if envs is None else envs, _endings(values, resets, envs)
-        if endings is not None:
-            resets = np.zeros(self.width, bool) if resets is None else resets.copy()
-            resets[envs[endings == TERMINATED]] = True
-        return Steps(envs, values, endings, resets)
+        if extras or self._has_extras:
+            self._extras.fit(extras or None, envs, values)
+        resets = self._marked(last if self._num_envs else flag("last", last), "last")
+        if resets is None and envs is None:
+            discounts = values[DISCOUNT]
+            if discounts is self._ones or np.count_nonzero(discounts) == len(discounts):
+                return Steps(self._all, values, None, None)
+        # A discount of 0 announces a reset in an inactive row too, but not in a reset's own row.
+        is_terminal = scalars(discount, "discount", self._width) == 0
+        is_terminal[self._all if envs is None else envs] = values[DISCOUNT] == 0  # As rounded.
+        if self._tracker.resetting is not None:
+            is_terminal &= ~self._tracker.resetting
+        return self._steps(envs, values, _either(resets, self._marked(is_terminal, "discount")))
 
-    def of_arguments(
-        self,
-        observation: Nest,
-        action: Nest,
-        reward: Any,
-        next_observation: Nest,
-        terminated: Any,
-        truncated: Any,
-        discount: Any,
-        active: Any,
-        info: Any,
-        policy_state: Nest,
-        next_policy_state: Nest,
-        episode_info: Any,
-        wants_infos: bool = True,
+    def of_step(
+        self, observation: Nest, action: Nest, reward: Any, following: Nest, options: StepOptions
     ) -> Steps:
-        """See `Collector.add`. Splitting the info by environment is slow, and can be left out."""
+        """See `Collector.add`."""
+        terminated, truncated, discount, active, info, state, next_state, episode_info = options
         terminated = self._marked(terminated, "terminated")
         resets = _either(terminated, self._marked(truncated, "truncated"))
         picked = self._counting(active)
         envs = self._all if picked is None else picked
         discount = self._ones if discount is None else discount
-        values = self._values(observation, action, reward, discount, next_observation, picked)
-        self._state.fit(policy_state, picked, values)
-        self._next_state.fit(next_policy_state, picked, values)
-        infos = Infos(info, "info", self.num_envs)
-        finals = self._take_final_observations(infos, envs, resets, values)
+        values = self._values(observation, action, reward, discount, following, picked)
+        if self._has_state or state is not None or next_state is not None:
+            self._state.fit(state, picked, values)
+            self._next_state.fit(next_state, picked, values)
+        infos, finals = self._no_infos, {}
+        if info is not None and (type(info) is not dict or info):
+            infos = Infos(info, "info", self._num_envs, self._info_keys, self._batched_keys)
+        if infos is not self._no_infos or resets is not None:
+            finals = self._take_final_observations(infos, envs, resets, values)
+
+        def info_of(row: int) -> Mapping[str, Any]:
+            return finals[row] if row in finals else infos.of(envs[row])
+
         if terminated is not None:
             discounts = values[DISCOUNT] = values[DISCOUNT].copy()
             for row in np.flatnonzero(terminated[envs]).tolist():
-                if not vector_steps.is_time_limit(finals.get(row, {})):
+                if not vector_steps.is_time_limit(info_of(row)):
                     discounts[row] = 0
-        own = []
-        if wants_infos:
-            own = [
-                finals[row] if row in finals else infos.of(envs[row]) for row in range(len(envs))
-            ]
-        facts = () if episode_info is None else self._episode_infos(episode_info, envs)
-        return Steps(envs, values, _endings(values, resets, picked), resets, own, facts)
+        steps = self._steps(picked, values, resets)
+        if self._stores_infos:
+            steps = Steps(*steps[:4], [info_of(row) for row in range(len(envs))])
+        if episode_info is not None:
+            steps = steps._replace(episode_infos=self._episode_infos(episode_info, envs))
+        return steps
 
-    def commit(self, steps: Steps) -> None:
-        self.has_stepped = True
-        if self.autoreset == NEXT_STEP:
-            self.resetting = None if steps.resets is None else steps.resets.copy()
-        elif self._watch and not self._watch.is_done:
-            self._watch.see(steps.envs, steps.values, steps.resets)
-
-    def reset(self, mask: Any) -> Array:
-        """Notes that the user has reset these environments, and gives their numbers."""
-        mask = flags(mask, "mask", self.width)
-        if self.resetting is not None:
-            self.resetting = self._marked(self.resetting & ~mask, "mask")
-        return np.flatnonzero(mask)
+    def _steps(self, picked: Array | None, values: Values, resets: Array | None) -> Steps:
+        envs, discounts = self._all if picked is None else picked, values[DISCOUNT]
+        if resets is None and (discounts is self._ones or np.count_nonzero(discounts) == len(envs)):
+            return Steps(envs, values, None, None)
+        endings = np.full(len(envs), UNFINISHED)
+        if resets is not None:
+            endings[resets[envs]] = TRUNCATED
+        endings[discounts == 0] = TERMINATED
+        if self._tracker.autoreset == WITHOUT_FINAL and resets is not None:
+            # As in any episode without a final observation, the last known one stands in.
+            for path in self._observed_paths:
+                following = values[next_path(path)] = values[next_path(path)].copy()
+                following[resets[envs]] = values[path][resets[envs]]
+        return Steps(envs, values, endings, resets)
 
     def _counting(self, active: Any) -> Array | None:
         """The environments whose row is a step to store. None stands for all."""
-        if active is True and self.resetting is None:
+        resetting = self._tracker.resetting
+        if active is True and resetting is None:
             return None
-        counts = flags(active, "active", self.width)
-        envs = np.flatnonzero(counts if self.resetting is None else counts & ~self.resetting)
-        return None if len(envs) == self.width else envs
+        counts = flags(active, "active", self._width)
+        envs = np.flatnonzero(counts if resetting is None else counts & ~resetting)
+        return None if len(envs) == self._width else envs
 
     def _marked(self, value: Any, name: str) -> Array | None:
         """A mask of the environments. None if it marks none, as on nearly every step."""
         if value is False:
             return None
-        mask = flags(value, name, self.width)
+        mask = flags(value, name, self._width)
         return mask if np.count_nonzero(mask) else None
 
     def _values(
@@ -168,15 +175,19 @@ class StepParser:
         self._observation.fit(observation, envs, values)
         self._next_observation.fit(next_observation, envs, values)
         self._action.fit(action, envs, values)
-        values[REWARD] = floats(reward, "reward", self.width, envs)
-        values[DISCOUNT] = floats(discount, "discount", self.width, envs)
+        values[REWARD] = floats(reward, "reward", self._width, envs)
+        is_one = self._width == 1 and type(discount) in PLAIN_NUMBERS and discount == 1
+        if envs is None and (is_one or discount is self._ones):
+            values[DISCOUNT] = self._ones  # Which tells at once that no episode terminates.
+        else:
+            values[DISCOUNT] = floats(discount, "discount", self._width, envs)
         return values
 
     def _take_final_observations(
         self, infos: Infos, envs: Array, resets: Array | None, values: Values
     ) -> dict[int, Mapping[str, Any]]:
-        """Replaces the resets' observations in `values`. Gives those rows' true infos."""
-        if self.autoreset != SAME_STEP:
+        """Puts final observations in the resets' place in `values`. Returns final infos by row."""
+        if self._tracker.autoreset != SAME_STEP:
             if name := infos.name_of_final_observation():
                 raise ValueError(f"info has {name!r}, so pass autoreset='same_step'.")
             return {}
@@ -201,9 +212,9 @@ class StepParser:
         return finals
 
     def _episode_infos(self, episode_info: Any, envs: Array) -> list[dict[str, Any]]:
-        infos = Infos(episode_info, "episode_info", self.num_envs)
+        infos = Infos(episode_info, "episode_info", self._num_envs, None, self._batched_keys)
         copies = [savable_copy(infos.of(env)) for env in envs]
-        if self.num_envs and any(ENVIRONMENT in info for info in copies):
+        if self._num_envs and any(ENVIRONMENT in info for info in copies):
             raise ValueError(f"'episode_info:{ENVIRONMENT}' is a reserved name.")
         return copies
 
@@ -213,14 +224,3 @@ def _either(first: Array | None, second: Array | None) -> Array | None:
         return second if first is None else first
     either: Array = first | second
     return either
-
-
-def _endings(values: Values, resets: Array | None, envs: Array | None) -> Array | None:
-    discounts = values[DISCOUNT]
-    if resets is None and np.count_nonzero(discounts) == len(discounts):
-        return None
-    endings = np.full(len(discounts), UNFINISHED)
-    if resets is not None:
-        endings[resets if envs is None else resets[envs]] = TRUNCATED
-    endings[discounts == 0] = TERMINATED
-    return endings

@@ -1,29 +1,54 @@
 """The conventions of vector environments: batched infos and automatic resets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
+
+import gymnasium
 
 from rwrl_data.support.errors import unknown_name
 
-NEXT_STEP, SAME_STEP, DISABLED = "next_step", "same_step", "disabled"
+_MODES = "next_step", "same_step", "same_step_without_final", "disabled"
+NEXT_STEP, SAME_STEP, WITHOUT_FINAL, DISABLED = _MODES
 
 # Gymnasium 1, Gymnasium 0.29, Stable-Baselines3.
 _FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
+_TIME_LIMIT = "TimeLimit.truncated"
+ENDING_KEYS = frozenset({*_FINAL_OBSERVATIONS, _TIME_LIMIT, "final_info", "episode"})
 
 
 def autoreset_mode(mode: Any) -> str:
-    """One of the three names, also for a member of Gymnasium's `AutoresetMode`."""
-    name = str(getattr(mode, "name", mode)).lower()
-    if name not in (NEXT_STEP, SAME_STEP, DISABLED):
-        raise unknown_name("autoreset mode", mode, (NEXT_STEP, SAME_STEP, DISABLED))
+    """The name of a mode, of a member of Gymnasium's `AutoresetMode`, or of an environment's."""
+    if isinstance(mode, gymnasium.vector.VectorEnv):
+        # Gymnasium 1.1 and 1.2 share `metadata` between environments, so the attribute comes
+        # first. Earlier versions have neither, and one fixed mode.
+        fixed = SAME_STEP if gymnasium.__version__.startswith("0.") else NEXT_STEP
+        stated = getattr(mode.unwrapped, "autoreset_mode", None)
+        mode = stated or mode.unwrapped.metadata.get("autoreset_mode", fixed)
+    elif hasattr(mode, "env_method"):  # Stable-Baselines3's VecEnv.
+        mode = SAME_STEP
+    if (name := str(getattr(mode, "name", mode)).lower()) not in _MODES:
+        raise unknown_name("autoreset mode", mode, _MODES)
     return name
 
 
 class Infos:
-    """A dict for each environment, given as a list of them or as one dict of batched values."""
+    """A dict for each environment, given as a list of them or as one dict of batched values.
 
-    def __init__(self, given: Any, name: str, num_envs: int | None) -> None:
+    Args:
+        keys: of a batched dict, only these are split by environment. None means all.
+        batched_before: the keys that have come with a value for each environment. It is added to.
+    """
+
+    def __init__(
+        self,
+        given: Any,
+        name: str,
+        num_envs: int | None,
+        keys: Collection[str] | None,
+        batched_before: set[str],
+    ) -> None:
         self._name, self._count = name, num_envs or 1
+        self._keys, self._batched_before = keys, batched_before
         self._batched: Mapping[str, Any] = {}
         self._listed: Sequence[Mapping[str, Any] | None] = ()
         if given is None:
@@ -44,10 +69,10 @@ class Infos:
     def of(self, env: int) -> Mapping[str, Any]:
         if self._listed:
             return self._listed[env] or {}
-        return self._share(self._batched, env, self._name)
+        return self._share(self._batched, env, self._name, self._keys)
 
     def name_of_final_observation(self) -> str | None:
-        """Under which any environment has one."""
+        """The key under which some environment has a final observation, if any has."""
         for info in self._listed or (self._batched,):
             for name in _FINAL_OBSERVATIONS if info else ():
                 if info and info.get(name) is not None:
@@ -61,18 +86,28 @@ class Infos:
         masks = (self._batched.get(f"_{name}") for name in _FINAL_OBSERVATIONS)
         return any(mask is not None and mask[env] for mask in masks)
 
-    def _share(self, infos: Mapping[str, Any], env: int, name: str) -> dict[str, Any]:
+    def _share(
+        self, infos: Mapping[str, Any], env: int, name: str, keys: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        """One environment's values."""
+
         def item(key: str) -> Any:
-            values = infos[key]
-            listed = isinstance(values, list) or getattr(values, "ndim", 0) > 0
-            if not listed or len(values) != self._count:
+            values, full_name = infos[key], f"{name}:{key}"
+            is_single = not isinstance(values, list | tuple) and getattr(values, "ndim", 0) == 0
+            # One value holds for all environments. After one for each, it is more likely their sum.
+            if is_single and full_name not in self._batched_before:
+                return values
+            if is_single or isinstance(values, tuple) or len(values) != self._count:
                 raise ValueError(
-                    f"'{name}:{key}' needs a value for each of {self._count} environments."
+                    f"'{full_name}' needs a value for each of {self._count} environments."
                 )
+            self._batched_before.add(full_name)
             return values[env]
 
         share = {}
         for key, values in infos.items():
+            if keys is not None and key not in keys:
+                continue
             # Gymnasium marks the environments that have KEY in a mask named _KEY.
             is_mask = str(key).startswith("_") and key[1:] in infos
             if not is_mask and (f"_{key}" not in infos or item(f"_{key}")):
@@ -87,7 +122,8 @@ def final_step(info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
     if name is None:
         raise ValueError(
             "An episode ended, but 'info:final_obs' is missing. With autoreset='same_step', pass "
-            f"info=, with the last observation as one of {', '.join(_FINAL_OBSERVATIONS)}."
+            f"info=, with the last observation as one of {', '.join(_FINAL_OBSERVATIONS)}. If the "
+            f"environment gives none, pass autoreset={WITHOUT_FINAL!r}."
         )
     if name == "terminal_observation":  # Stable-Baselines3 keeps the reset's info apart.
         return info[name], {key: value for key, value in info.items() if key != name}
@@ -97,5 +133,5 @@ def final_step(info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
 
 
 def is_time_limit(info: Mapping[str, Any]) -> bool:
-    """Where one `done` stands for both endings, as in Stable-Baselines3, this tells them apart."""
-    return bool(info.get("TimeLimit.truncated", False))
+    """Where one `done` stands for both endings, as in old Gym, this tells them apart."""
+    return bool(info.get(_TIME_LIMIT, False))

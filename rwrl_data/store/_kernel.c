@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 4
+#define INTERFACE 5
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -352,7 +352,8 @@ static PyObject *equal(PyObject *self, PyObject *given) {
 
 /* ---- Rings ---- */
 
-static PyObject *advance(PyObject *self, PyObject *arguments) {
+/* The rows after the rings' heads. With `moves`, the heads go there. */
+static PyObject *next_heads(PyObject *arguments, int moves) {
     Array *counts, *heads, *tags, *row_tags, *successors, *given;
     long long size;
     if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&LO&", indices, &counts, indices, &heads, indices,
@@ -376,13 +377,30 @@ static PyObject *advance(PyObject *self, PyObject *arguments) {
         if (!is_below(ring, num_rings)) break;
         uint64_t first = (uint64_t)ring * (uint64_t)size, row = load((int64_t *)head + ring);
         if (!is_below(row, num_rows)) break;
-        to[number] = head[ring] = successor[row] = row + 1 == first + size ? first : row + 1;
+        to[number] = row + 1 == first + size ? first : row + 1;
+        if (!moves) continue;
+        head[ring] = successor[row] = to[number];
         row_tag[row] = tag[ring];
         count[ring]++;
     }
     take_gil(NULL, number == wanted);
     if (PyErr_Occurred()) Py_CLEAR(moved);
     return (PyObject *)moved;
+}
+
+static PyObject *advance(PyObject *self, PyObject *arguments) { return next_heads(arguments, 1); }
+
+/* `pack` and `advance` in one call, so that no signal handler runs between them. */
+static PyObject *append(PyObject *self, PyObject *arguments) {
+    PyObject *rings, *slabs, *heads, *arrays;
+    Array *lines;
+    if (!PyArg_ParseTuple(arguments, "O!O!OO!O&", &PyTuple_Type, &rings, &PyTuple_Type, &slabs,
+                          &heads, &PyTuple_Type, &arrays, indices, &lines))
+        return NULL;
+    PyObject *rows = Py_BuildValue("ON", heads, next_heads(rings, 0));
+    if (rows) copy_rows(slabs, rows, arrays, lines, PACK);
+    Py_XDECREF(rows);
+    return PyErr_Occurred() ? NULL : next_heads(rings, 1);
 }
 
 /* ---- A shifted copy of images ---- */
@@ -921,6 +939,7 @@ static PyMethodDef methods[] = {
     LOOP(pack, "(slabs, rows, arrays, copies)"),
     LOOP(equal, "(slabs, rows, arrays, copies) -> whether a pack would change no byte"),
     LOOP(advance, "(counts, heads, tags, row_tags, successors, size, rings) -> their new heads"),
+    LOOP(append, "(the arguments of advance, slabs, heads, arrays, copies) -> the new heads"),
     LOOP(shift, "(images, offsets, rows) -> images"),
     LOOP(affine, "(values, shift, factor) -> values"),
     LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),

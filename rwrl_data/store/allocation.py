@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import mmap
+import os
 import sys
 import weakref
 from collections.abc import Sequence
@@ -48,18 +49,22 @@ def reserve(shape: tuple[int, ...], dtype: np.dtype[Any], dense_rows: int) -> Ar
     return np.frombuffer(pages, dtype).reshape(shape)
 
 
-def map_file(descriptor: int, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
-    """The file's content, whose pages all processes share. It may be larger than memory.
+def map_file(descriptor: int) -> Array:
+    """The file's bytes, whose pages all processes share. It may be larger than memory.
 
-    The map is private and writable, since TensorFlow shares no other; nothing writes to it.
+    Nothing writes to the map, but TensorFlow shares only writable memory. So it is a private,
+    writable one, unless `ulimit -d`, which counts those, forbids that.
     """
-    if 0 in shape:
-        return np.empty(shape, dtype)
-    if sys.platform == "win32":
-        pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
-    else:
-        pages = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-    return np.frombuffer(pages, dtype).reshape(shape)
+    if not os.fstat(descriptor).st_size:
+        return np.empty(0, np.uint8)
+    try:
+        if sys.platform == "win32":
+            pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+        else:
+            pages = mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except OSError:
+        pages = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    return np.frombuffer(pages, np.uint8)
 
 
 class SlabMemory:

@@ -13,9 +13,12 @@ import numpy as np
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column
 from rwrl_data.support.arrays import Array, blank
+from rwrl_data.support.interrupts import uninterrupted
 
 Tensor: TypeAlias = Any  # An array of the backend's framework.
 State = TypeVar("State", bound=tuple[Any, ...])
+
+Slabs: TypeAlias = tuple[Array, ...]
 
 
 class Runs(NamedTuple):
@@ -189,22 +192,14 @@ class Backend:
         return totals
 
     def pack(
-        self,
-        copies: Gather,
-        slabs: tuple[Array, ...],
-        rows: tuple[Array, ...],
-        arrays: Sequence[Array],
+        self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
     ) -> None:
         """The inverse of `gather`, for single leaves. A short array fills the first rows only."""
         for output, array in zip(copies.outputs, arrays, strict=True):
             pack_leaf(output, slabs, rows, array)
 
     def equal(
-        self,
-        copies: Gather,
-        slabs: tuple[Array, ...],
-        rows: tuple[Array, ...],
-        arrays: Sequence[Array],
+        self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
     ) -> bool:
         """Whether the rows have the arrays' very bytes. Text counts only if it is one object."""
         held = self._gather_outputs(copies.outputs, slabs, rows, None)
@@ -218,6 +213,13 @@ class Backend:
         rings.counts[chosen] += 1
         rings.heads[chosen] = moved
         return moved
+
+    def append(
+        self, rings: Rings, chosen: Array, copies: Gather, slabs: Slabs, arrays: Sequence[Array]
+    ) -> None:
+        """Advances the rings, and packs into their old and their new heads: both or neither."""
+        with uninterrupted():
+            self.pack(copies, slabs, (rings.heads[chosen], self.advance(rings, chosen)), arrays)
 
     def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:
         """(values - shift)·factor as float32. Those two are float64, shaped as the last axes."""
@@ -304,8 +306,6 @@ def aligned(leading: Tensor, like: Tensor) -> Tensor:
     return leading[(..., *[None] * missing)] if missing > 0 else leading
 
 
-def pack_leaf(
-    output: Output, slabs: tuple[Array, ...], rows: tuple[Array, ...], array: Array
-) -> None:
+def pack_leaf(output: Output, slabs: Slabs, rows: tuple[Array, ...], array: Array) -> None:
     [(slab, start, stop)], filled = output.columns, rows[output.rows][: len(array)]
     slabs[slab][filled, start:stop] = array.reshape(len(array), stop - start)

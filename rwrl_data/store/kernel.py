@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, Rings, Runs, aligned, pack_leaf
+from rwrl_data.store.backend import Backend, Rings, Runs, Slabs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
 
-_INTERFACE = 4  # As in _kernel.c.
+_INTERFACE = 5  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -48,7 +48,7 @@ class KernelBackend(Backend):
     def gather(
         self,
         gather: Gather,
-        slabs: tuple[Array, ...],
+        slabs: Slabs,
         rows: tuple[Array, ...],
         masks: Sequence[Array | None] | None = None,
     ) -> list[Array]:
@@ -76,11 +76,7 @@ class KernelBackend(Backend):
         return totals
 
     def pack(
-        self,
-        copies: Gather,
-        slabs: tuple[Array, ...],
-        rows: tuple[Array, ...],
-        arrays: Sequence[Array],
+        self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
     ) -> None:
         try:  # Nearly all arrays are plain already, and asking each takes longer than the copy.
             compiled.pack(slabs, rows, tuple(arrays), copies.copies)
@@ -90,11 +86,7 @@ class KernelBackend(Backend):
             pack_leaf(copies.outputs[number], slabs, rows, arrays[number])
 
     def equal(
-        self,
-        copies: Gather,
-        slabs: tuple[Array, ...],
-        rows: tuple[Array, ...],
-        arrays: Sequence[Array],
+        self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
     ) -> bool:
         if copies.uncopied:
             return super().equal(copies, slabs, rows, arrays)
@@ -107,6 +99,17 @@ class KernelBackend(Backend):
     def advance(self, rings: Rings, chosen: Array) -> Array:
         moved: Array = compiled.advance(*rings, chosen)
         return moved
+
+    def append(
+        self, rings: Rings, chosen: Array, copies: Gather, slabs: Slabs, arrays: Sequence[Array]
+    ) -> None:
+        if copies.uncopied:
+            return super().append(rings, chosen, copies, slabs, arrays)
+        moving, heads = (*rings, chosen), rings.heads.take(chosen)
+        try:
+            compiled.append(moving, slabs, heads, tuple(arrays), copies.copies)
+        except ValueError:
+            compiled.append(moving, slabs, heads, _all_plain(arrays, copies), copies.copies)
 
     def affine(self, values: Array, shift: Array, factor: Array) -> Array:
         if values.dtype != np.float32 or not values.flags.c_contiguous or not values.flags.aligned:
@@ -134,7 +137,7 @@ def _all_plain(arrays: Sequence[Array], copies: Gather) -> tuple[Array, ...]:
 
 
 def _plain(array: Array, dtype: np.dtype[Any]) -> Array:
-    """As the kernel needs it."""
+    """The array with this dtype, contiguous and aligned, as the kernel needs it."""
     return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
 
 

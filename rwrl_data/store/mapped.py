@@ -1,21 +1,21 @@
 """Packed rows in files, which are mapped into memory, so that processes share their pages."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
 import os
+import shutil
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from rwrl_data.files import atomic
 from rwrl_data.store import kernel
-from rwrl_data.store.allocation import map_file
+from rwrl_data.store.allocation import ALIGNMENT, map_file
 from rwrl_data.store.catalog import Catalog, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore, digest_of, episode_in
 from rwrl_data.store.layout import Layout, Leaf
@@ -26,32 +26,40 @@ from rwrl_data.support.json_values import from_json, to_json
 
 _HEADER = "header.json"
 _COLUMNS = {"lengths": "i8", "endings": "i1", "first_steps": "i8", "has_final_observation": "?"}
-_CODE = np.dtype(np.int32)  # Text is stored as places in a list of its distinct values.
 _DIGESTED_BYTES = 2**22
+# Later slabs share the last file, since a process may have only so many files open.
+_MOST_FILES = 16
+# A text slab holds, for each value, where it starts in the file of texts, and its length.
+_TEXTS, _TEXT_SPAN = "texts", np.dtype([("start", "<i8"), ("size", "<i8")])
+_REMEMBERED_BYTES = 2**24  # Of recent texts, whose repeats are stored only once.
 
 
 def write_slab_files(
     folder: Path, layout: Layout, pieces: Iterable[EpisodeStore], notes: Callable[[], Any]
 ) -> None:
-    """Holds one piece at a time. `notes` gives the caller's own JSON, after the last piece."""
+    """Writes one piece at a time. `notes` is called after the last, for the caller's own JSON."""
     folder.mkdir()
-    texts: dict[str, int] = {}
-    catalogs = []
-    with contextlib.ExitStack() as stack:
-        numbers = range(len(layout.widths))
-        files = [stack.enter_context(open(folder / f"slab{n}", "wb")) for n in numbers]
+    catalogs, paths = [], [folder / f"slab{number}" for number in range(len(layout.widths))]
+    for path in paths:
+        path.touch()
+    with open(folder / _TEXTS, "wb") as text_file:
+        texts = _TextWriter(text_file)
         for piece in pieces:
             catalogs.append(piece.catalog)
-            for file, slab in zip(files, piece.compact_slabs(), strict=True):
+            for path, slab in zip(paths, piece.compact_slabs(), strict=True):
                 if slab.dtype == TEXT:
-                    slab = np.array([texts.setdefault(x, len(texts)) for x in slab.flat], _CODE)
-                file.write(slab.reshape(-1).view(np.uint8).data)
+                    slab = np.fromiter(map(texts.span_of, slab.flat), _TEXT_SPAN, slab.size)
+                with open(path, "ab") as file:
+                    file.write(slab.reshape(-1).view(np.uint8).data)
+    starts = [0] * min(len(paths), _MOST_FILES)
+    starts += [_append(path, paths[_MOST_FILES - 1]) for path in paths[_MOST_FILES:]]
     infos = [info for catalog in catalogs for info in catalog.info]
     header = {
         "leaves": [{**dataclasses.asdict(x), "dtype": x.dtype.str} for x in layout.leaves],
         **{name: [x for c in catalogs for x in getattr(c, name).tolist()] for name in _COLUMNS},
         "infos": [to_json(x, f"Episode {n}'s info") for n, x in enumerate(infos)],
-        "texts": list(texts),
+        "starts": starts,
+        "sizes": {name: os.path.getsize(folder / name) for name in os.listdir(folder)},
         "notes": notes(),
         "fingerprint": "",
     }
@@ -60,6 +68,32 @@ def write_slab_files(
     (folder / _HEADER).write_bytes(hashlib.sha256(content).digest().hex().encode() + content)
     for file_name in os.listdir(folder):
         atomic.flush_to_disk(folder / file_name)
+
+
+class _TextWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size, self._remembered_bytes = file, 0, 0
+        self._spans: dict[str, tuple[int, int]] = {}
+
+    def span_of(self, text: str) -> tuple[int, int]:
+        if (span := self._spans.get(text)) is None:
+            if self._remembered_bytes > _REMEMBERED_BYTES:
+                self._spans, self._remembered_bytes = {}, 0
+            size = self._file.write(text.encode("utf-8", "surrogatepass"))
+            span = self._spans[text] = self._size, size
+            self._size += size
+            self._remembered_bytes += size + 200  # With Python's own objects.
+        return span
+
+
+def _append(path: Path, target: Path) -> int:
+    """Moves a file's content to the end of `target`, and returns the offset where it starts."""
+    with open(path, "rb") as source, open(target, "ab") as file:
+        file.write(bytes(-file.tell() % ALIGNMENT))
+        start = file.tell()
+        shutil.copyfileobj(source, file)
+    path.unlink()
+    return start
 
 
 class SlabFiles:
@@ -80,29 +114,33 @@ class SlabFiles:
         columns = {name: np.array(header[name], dtype) for name, dtype in _COLUMNS.items()}
         infos: tuple[Any, ...] = tuple(from_json(info) if info else {} for info in header["infos"])
         self.catalog = Catalog(**columns, info=infos)
-        self._texts, self._rows = np.array(header["texts"], TEXT), int(self.catalog.row_offsets[-1])
-        self._dtypes = [_CODE if dtype == TEXT else dtype for dtype in self.layout.dtypes]
-        self._descriptors: list[int] = []
+        self._rows, self._starts = int(self.catalog.row_offsets[-1]), header["starts"]
+        self._dtypes = [_TEXT_SPAN if dtype == TEXT else dtype for dtype in self.layout.dtypes]
+        self._descriptors: dict[str, int] = {}  # By the file's name.
         self._seeking = threading.Lock()
         weakref.finalize(self, _close, self._descriptors)
-        for number, width in enumerate(self.layout.widths):
+        for name, size in header["sizes"].items():
             flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-            self._descriptors.append(descriptor := os.open(folder / f"slab{number}", flags))
-            if os.fstat(descriptor).st_size != self._rows * width * self._dtypes[number].itemsize:
+            self._descriptors[name] = os.open(folder / name, flags)
+            if os.fstat(self._descriptors[name]).st_size != size:
                 raise ValueError(f"{folder} is cut short.")
         if folder.stat().st_ino != identity:
             raise ValueError(f"{folder} was replaced while it was opened.")
 
     def mapped(self) -> list[Array]:
-        """The slabs. Only those of text take memory of the process's own: a pointer a value."""
-        parts = zip(self._descriptors, self.layout.widths, self._dtypes, strict=True)
-        slabs = (map_file(file, (self._rows, width), dtype) for file, width, dtype in parts)
-        return [self._decoded(number, slab) for number, slab in enumerate(slabs)]
+        """The slabs. Only those of text take memory of the process's own."""
+        maps = {name: map_file(file) for name, file in self._descriptors.items() if name != _TEXTS}
+        slabs = []
+        for slab, (width, dtype) in enumerate(zip(self.layout.widths, self._dtypes, strict=True)):
+            size = self._rows * width * dtype.itemsize
+            own = maps[_file_of(slab)][self._starts[slab] :][:size]
+            slabs.append(self._decoded(own.view(dtype).reshape(self._rows, width)))
+        return slabs
 
     def read(self, number: int) -> RawEpisode:
         """A copy of one episode. Unlike a map, it leaves no pages in the process."""
         start, stop = self.catalog.row_offsets[number : number + 2].tolist()
-        slabs = [self._read_rows(slab, start, stop) for slab in range(len(self._descriptors))]
+        slabs = [self._read_rows(slab, start, stop) for slab in range(len(self._dtypes))]
         leaves = {leaf: self.layout.view(slabs, leaf) for leaf in self.layout.leaves}
         return episode_in(leaves, 0, self.catalog.entry(number))
 
@@ -122,9 +160,14 @@ class SlabFiles:
         return digest_of(self.layout, self.catalog, in_pieces)
 
     def _read_rows(self, slab: int, start: int, stop: int) -> Array:
-        width, dtype, file = self.layout.widths[slab], self._dtypes[slab], self._descriptors[slab]
-        rows, position = np.empty((stop - start, width), dtype), start * width * dtype.itemsize
-        left = rows.reshape(-1).view(np.uint8).data
+        width, dtype = self.layout.widths[slab], self._dtypes[slab]
+        rows = np.empty((stop - start, width), dtype)
+        position = self._starts[slab] + start * width * dtype.itemsize
+        self._read_into(rows.reshape(-1).view(np.uint8).data, _file_of(slab), position)
+        return self._decoded(rows)
+
+    def _read_into(self, left: memoryview, name: str, position: int) -> None:
+        file = self._descriptors[name]
         while len(left):
             if hasattr(os, "preadv"):  # A forked child would share the position of a seek.
                 count = os.preadv(file, [left], position)
@@ -135,10 +178,18 @@ class SlabFiles:
             if not count:
                 raise DataError(f"{self.folder} was cut short while in use. Open it again.")
             left, position = left[count:], position + count
-        return self._decoded(slab, rows)
 
-    def _decoded(self, slab: int, rows: Array) -> Array:
-        return self._texts.take(rows) if self.layout.dtypes[slab] == TEXT else rows
+    def _decoded(self, rows: Array) -> Array:
+        """Strings for a text slab's spans. Other rows stay as they are."""
+        if rows.dtype != _TEXT_SPAN:
+            return rows
+        # An empty text starts where the next one does, so the key also tells which it is.
+        _, firsts, inverse = np.unique(rows["start"] * 2 + (rows["size"] > 0), True, True)
+        texts = np.empty(len(firsts), TEXT)
+        for number, (start, size) in enumerate(rows.reshape(-1)[firsts].tolist()):
+            self._read_into(memoryview(content := bytearray(size)), _TEXTS, start)
+            texts[number] = content.decode("utf-8", "surrogatepass")
+        return texts.take(inverse).reshape(rows.shape)
 
 
 class MappedStore(EpisodeStore):
@@ -189,6 +240,10 @@ def _read_header(folder: Path) -> Any:
     return json.loads(stored[64:])
 
 
-def _close(descriptors: list[int]) -> None:
-    for descriptor in descriptors:
+def _file_of(slab: int) -> str:
+    return f"slab{min(slab, _MOST_FILES - 1)}"
+
+
+def _close(descriptors: dict[str, int]) -> None:
+    for descriptor in descriptors.values():
         os.close(descriptor)

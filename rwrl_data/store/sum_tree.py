@@ -7,6 +7,7 @@ import numpy as np
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import reserve
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.interrupts import uninterrupted
 
 _CHILDREN = 8  # As in _kernel.c.
 
@@ -34,10 +35,10 @@ class SumTree:
         return self.nodes[self._firsts[0] :][: self.size]
 
     def set(self, tips: Array, values: Array) -> None:
-        """Of a tip that comes twice, the last value counts."""
+        """Sets all values or none. Of a tip that comes twice, the last value counts."""
         nodes, families = tips + self._firsts[0], self.nodes.reshape(-1, _CHILDREN)
-        self.nodes[nodes] = values
-        with np.errstate(invalid="ignore"):
+        with uninterrupted(), np.errstate(invalid="ignore"):
+            self.nodes[nodes] = values
             for factor in self._factors[:-1]:
                 nodes = np.unique(nodes // _CHILDREN) - 1
                 sums, *earlier = families[nodes + 1].T[::-1]

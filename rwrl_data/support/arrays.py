@@ -117,7 +117,7 @@ def ranges(starts: Array, counts: Array) -> Array:
 def rows_differ(first: Array, second: Array) -> Array:
     """A mask of the rows in which two arrays of one shape differ."""
     differs = first != second
-    if not differs.any():
+    if not np.count_nonzero(differs):
         return np.zeros(len(first), bool)
     # Few values differ, so they are found at once, rather than by a reduction along each row.
     where = np.unravel_index(np.flatnonzero(differs), differs.shape)

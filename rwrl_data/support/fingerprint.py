@@ -24,7 +24,12 @@ def fingerprint(description: object, arrays: Iterable[Array | Pieces]) -> str:
         digest.update(repr((array.dtype.str, array.shape)).encode())
         pieces = array.pieces if isinstance(array, Pieces) else [array]
         if array.dtype == TEXT:
-            digest.update(ascii([row for piece in pieces for row in piece.tolist()]).encode())
+            # The digest of one list of all rows, without holding that list.
+            listed = (ascii(piece.tolist())[1:-1] for piece in pieces if len(piece))
+            digest.update(b"[")
+            for number, rows in enumerate(listed):
+                digest.update(f"{', ' * (number > 0)}{rows}".encode())
+            digest.update(b"]")
             continue
         for piece in pieces:
             digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)

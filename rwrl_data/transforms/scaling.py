@@ -15,7 +15,7 @@ from rwrl_data.support.arrays import TEXT, Array, as_array
 from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.nests import Nest, Path, check_paths
 from rwrl_data.transforms.tensors import framework_of
-from rwrl_data.transforms.transform import SampleSpec
+from rwrl_data.transforms.transform import RUNNING_SPEC, SampleSpec
 
 FIELDS = ("observation", "action")
 # What a batch or a table calls the values of each field.
@@ -125,6 +125,7 @@ class Scaling:
 
     def _mask(self, batch: Mapping[str, Any], spec: SampleSpec | None) -> Any:
         """For windows, false at padding of zeros, which stays zero."""
+        spec = spec or RUNNING_SPEC.get()
         if "mask" not in batch or "reward" not in batch or (spec and spec.pad is not True):
             return None
         mask = batch["mask"]
@@ -189,7 +190,7 @@ class Scaling:
 
 
 def _is_goal(name: str, batch: Mapping[str, Any]) -> bool:
-    """Without a view to ask: it is shaped as an observation, and has its distance beside it."""
+    """Guesses whether an extra is a goal: it has an observation's shape, and NAME_steps exists."""
     extras = batch["extras"]
     if "int" not in str(getattr(extras.get(f"{name}_steps"), "dtype", "")):
         return False

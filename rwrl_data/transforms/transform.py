@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,10 @@ class SampleSpec(NamedTuple):
         return batch._replace(**fields)
 
 
+# While a view runs a user's function, that view's spec. A normalizer called there can read it.
+RUNNING_SPEC: ContextVar[SampleSpec | None] = ContextVar("RUNNING_SPEC", default=None)
+
+
 class Transform(abc.ABC):
     """A function from a batch of new arrays to a batch, row by row."""
 
@@ -75,7 +80,9 @@ class UsersFunction(Transform):
 
     def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         size = nests.num_rows(batch)
-        result = self._function(batch, rng) if self.draws else self._function(batch)
+        context = copy_context()
+        context.run(RUNNING_SPEC.set, spec)
+        result = context.run(self._function, *((batch, rng) if self.draws else (batch,)))
 
         def checked(leaf: Any) -> Tensor:
             if not backend.is_array(leaf):

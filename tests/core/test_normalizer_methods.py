@@ -110,3 +110,12 @@ def test_a_warning_names_what_a_map_has_renamed(episodes):
     view = view.map(lambda batch: {"observation": batch.observation, "goal": batch.extras["goal"]})
     with pytest.warns(UserWarning, match=r"leaves \['goal'\] as they are"):
         view.map(rd.Normalizer.fit(episodes))[0]
+
+
+@pytest.mark.parametrize("pad", [True, "edge"])
+def test_within_a_users_function_it_knows_how_the_view_pads(pad):
+    episodes = rd.Episodes.from_episodes([rd.Episode([4.0, 0, 0], [1, 0], [0, 0], [1, 1])])
+    normalizer, view = rd.Normalizer.fit(episodes), rd.windows(episodes, 3, pad=pad)
+    found, wanted = view.map(lambda batch: normalizer(batch))[:], view.map(normalizer)[:]
+    assert found.observation.tolist() == wanted.observation.tolist()
+    assert (found.observation[1, 2] == 0) == (pad is True)

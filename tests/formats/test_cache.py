@@ -1,9 +1,11 @@
+import concurrent.futures
 import copy
 import json
 import os
 import pickle
 import subprocess
 import sys
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -21,6 +23,7 @@ from tests.support import (
     counters,
     http_server,
     random_episodes,
+    run_python,
 )
 
 
@@ -223,3 +226,77 @@ def test_what_is_no_local_folder_is_refused(data, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="cache"):
         rd.load(data, cache=tmp_path / "file")
+
+
+LIMITED = """
+import resource, sys, numpy as np, rwrl_data as rd
+name, limit = sys.argv[3:]
+used = {"NOFILE": 0, "DATA": int(open("/proc/self/statm").read().split()[5]) * 4096}[name]
+resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (used + int(limit),) * 2)
+try:
+    print(rd.transitions(rd.load(sys.argv[1], cache=sys.argv[2]))[-1].observation["x599"].sum())
+except OSError as error:
+    print(error.strerror)
+"""
+
+
+def test_it_opens_under_a_ulimit_and_a_failure_to_open_leaves_it(tmp_path, cache):
+    observation = {f"x{n}": np.full((101, 300), n, np.float32) for n in range(600)}
+    rd.save(
+        [rd.Episode(observation, np.zeros(100), np.zeros(100), np.ones(100))], tmp_path / "wide"
+    )
+    assert run_python(LIMITED, tmp_path / "wide", cache, "NOFILE", 100) == "179700.0"
+    [entry] = entries(cache)
+    inode = entry.stat().st_ino
+    assert run_python(LIMITED, tmp_path / "wide", cache, "DATA", 40 * 2**20) == "179700.0"
+    assert run_python(LIMITED, tmp_path / "wide", cache, "NOFILE", 12) == "Too many open files"
+    assert entry.stat().st_ino == inode
+    assert_same_episodes(
+        rd.open_dataset(tmp_path / "wide", cache=cache), rd.load(tmp_path / "wide")
+    )
+
+
+def test_distinct_texts_are_neither_held_while_writing_nor_on_opening(tmp_path, cache, monkeypatch):
+    def episode(number):
+        texts = [f"{number} {t} {'é' * 100}" * (t % 9 > 0) for t in range(501)]
+        return rd.Episode(texts, np.zeros(500), np.zeros(500), np.ones(500))
+
+    rd.save(map(episode, range(200)), tmp_path / "texts")
+    monkeypatch.setattr("rwrl_data.formats.reader.PIECE_BYTES", 2**16)
+    monkeypatch.setattr("rwrl_data.store.mapped._REMEMBERED_BYTES", 2**16)
+    monkeypatch.setattr("rwrl_data.store.mapped._DIGESTED_BYTES", 2**16)
+    tracemalloc.start()
+    dataset = rd.open_dataset(tmp_path / "texts", cache=cache)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 6 * 2**20  # The texts take 20 MB.
+    assert_same_episodes([dataset[150], rd.load(dataset)[3]], [episode(150), episode(3)])
+
+
+@pytest.mark.parametrize("lock", ["pass", "raise OSError(37, 'No locks available')"])
+def test_writers_whose_lock_fails_or_excludes_no_one_make_one_sound_entry(data, cache, lock):
+    code = f"""
+import fcntl, os, sys, time, rwrl_data as rd, rwrl_data.datasets.cache as cache
+def flock(*_): {lock}
+def slowly(*arguments, write=cache.write_slab_files):
+    write(*arguments)
+    open(f"{{sys.argv[2]}}.{{os.getpid()}}", "w").close()
+    while sum(x.startswith("cache.") for x in os.listdir(os.path.dirname(sys.argv[2]))) < 3:
+        time.sleep(0.01)
+fcntl.flock, cache.write_slab_files = flock, slowly
+print(rd.load(sys.argv[1], cache=sys.argv[2]).fingerprint)
+"""
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        found = set(pool.map(lambda _: run_python(code, data, cache), range(3)))
+    assert found == {rd.load(data).fingerprint} and len(os.listdir(cache)) == 1
+
+
+def test_what_a_killed_writer_left_is_removed(data, cache):
+    code = (
+        "import os, sys, rwrl_data as rd, rwrl_data.store.mapped as mapped;"
+        "mapped.SlabFiles.digest = lambda _: os._exit(0); rd.load(sys.argv[1], cache=sys.argv[2])"
+    )
+    run_python(code, data, cache)
+    assert any(x.is_dir() and x.name.endswith(".partial") for x in cache.iterdir())
+    rd.load(data, cache=cache)
+    assert len(os.listdir(cache)) == 1

@@ -93,6 +93,38 @@ def robomimic(folder, episodes):
     return folder / "data.hdf5"
 
 
+def libero(folder, episodes):
+    with h5py.File(folder / "data.hdf5", "w") as file:
+        for number, x in enumerate(episodes):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["obs/x"], demo["dones"] = x.observation, np.zeros(len(x) + 1)
+            demo["actions"], demo["rewards"] = (padded(y, True) for y in (x.action, x.reward))
+    return rd.open_dataset(folder / "data.hdf5", format="libero")
+
+
+def by_plugin(folder, episodes):
+    (folder / "data").mkdir()
+    (folder / "data/walks.txt").write_text(str(len(episodes)))
+    for number, x in enumerate(episodes):
+        np.save(folder / f"data/{number}.npy", x.observation)
+    return rd.open_dataset(folder / "data", format=Walks)
+
+
+class Walks(rd.Format):
+    name = "plugin"
+
+    @classmethod
+    def recognises(cls, path):
+        return (path / "walks.txt").exists()
+
+    def __len__(self):
+        return int((self.path / "walks.txt").read_text())
+
+    def episode(self, index):
+        x = np.load(self.path / f"{index}.npy")
+        return rd.Episode(x, x[:-1] + 0.5, x[:-1] + 0.25, np.ones(len(x) - 1))
+
+
 def npz_episodes(folder, episodes):
     (folder / "data").mkdir()
     for number, x in enumerate(episodes):
@@ -112,10 +144,13 @@ WRITERS = {
     "minari": by_save("minari", "data-v0"),
     "rlds": by_save("rlds", "data"),
     **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes)},
+    # These must be named, so they give a `Dataset` in place of a path.
+    "libero": libero,
+    "plugin": by_plugin,
 }
 
 
-@pytest.fixture(params=[kind.name for kind in FORMATS])
+@pytest.fixture(params=[*(kind.name for kind in FORMATS), "plugin"])
 def format(request):
     return request.param
 
@@ -138,14 +173,18 @@ def assert_true_transitions(batch, offset=0):
 
 def test_it_is_recognised_and_read_rightly_without_a_warning(format, write, capsys):
     path = write(0)
-    for dataset in (rd.open_dataset(path), rd.open_dataset(path, format=format)):
+    for dataset in (
+        rd.open_dataset(path),
+        rd.open_dataset(path, format=Walks if format == "plugin" else format),
+    ):
         loaded = rd.load(dataset)
         assert (dataset.format, len(dataset), dataset.spec) == (format, 4, loaded.spec)
         assert loaded.lengths.tolist() == list(LENGTHS) and set(loaded.endings) == {"truncated"}
         assert_true_transitions(rd.transitions(loaded, flat=True)[:])
     assert rd.validate(path) == dataset.warnings == []
-    assert main(["inspect", str(path)]) == 0
-    assert "\ncut  " in capsys.readouterr().out
+    if not isinstance(path, rd.Dataset):
+        assert main(["inspect", str(path)]) == 0
+        assert "\ncut  " in capsys.readouterr().out
 
 
 def test_every_way_gives_the_same_episodes(write, tmp_path):
@@ -196,3 +235,9 @@ def test_it_never_gives_episodes_of_a_set_that_took_its_place(write, way):
         assert max(episode.reward[0] for episode in found) == 300.25
     except rd.DataError as error:
         assert "has changed since" in str(error)
+
+
+def test_a_selection_has_those_episodes(write):
+    dataset = rd.open_dataset(write(0))
+    for key in (slice(1, 3), [3, 0, 3, 1], np.array([True, False, False, True])):
+        assert_same_episodes(rd.load(dataset[key]), rd.load(dataset)[key])

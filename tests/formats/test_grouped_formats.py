@@ -1,5 +1,7 @@
 """Formats with arrays for each episode. Any warning that a test doesn't expect fails it."""
 
+import json
+
 import h5py
 import numpy as np
 import pytest
@@ -200,3 +202,66 @@ def test_a_faulty_d3rlpy_2_file(tmp_path, changes, message):
     assert outline(load(store(tmp_path / "a.h5", arrays))) == "3 terminated"
     with pytest.raises(rd.DataError, match=message):
         rd.load(store(tmp_path / "a.h5", arrays | changes))
+
+
+def libero(path, instruction="open the drawer", width=2):
+    """x += a from 0, stored as LIBERO's script does: each observation comes after its action."""
+    demo = {"obs/x": [1.0, 3, 6], "actions": [1.0, 2, 3], "rewards": [0, 0, 1], "dones": [0, 0, 1]}
+    demo |= {"states": np.tile([[0], [1], [3]], width), "robot_states": [1, 3, 6]}
+    store(path, {f"data/demo_0/{key}": values for key, values in demo.items()})
+    with h5py.File(path, "r+") as file:
+        problem = json.dumps({"language_instruction": instruction})
+        file["data"].attrs.update(bddl_file_name="task.bddl", problem_info=problem)
+    return path
+
+
+def test_libero_is_warned_of_and_can_be_realigned(tmp_path):
+    path = libero(tmp_path / "drawer.hdf5")
+    with pytest.warns(rd.DataWarning, match="format='libero'.*format='robomimic'"):
+        rd.load(path)
+    assert load(path, format="robomimic")[0].action.tolist() == [1, 2, 3]
+    steps = rd.transitions(load(path, format="libero"), extras=["states", "robot_states"])[:]
+    found = np.c_[steps.observation["x"], steps.action, steps.next_observation["x"]]
+    assert found.tolist() == [[1, 2, 3], [3, 3, 6]]
+    assert (steps.reward.tolist(), steps.discount.tolist()) == ([0, 1], [1, 0])
+    assert steps.extras["states"][:, 0].tolist() == steps.extras["robot_states"].tolist() == [1, 3]
+
+
+def test_a_glob_of_libero_files_keeps_each_instruction_and_name(tmp_path):
+    libero(tmp_path / "a.hdf5", "open the drawer"), libero(tmp_path / "b.hdf5", "stack", width=5)
+    infos = load(tmp_path / "*.hdf5", format="libero").info
+    found = [(info["instruction"], info["file"], info["states"].shape) for info in infos]
+    assert found == [("open the drawer", "a.hdf5", (3, 2)), ("stack", "b.hdf5", (3, 5))]
+
+
+def test_states_of_several_widths_go_to_the_info(tmp_path):
+    path = demos(tmp_path / "demos.hdf5", 1, 2)
+    with h5py.File(path, "r+") as file:
+        del file["data/demo_2/states"]
+        file["data/demo_2/states"] = np.ones((4, 5))
+    assert [(x.info["states"].shape, x.extras) for x in load(path)] == [((4, 2), {}), ((4, 5), {})]
+
+
+def test_robomimic_converted_from_d4rl_may_end_at_a_time_limit(tmp_path):
+    path = demos(tmp_path / "d4rl.hdf5", 0, **{"next_obs/x": [1.0, 2, 3, 3], "dones": [0, 0, 0, 1]})
+    with pytest.warns(rd.DataWarning, match="may be a time limit") as caught:
+        rd.load(path)
+    found = [outline(load(path, rename=rename)) for rename, _ in advice_in(caught[0].message)]
+    assert found == ["4 truncated", "4 terminated"]
+
+
+def test_a_dreamer_chunk_without_an_ending_is_refused(tmp_path):
+    flags = {"is_first": np.arange(4) == 0, "is_last": np.zeros(4, bool)}
+    chunk = rows_of(0, stepid=np.zeros((4, 20), np.uint8), is_terminal=flags["is_last"], **flags)
+    with pytest.raises(rd.DataError, match="DreamerV3"):
+        rd.load(write_folder(tmp_path, chunk))
+
+
+@pytest.mark.parametrize("kept", [0, 2, 4])
+def test_a_first_file_that_lacks_some_arrays_is_the_damaged_one(tmp_path, kept):
+    episodes = [rows_of(number, physics=np.arange(4.0)) for number in range(4)]
+    write_folder(tmp_path, dict(list(episodes[0].items())[:kept]), *episodes[1:])
+    with pytest.raises(rd.DataError, match="episode_8"):
+        rd.load(tmp_path)
+    with pytest.warns(rd.DataWarning, match="Skipped 1 damaged"):
+        assert len(load(tmp_path, skip_damaged=True)) == 3

@@ -85,6 +85,9 @@ TENSORFLOWS_WAY = {
     "a cast that wraps": lambda s: tf.cast(v(s) * 200, tf.uint8),
     "text": lambda s: tf.strings.as_string(v(s)),
     "a reshaping branch": reshaping_branch,
+    "a matmul in a branch that no row takes": lambda s: tf.cond(
+        v(s)[0] > 99, lambda: v(s)[None] @ WEIGHTS, lambda: v(s)[None, :2]
+    ),
 }
 
 

@@ -78,3 +78,13 @@ def test_another_format_is_read_in_bounded_memory(tmp_path):
     rd.tf_dataset(EPISODES, 1)  # Importing is no part of it.
     assert peak_megabytes(lambda: sum(1 for _ in rd.stream(path, 16, memory="25MB", epochs=1))) < 25
     assert peak_megabytes(lambda: rd.tf_dataset(path, 16, memory="25MB")) < 25
+
+
+def test_a_large_file_is_copied_once_until_it_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
+    scratch.mkdir()
+    for steps, copies in ((9000, 1), (9000, 1), (9001, 2)):
+        if len(list(scratch.glob("rwrl_data-*"))) < copies:
+            rd.save(counters(*[steps] * 9), tmp_path / "flat.hdf5", overwrite=True)
+        found = from_tf(rd.tf_dataset(tmp_path / "flat.hdf5", 999, memory="8MB", epochs=1))
+        assert (len(found.reward), len(list(scratch.glob("rwrl_data-*")))) == (9 * steps, copies)

@@ -12,7 +12,9 @@ from rwrl_data.store import _kernel as compiled
 def sound_calls():
     slab, pairs, rows = np.ones((9, 4), "f4"), np.ones((9, 2), "f4"), np.array([0, 3, 5])
     copies, output = np.array([[0, 0, 1, 3, 0, 0]]), (0, None, (2,), slab.dtype)
+    rings = np.zeros(3, np.int64), np.arange(0, 9, 3), np.arange(3), np.arange(9), np.arange(9), 3
     return {
+        "append": [(*rings, rows // 3), (slab,), rows, (np.ones((3, 2), "f4"),), copies],
         "gather": [(slab,), (rows,), (output,), copies],
         "pack": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],
         "equal": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],

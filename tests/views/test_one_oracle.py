@@ -28,13 +28,14 @@ def in_a_slice(listed):
 )
 def test_transitions_and_windows(backend, source_of, seed, form, n_step, window):
     listed = oracle.with_images(random_episodes(seed, text="flat" not in form))
-    if source_of is in_a_wrapped_buffer:  # A buffer keeps only the steps that are transitions.
-        listed = list(source_of(listed).episodes())
+    given = listed
+    if source_of is in_a_wrapped_buffer:
+        listed = oracle.as_a_buffer_holds(given)
     options = {"gamma": 0.9, "extras": extras_of(listed), **form}
     span = dict(zip(("length", "stride", "pad"), window, strict=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernel, "host", backends()[backend])
-        source = source_of(listed)
+        source = source_of(given)
         steps = rd.transitions(source, n_step=n_step, **options)[:]
         windows = rd.windows(source, **span, **options)
     expected = itertools.chain(*oracle.transitions(listed, n_step=n_step, **options))

@@ -15,11 +15,12 @@ from rwrl_data.support.arrays import Array
 
 _SHORTEST_TIME_LIMIT = 50  # Of Gymnasium's tasks. No shorter episode is likely to hide one.
 _FEW_BREAKS = 4
+_SHORTEST_PERIOD = 10  # Episodes shorter than this often all have one length by design.
 _RESET_JUMP = 3  # A reset moves the observation at least so many times as far as a step does.
 
 
 def row_counts(cuts: Cuts, rows: int) -> Array:
-    """Each episode's, the unfinished rest included."""
+    """Each episode's number of rows, with the unfinished rest as the last."""
     return Cuts.merged(cuts, Cuts.at([rows - 1], UNFINISHED)).row_counts()
 
 
@@ -43,6 +44,21 @@ def at_time_limit(last_rows: Array, time_limit: int) -> Array:
     return last_rows.compress(steps % min(time_limit, sys.maxsize) == 0)
 
 
+def warn_of_regular_terminals(request: Request, columns: Columns, cuts: Cuts) -> None:
+    """Episodes that all terminate after the same number of steps have likely met a time limit."""
+    key, counts = columns.by_role.get("terminals"), cuts.row_counts()
+    if not key or len(counts) < 2 or is_named(request, key) or (cuts.endings != TERMINATED).any():
+        return
+    if counts.min() == row_counts(cuts, columns.rows).max() >= _SHORTEST_PERIOD:
+        request.warn(
+            f"{columns.place}: {key!r} is set every {counts[0]:,} steps and nowhere else, as if at "
+            "every time limit, and all episodes are taken to terminate. If it marks any ending, "
+            f"pass time_limit={counts[0]} (--time-limit {counts[0]}) and "
+            f"{rename_advice(request, key, 'dones')}. If they do terminate, pass "
+            f"{rename_advice(request, key, 'terminals')}."
+        )
+
+
 def warn_of_conflicting_flags(
     request: Request, columns: Columns, flagged: Mapping[str, Array]
 ) -> None:
@@ -51,10 +67,10 @@ def warn_of_conflicting_flags(
     if (terminals := flagged.get("terminals")) is None:
         return
     timeouts, dones = flagged.get("timeouts"), flagged.get("dones")
-    if timeouts is None and dones is None and time_limit and len(terminals):
+    if (timeouts is None or not len(timeouts)) and dones is None and time_limit and len(terminals):
         cuts = Cuts.at(terminals, TERMINATED).limited(time_limit)
         timeouts = at_time_limit(cuts.last_rows, time_limit)
-    # Once, the two may well coincide.
+    # A single terminal may fall on a time limit by chance.
     if timeouts is not None and len(timeouts) > 1 and np.isin(timeouts, terminals).all():
         key = keys["terminals"]
         if not is_named(request, key):

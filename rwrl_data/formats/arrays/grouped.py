@@ -50,7 +50,7 @@ class Opened(NamedTuple):
 
 
 class GroupedEpisodes(Part):
-    """The first sound episode gives the layout. A damaged one can be skipped."""
+    """The first sound episodes give the layout. A damaged one can be skipped."""
 
     # Rows beyond the number of steps: 1 where all arrays have a row for the final observation.
     spare_rows = 0
@@ -60,29 +60,34 @@ class GroupedEpisodes(Part):
         self.metadata: dict[str, Any] = {}
         self._known: dict[object, tuple[Columns, Layout]] = {}
         faults: list[DataError] = []  # They wait until reading, so that all can be reported.
+        sound: list[tuple[Columns, Layout]] = []
         for group in groups[:_MOST_TRIED]:
             try:
                 with group.source.open() as container, _faults_of(group):
-                    columns, self.layout = self._sorted(group, self.arrays_of(container, group))
+                    sound.append(self._columns(group, self.arrays_of(container, group)))
             except (ChangedError, LimitError):
                 raise
             except DataError as error:
                 faults.append(error)
-            else:
-                self.losses = columns.losses
-                # The first episode may be far longer than the others.
-                self.expected_rows = min(
-                    (columns.rows + 1) * len(groups) * 9 // 8, 2**31 // self.layout.row_bytes
-                )
-                return
-        raise faults[0] if faults else DataError(f"{name} holds no episode.")
+            if len(sound) == 3:
+                break
+        if not sound:
+            raise faults[0] if faults else DataError(f"{name} holds no episode.")
+        # A first episode that lacks an array must not make all others look damaged.
+        is_first_odd = len(sound) == 3 and sound[0][1] != sound[1][1] == sound[2][1]
+        columns, self.layout = sound[is_first_odd]
+        self._model = "the episodes after it" if is_first_odd else "the first episode"
+        self.losses = columns.losses
+        # That episode may be far longer than the others.
+        most_rows = 2**31 // self.layout.row_bytes
+        self.expected_rows = min((columns.rows + 1) * len(groups) * 9 // 8, most_rows)
 
     def arrays_of(self, container: Container, group: Group) -> Mapping[str, StoredArray]:
         return container.arrays(group.name)
 
     @abc.abstractmethod
     def columns_of(self, arrays: Mapping[str, StoredArray], place: str) -> Columns:
-        """It is called once for episodes that differ only in their number of rows."""
+        """Called only once for all episodes that differ in nothing but their number of rows."""
 
     def layout_of(self, columns: Columns) -> Layout:
         return columns.layout()
@@ -139,15 +144,15 @@ class GroupedEpisodes(Part):
     def _open(self, group: Group, container: Container) -> Opened | None:
         with _faults_of(group):
             arrays = self.arrays_of(container, group)
-            columns, layout = self._sorted(group, arrays)
+            columns, layout = self._columns(group, arrays)
         if layout is not self.layout and (difference := self.layout.difference(layout)):
-            raise self.reader.unlike_first(group.place, difference)
+            raise self.reader.unlike_first(group.place, difference, self._model)
         if (rows := arrays[next(iter(columns.paths))].shape[0]) <= self.spare_rows:
             self.request.warn(f"{group.place} holds no step, and is left out.")
             return None
         return Opened(group, container, arrays, columns, rows)
 
-    def _sorted(self, group: Group, arrays: Mapping[str, StoredArray]) -> tuple[Columns, Layout]:
+    def _columns(self, group: Group, arrays: Mapping[str, StoredArray]) -> tuple[Columns, Layout]:
         limits.RECORD_BYTES.check(sum(map(claimed_bytes, arrays.values())), group.place)
         # Only which arrays have as many rows as each other matters, and not how many.
         row_counts = [array.shape[:1] for array in arrays.values()]

@@ -71,7 +71,7 @@ class D4rl(ArrayReader):
             arrays = container.arrays()
             columns = Columns(arrays, self._roles(source, arrays), place, request, _FLAGS)
             doubtful = columns.doubtful_keys()
-            if OWN_MARK in container.attributes():
+            if is_ours := OWN_MARK in container.attributes():
                 doubtful = [key for key in doubtful if not key.startswith("infos/")]
             self._refuse_unclear_endings(columns, doubtful)
             flagged = {
@@ -92,6 +92,8 @@ class D4rl(ArrayReader):
         if columns.has_next_observations:
             self._cut_at["breaks in the next observations"] = None
         ambiguities.warn_of_conflicting_flags(request, columns, flagged)
+        if not is_ours and request.options.time_limit is None and self._shows_limits(columns):
+            ambiguities.warn_of_regular_terminals(request, columns, cuts)
         ambiguities.warn_of_replay_buffer(request, columns, part.metadata)
         self._warn_of_guessed_endings(columns, cuts)
         return part
@@ -139,8 +141,7 @@ class D4rl(ArrayReader):
             is_regular = len(counts) > 1 and (counts[:-1] == counts.max()).all()
         if is_settled:
             return
-        shows_limits = flags.keys() - {"terminals"} or columns.has_next_observations
-        if not shows_limits and options.time_limit is None:
+        if not self._shows_limits(columns) and options.time_limit is None:
             if ambiguities.may_hide_time_limits(cuts, columns.rows):
                 self._longest_unlimited = max(self._longest_unlimited, int(counts.max()))
         elif not (
@@ -150,6 +151,10 @@ class D4rl(ArrayReader):
                 f"{columns.place} has no 'terminals', so no episode is taken to terminate. Name "
                 "them with rename= (--rename), or add that array and pass a dict."
             )
+
+    def _shows_limits(self, columns: Columns) -> bool:
+        """Whether the file has any array that could show a time limit."""
+        return bool(columns.by_role.keys() - {"terminals"}) or columns.has_next_observations
 
     def _warn_of_placeholder_rows(self, sources: Sequence[ArraySource]) -> None:
         """Files of one episode each look like flat arrays if they have a flag of D4RL's."""
@@ -185,7 +190,7 @@ def _cuts(
     none = np.zeros(0, np.int64)
     terminals, timeouts, dones, starts = (flagged.get(role, none) for role in _FLAGS)
     if "terminals" not in flagged and not has_discounts:
-        if "timeouts" not in flagged and time_limit:
+        if not len(timeouts) and time_limit:
             timeouts = ambiguities.at_time_limit(dones, time_limit)
         terminals = np.setdiff1d(dones, timeouts)
     before_starts = starts[starts > 0] - 1

@@ -17,7 +17,7 @@ from rwrl_data.formats import ending_keys
 from rwrl_data.formats.decoded import DecodedReader, Encoded, renamed_paths
 from rwrl_data.formats.minari.arrow import ArrowStorage
 from rwrl_data.formats.minari.hdf5 import Hdf5Storage
-from rwrl_data.formats.minari.spaces import Space, parse_spaces
+from rwrl_data.formats.minari.spaces import Space, is_image, parse_spaces
 from rwrl_data.formats.minari.storage import (
     ACTIONS,
     HDF5,
@@ -238,7 +238,13 @@ class Minari(DecodedReader):
         if column.pictures and space.may_be_image:
             decode = functools.partial(decode_picture, shape=space.shape, dtype=np.dtype(np.uint8))
             with wrap_errors(repr("/".join(stored))):
-                return np.stack([decode(content) for content in column.pictures()])
+                pixels = np.stack([decode(content) for content in column.pictures()])
+            if not is_image(space.shape, np.uint8) or space.is_narrow:
+                self._warn(
+                    f"{'/'.join(stored)!r} is no image, but Minari stored it as JPEG, so its "
+                    "values are damaged. Collect it again with Minari 0.5.4 or later."
+                )
+            return pixels
         if column.dtype is None:
             raise DataError(f"{'/'.join(stored)!r} is no array of numbers or text.")
         values = column.read()

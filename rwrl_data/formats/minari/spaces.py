@@ -13,11 +13,12 @@ from rwrl_data.support.nests import Path
 
 
 class Space(NamedTuple):
-    """One that has no parts. `path` is that of its leaf."""
+    """A space that has no parts. `path` is that of its leaf."""
 
     path: Path
     shape: tuple[int, ...]
-    may_be_image: bool
+    may_be_image: bool  # Minari 0.5.3 stores any such array as JPEG.
+    is_narrow: bool  # It may be an image, but its values stay below 255.
 
 
 def parse_spaces(text: str, name: str, stored: str, field: str) -> dict[Path, Space]:
@@ -42,7 +43,8 @@ def _leaves(space: Any, stored: list[Path], path: Path) -> Iterator[tuple[Path, 
     else:
         shape = _shape(space)
         may_be_image = kind == "Box" and space["dtype"] == "uint8" and len(shape) in (2, 3)
-        yield from ((place, Space(path, shape, may_be_image)) for place in stored)
+        is_narrow = may_be_image and bool(np.min(space["high"], initial=255) < 255)
+        yield from ((place, Space(path, shape, may_be_image, is_narrow)) for place in stored)
 
 
 def _shape(space: Mapping[str, Any]) -> tuple[int, ...]:
@@ -54,6 +56,11 @@ def _shape(space: Mapping[str, Any]) -> tuple[int, ...]:
         case "MultiBinary":
             return tuple(np.ravel(space["n"]).tolist())
     return ()
+
+
+def is_image(shape: tuple[int, ...], dtype: Any) -> bool:
+    """Whether Minari takes a `Box` of this dtype's full range for an image."""
+    return dtype == np.uint8 and len(shape) in (2, 3) and min(shape[:2]) >= 32
 
 
 def leaf_space(leaf: Leaf, longest_text: int, characters: str) -> dict[str, Any]:

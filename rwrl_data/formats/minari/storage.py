@@ -48,7 +48,8 @@ class OpenStorage(abc.ABC):
 
 
 class Storage(abc.ABC):
-    """
+    """A dataset's files.
+
     Attributes:
         flattens: a row of an observation or action is stored as a vector.
     """

@@ -25,7 +25,8 @@ from rwrl_data.support.arrays import TEXT, Array, as_array, text_bytes
 from rwrl_data.support.errors import counted
 from rwrl_data.support.nests import Path
 
-_MINARI_VERSION = "0.5.4"  # Whose storage this is. It obeys `jpeg_encoding`, so pixels stay exact.
+# Minari refuses a later version's dataset. Only raw images need 0.5.4, which added `jpeg_encoding`.
+_VERSION, _VERSION_FOR_IMAGES = "0.5.3", "0.5.4"
 _GROUPS = {"observation": OBSERVATIONS, "action": ACTIONS, "extras": INFOS}
 _DESCRIPTIVE = (
     *("env_spec", "eval_env_spec", "requirements", "description", "algorithm_name"),
@@ -50,10 +51,12 @@ def write(content: Content, target: Target) -> list[str]:
             if not groups.count:
                 raise ValueError("The dataset has no transitions, so there is nothing to write.")
             groups.fill_in_discounts(file)
+        in_spaces = (*layout.under("observation"), *layout.under("action"))
+        has_images = any(spaces.is_image(leaf.shape, leaf.dtype) for leaf in in_spaces)
         stated = {
             **_description(metadata),
             "dataset_id": _dataset_id(target.location),
-            "minari_version": _MINARI_VERSION,
+            "minari_version": _VERSION_FOR_IMAGES if has_images else _VERSION,
             "data_format": "hdf5",
             "jpeg_encoding": False,
             "total_episodes": groups.count,
@@ -159,7 +162,7 @@ class _Groups:
             self._count(text, applies)
 
     def fill_in_discounts(self, file: Any) -> None:
-        """So that all episodes have the same infos."""
+        """If some episodes have discounts among their infos, gives all the others theirs too."""
         key = "/".join(self._paths[DISCOUNT])
         for number in range(self.count if self._has_fractions else 0):
             if key not in (group := file[f"episode_{number}"]):
@@ -206,7 +209,7 @@ class _Groups:
 
 
 def _braced(name: str) -> str:
-    """For a text that is formatted later."""
+    """Escapes braces, for a text that `str.format` fills in later."""
     return name.replace("{", "{{").replace("}", "}}")
 
 

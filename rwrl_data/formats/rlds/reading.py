@@ -10,14 +10,15 @@ from rwrl_data.files.bad_content import read_object, wrap_errors
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.files.tfrecord.example import decode_example
 from rwrl_data.files.tfrecord.records import RecordFile
-from rwrl_data.files.tfrecord.shard_names import lacking
+from rwrl_data.files.tfrecord.shard_names import is_shard, lacking
 from rwrl_data.formats.decoded import DecodedReader, Encoded
 from rwrl_data.formats.notes import NOTES, DatasetNotes
 from rwrl_data.formats.reader import Contents
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION, Description
 from rwrl_data.formats.rlds.features import fields_of
-from rwrl_data.formats.rlds.steps import D4RL_LOSS, KEEP, StepDecoder
+from rwrl_data.formats.rlds.steps import D4RL_LOSS, KEEP, STEPS, StepDecoder
+from rwrl_data.formats.rwrl.reading import keys_without_manifest
 from rwrl_data.formats.sharded.record_index import RecordIndex
 from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.support import limits
@@ -33,7 +34,9 @@ class Rlds(DecodedReader):
 
     @classmethod
     def claims(cls, request: Request) -> bool:
-        return request.arrays is None and _version_folder(request) is not None
+        if request.arrays is not None:
+            return False
+        return _version_folder(request) is not None or _has_rlds_records(request)
 
     @classmethod
     def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
@@ -42,7 +45,10 @@ class Rlds(DecodedReader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         if request.arrays is not None or (folder := _version_folder(request)) is None:
-            raise DataError(f"{request.name} is no RLDS dataset: it lacks {INFO}.")
+            raise DataError(
+                f"{request.name} can't be read as RLDS: it lacks {INFO}. That file and {FEATURES} "
+                "must lie beside the shards."
+            )
         if not (folder / FEATURES).exists():
             raise DataError(f"{folder} has {INFO} but lacks {FEATURES}, which gives the fields.")
         info, features, metadata = (
@@ -124,7 +130,7 @@ class Rlds(DecodedReader):
         return decoder
 
     def _episode_numbers(self) -> Array:
-        """Less those that are left out. It parses the records, but decodes no image."""
+        """The numbers of the records that give episodes. It decodes no image."""
         numbers = []
         for number, place, record in self._in_one_pass(self.fault):
             with self.reporting(place, self.fault):
@@ -173,7 +179,7 @@ def _miscounted(shard: Location, found: int, stated: int) -> DataError:
 
 
 def _version_folder(request: Request) -> Location | None:
-    """If the path is a dataset's version folder, that folder's parent, or some of its files."""
+    """The version folder, if the path is that folder, its parent, or some of its files."""
 
     def find() -> Location | None:
         given = request.single
@@ -189,12 +195,19 @@ def _version_folder(request: Request) -> Location | None:
     return request.once("RLDS folder", find)
 
 
+def _has_rlds_records(request: Request) -> bool:
+    """For shards that were copied without the files that describe them."""
+    if not any(is_shard(file.name) for file in request.files):
+        return False
+    return any(key.startswith(f"{STEPS}/") for key in keys_without_manifest(request))
+
+
 def _versions_among(request: Request) -> list[Location]:
     return [file for file in request.files if VERSION.fullmatch(file.name)]
 
 
 def _named_files(request: Request) -> list[Location]:
-    """Those of one folder that the path or the pattern names, rather than the folder itself."""
+    """The dataset's files that the path names, if it names files of one folder."""
     files = request.files
     if not (request.is_pattern or files == [request.given]) or len({x.parent for x in files}) != 1:
         return []

@@ -39,7 +39,8 @@ _PUBLISHED_D4RL = re.compile(r"d4rl_(mujoco_.*|adroit_.*|antmaze)")
 
 
 class StepDecoder:
-    """
+    """Turns records into episodes, by one dataset's fields and its builder's habits.
+
     Attributes:
         extents: of the fields whose shape may vary within a row. `survey` fills them in.
         inner_flags: a sentence for each flag that was found inside an episode.
@@ -68,8 +69,10 @@ class StepDecoder:
                     f"{{{path[0]!r}: 'all_{path[0]}', {'/'.join(path)!r}: {path[0]!r}}}."
                 )
         self.is_d4rl = self._builder.startswith("d4rl_")
+        self._is_atari = self._builder.startswith("rlu_atari")
         # For these it is known what the last row holds.
-        is_known = notes is not None or self.is_d4rl or self._builder == "rlu_rwrl"
+        is_known = self.is_d4rl or self._is_atari or self._builder == "rlu_rwrl"
+        is_known |= notes is not None
         self._keeps_last = request.options.last_step == "keep" and not is_known
         self._doubts_last = not (is_known or self._keeps_last)
         self.extents = {path: Extent() for path, x in self._steps.items() if x.varies_within_a_row}
@@ -109,7 +112,7 @@ class StepDecoder:
                 )
 
     def gives_episode(self, record: Record) -> bool:
-        """If not, it warns."""
+        """Whether the record holds an episode to read. If it doesn't, this warns."""
         if self._is_invalid(record):
             advice = rename_advice(self._request, "invalid", "was_invalid")
             self._warn(f"episodes marked 'invalid' are left out. To read them too, pass {advice}.")
@@ -135,7 +138,9 @@ class StepDecoder:
         noted = self._episode_notes(record)
         has_final = noted.has_final_observation if noted else not (is_step or self.is_d4rl)
         discount = scalars["discount"][:steps].astype(np.float32)
-        # This builder moves row 0's placeholder discount of 0 to the last row and derives
+        if self._is_atari and scalars["is_terminal"][-1]:
+            discount = np.r_[np.float32(1), discount[:-1]]  # Its builder moved them a row earlier.
+        # The RWRL builder moves row 0's placeholder discount of 0 to the last row and derives
         # is_terminal from it, which marks every time limit as a termination.
         if self._builder != "rlu_rwrl":
             # Where each row is a step, the flag is that step's; otherwise its observation's.
@@ -199,15 +204,17 @@ class StepDecoder:
         if self._notes and (noted := self._episode_notes(record)):
             is_terminal = self._steps[("is_terminal",)].read(record, rows)[-1]
             return not (noted.has_final_observation or is_terminal)
-        return self._keeps_last
+        return self._keeps_last or self._is_atari
 
     def _check_last_row(self, columns: Mapping[Path, Array], scalars: Mapping[str, Array]) -> None:
         last = {name: column[-1] for name, column in scalars.items()}
         has_reward, has_action = _is_real(last["reward"]), _has_last_action(columns)
         # By RLDS the last action is arbitrary, so alone it tells nothing. The usual builder of
-        # demonstrations gives itself away by a terminal row whose discount is 1.
+        # demonstrations gives itself away by a terminal row whose discount is 1; others by having
+        # no rewards, or no end flag.
         is_demonstration = has_action and (
             "reward" not in self._names
+            or not (last["is_last"] or last["is_terminal"] or _is_real(scalars["reward"]))
             or ("discount" in self._names and last["is_terminal"] and last["discount"] == 1)
         )
         if self._doubts_last and (has_reward or is_demonstration):

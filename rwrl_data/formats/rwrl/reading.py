@@ -1,7 +1,7 @@
 """Reading RWRL shards."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rwrl_data.files.locations import ChangedError, Location
@@ -80,6 +80,13 @@ class RwrlShards(ShardedReader):
         if isinstance(features, Features) and features.note and not entry.info:
             entry = entry._replace(info=_info_in(features.note))
         return leaves, entry
+
+
+def keys_without_manifest(request: Request) -> Collection[str]:
+    """The first record's keys, by which other formats know their shards. Empty for our own."""
+    files = shard_files(request)
+    is_foreign = files and not (files[0].parent / MANIFEST).exists()
+    return first_features(request)[2] if is_foreign else ()
 
 
 def _info_in(note: bytes) -> dict[str, Any]:

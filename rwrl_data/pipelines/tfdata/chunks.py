@@ -75,11 +75,12 @@ def chunks(
         dataset = blocks.flat_map(traced(lambda block, seed: cut(store_of(block), seed)))
         return Chunks(dataset, min(chunk_size, per_block))
     mine = np.arange(order.shard[0], len(source), order.shard[1])
-    share = episode_store(source).select(mine)
+    store = episode_store(source)
+    share = store.select(mine)
     count = int(rule.counts(kernel.host, share.transition_counts).sum())
     order.refuse_empty_share(count, span.noun)
     with tf.init_scope(), tf.device("CPU"):
-        whole = store_of(_block_in_memory(share, mine, reader, budget))
+        whole = store_of(_block_in_memory(share, store.index.numbers[mine], reader, budget))
     seed = root_seed(order)
     dataset = units(order, 1).flat_map(traced(lambda epoch: cut(whole, derive(seed, epoch))))
     # To optimize a graph, TensorFlow copies its tensors, but not those of a dataset that is an

@@ -20,10 +20,12 @@ from rwrl_data.pipelines.tfdata.gfile import is_read_by_tensorflow, tensorflow_l
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.store.packing import Packer
+from rwrl_data.support.fingerprint import fingerprint
 
 GraphSource: TypeAlias = PathLike | Episodes | Dataset
 
 _SHARE_HELD_WHOLE = 1 / 8  # Of the budget. Packing and the graph's copies take several times that.
+_copies: dict[str, RwrlShards] = {}  # The temporary ones, by `_content_key`.
 
 
 def open_source(
@@ -50,7 +52,7 @@ def needs_copy(reader: Reader) -> bool:
 
 
 def copy_as_shards(episodes: Iterator[RawEpisode], layout: Layout, folder: str) -> RwrlShards:
-    """With all that a graph reads, and so without the episodes' info."""
+    """Writes the episodes without their info, which no graph reads, and opens the result."""
     bare = ((leaves, entry._replace(info={})) for leaves, entry in episodes)
     write(Content(bare, layout, {}), Target(Location.of(folder)))
     copied = reader_of(folder)
@@ -59,7 +61,9 @@ def copy_as_shards(episodes: Iterator[RawEpisode], layout: Layout, folder: str) 
 
 
 def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
-    """In memory if that is small, and otherwise as shards that last as long as the process."""
+    """Loads small data. Larger data is copied to shards that last as long as the process."""
+    if (key := _content_key(reader)) in _copies:
+        return _copies[key]
     layout, rest = reader.layout, reader.raw_episodes()
     packer = Packer(layout)
     for leaves, entry in rest:
@@ -71,7 +75,18 @@ def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
     held, folder = packer.finish(), tempfile.mkdtemp(prefix="rwrl_data-")
     atexit.register(_remove, folder, os.getpid())
     episodes = itertools.chain(map(held.episode, range(len(held.catalog))), rest)
-    return copy_as_shards(episodes, layout, folder)
+    copy = copy_as_shards(episodes, layout, folder)
+    if reader.request.arrays is None:  # A dict's arrays may change unseen.
+        _copies[key] = copy
+    return copy
+
+
+def _content_key(reader: Reader) -> str:
+    """The same for two readers that give the same episodes."""
+    reader.verify()
+    files = [(str(x), x.exists() and x.current_stamp()) for x in (*reader.files, *reader.sidecars)]
+    selected = [] if reader.selected is None else [reader.selected]
+    return fingerprint(repr((files, reader.request.options)), selected)
 
 
 def _remove(folder: str, owner: int) -> None:

@@ -35,13 +35,13 @@ _PARAMETERS = dict.fromkeys(
     "GatherV2 OneHot Pad PadV2 Roll Slice StridedSlice Tile Transpose".split(),  # noqa: SIM905
     slice(1, None),
 )
-# TensorFlow's rules for these take an axis below 0 for that of the chunk. Their last input has it.
+# Vectorised, these mistake a negative axis for the chunk's axis. The axis is their last input.
 _NO_NEGATIVE_AXES = frozenset({"Roll", "Transpose"})
 # Within a nested function, inputs can't be looked at.
 _UNSAFE_IF_NESTED = _NO_NEGATIVE_AXES | {"GatherV2", "Slice"}
 _BRANCHING = "StatelessIf"
-# A branch gets as many rows as take it. For none or one, these two guess the wrong shape.
-_UNSAFE_IN_BRANCHES = frozenset({"Reshape", "Squeeze"})
+# A branch gets only the rows that take it. With none or one, these ops infer the wrong shape.
+_UNSAFE_IN_BRANCHES = frozenset({"Reshape", "Squeeze", "Size", "MatMul", "BatchMatMulV2", "Einsum"})
 
 
 def vectorise(function: Any, chunk_spec: Any, most_bytes: int) -> Callable[[Any], Any] | None:

@@ -1,5 +1,6 @@
 """Views on a device against the oracle. RWRL_DATA_TEST_DEVICE=cuda runs PyTorch's on a GPU."""
 
+import itertools
 import os
 
 import jax
@@ -10,8 +11,8 @@ import tree
 
 import rwrl_data as rd
 from rwrl_data.transforms.tensors import JaxBackend
-from tests import oracle
-from tests.support import assert_same, counters, random_episodes
+from tests import oracle, sources
+from tests.support import assert_same, counters, random_episodes, stack
 
 DEVICES = {"jax": None, "torch": os.environ.get("RWRL_DATA_TEST_DEVICE")}
 
@@ -155,3 +156,16 @@ def test_jax_draws_evenly_from_many_samples(size):
     digits = np.asarray(jax.random.bits(key, (4, 200_000), np.uint16)).T[:500].tolist()
     fractions = [sum(x << 16 * place for place, x in enumerate(row)) for row in digits]
     assert drawn[:500].tolist() == [fraction * size >> 64 for fraction in fractions]
+
+
+@pytest.mark.parametrize("kind", sources.IN_MEMORY)
+def test_every_kind_of_source_goes_to_a_device(put, kind, tmp_path):
+    case = sources.case(kind, tmp_path)
+    options = {"n_step": 2, "extras": ["return_to_go", "episode_index"]}
+    expected = stack(itertools.chain(*oracle.transitions(case.episodes, **options)))
+    expected.extras["episode_index"] = case.numbers[expected.extras["episode_index"]]
+    assert_same(on_host(put(rd.transitions(case.source, **options))[:]), expected, 1e-6)
+    if isinstance(case.source, rd.Episodes):
+        rewards = np.concatenate([episode.reward for episode in case.episodes])
+        for convert in (rd.to_jax, rd.to_torch):
+            assert_same(np.asarray(convert(case.source)["reward"]), rewards)

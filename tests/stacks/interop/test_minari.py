@@ -1,6 +1,7 @@
 """Datasets that the minari package wrote, and ours as it reads them."""
 
 import dataclasses
+import io
 import json
 import shutil
 import warnings
@@ -10,6 +11,7 @@ import gymnasium as gym
 import h5py
 import minari
 import numpy as np
+import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
@@ -361,3 +363,27 @@ def test_a_dataset_of_minaris_is_replaced_and_can_grow(tmp_path, kind):
         [EpisodeBuffer(None, None, None, *fields)]
     )
     assert rd.load(folder).returns().tolist() == [1.5, 20_001.5]
+
+
+def test_a_grid_that_minari_0_5_3_stored_as_jpeg_is_warned_of(tmp_path):
+    grids = np.random.default_rng(0).integers(11, size=(3, 7, 7, 3), dtype=np.uint8)
+    own = dataclasses.replace(buffer(2, True, False), observations=grids)
+    folder = write(tmp_path, "hdf5", [own], spaces.Box(0, 255, (7, 7, 3), np.uint8))
+    assert_same(rd.load(folder)[0].observation, grids)
+    with h5py.File(folder / "data/main_data.hdf5", "r+") as file:
+        del file["episode_0/observations"]
+        jpegs = file.create_dataset("episode_0/observations", (3,), h5py.vlen_dtype(np.uint8))
+        for row, grid in enumerate(grids):
+            PIL.Image.fromarray(grid).save(content := io.BytesIO(), format="JPEG")
+            jpegs[row] = np.frombuffer(content.getvalue(), np.uint8)
+    with pytest.warns(rd.DataWarning, match="values are damaged"):
+        rd.load(folder)
+
+
+@pytest.mark.parametrize(("side", "version"), [(7, "0.5.3"), (32, "0.5.4")])
+def test_ours_states_the_oldest_version_that_can_read_it(tmp_path, side, version):
+    pixels = np.random.default_rng(0).integers(256, size=(2, side, side, 3), dtype=np.uint8)
+    rd.save([rd.Episode(pixels, [0], [0], [1])], tmp_path / "toy-v0", format="minari")
+    dataset = minari.load_dataset("toy-v0")
+    assert dataset.minari_version == version
+    assert_same(dataset[0].observations, pixels)

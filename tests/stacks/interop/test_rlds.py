@@ -12,6 +12,7 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.utils import gcs_utils
 from tensorflow_datasets.d4rl import dataset_utils as d4rl_builder
+from tensorflow_datasets.rl_unplugged import atari_utils
 from tensorflow_datasets.rl_unplugged.rlu_rwrl import rlu_rwrl
 from tensorflow_datasets.robomimic import dataset_utils as robomimic_builder
 
@@ -516,3 +517,51 @@ def test_a_folder_of_tfds_is_replaced(tmp_path):
     rd.save(episodes, folder, format="rlds", overwrite=True)
     assert len(list(folder.glob("*.tfrecord*"))) == 1
     assert_same_episodes(rd.load(folder), episodes)
+
+
+@pytest.mark.parametrize(("last", "ending"), [(0, "terminated"), (1, "truncated")])
+def test_atari_as_its_builder_converts_it(tmp_path, last, ending):
+    frame = tf.io.encode_png(np.zeros((84, 84, 1), np.uint8)).numpy()
+    example = tf.train.Example()
+    features = example.features.feature
+    for key, kind in atari_utils._feature_description().items():
+        values = {"observations": [frame] * 4, "discounts": [1, 1, 1, last]}.get(key, [0, 0, 0, 1])
+        stored = {tf.string: "bytes_list", tf.int64: "int64_list", tf.float32: "float_list"}
+        is_single = isinstance(kind, tf.io.FixedLenFeature)
+        getattr(features[key], stored[kind.dtype]).value.extend(values[: 1 if is_single else 4])
+    converted = tfds.as_numpy(atari_utils.atari_example_to_rlds(example.SerializeToString()))
+    columns = {key: x.astype(bool) if key in FLAGS else x for key, x in converted["steps"].items()}
+    converted["steps"] = [{key: x[t] for key, x in columns.items()} for t in range(4)]
+    folder = write(tmp_path, {"train": [converted]}, atari_utils.features_dict(), "rlu_atari")
+    [found] = rd.load(folder)
+    assert (found.reward.tolist(), found.discount.tolist()) == ([0, 0, 0, 1], [1, 1, 1, last])
+    assert found.ending == ending
+
+
+def test_a_last_action_without_any_end_flag_or_reward_is_warned_of(tmp_path):
+    unflagged = episode(3, last=False)
+    for step in unflagged["steps"]:
+        step["reward"] = 0
+    with pytest.warns(rd.DataWarning, match="last_step"):
+        rd.load(write(tmp_path, {"train": [unflagged]}))
+
+
+def test_a_16_bit_png_in_a_uint8_image_has_tensorflows_values(tmp_path):
+    png = tf.io.encode_png(np.arange(24, dtype=np.uint16).reshape(4, 6, 1) * 2000 + 300).numpy()
+    deep = episode(2)
+    for step in deep["steps"]:
+        step["observation"]["camera"] = png
+    folder = write(tmp_path, {"train": [deep]})
+    [theirs] = tfds.builder_from_directory(folder).as_dataset("train")
+    expected = next(iter(theirs["steps"]))["observation"]["camera"].numpy()
+    assert_same(rd.load(folder)[0].observation["camera"][0], expected)
+    assert len(np.unique(expected)) == 24
+
+
+def test_a_shard_without_its_json_is_named_as_rlds(tmp_path):
+    folder = write(tmp_path, {"train": [episode(3)]})
+    for file in folder.glob("*.json"):
+        file.unlink()
+    for path in (folder, shard(folder, 0)):
+        with pytest.raises(rd.DataError, match=r"RLDS.*dataset_info\.json"):
+            rd.load(path)

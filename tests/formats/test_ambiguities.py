@@ -186,3 +186,14 @@ def test_linked_shards_with_their_own_manifests_have_their_own_cache(episodes, t
     linked.symlink_to(own)
     names = [rd.load(x, cache=tmp_path / "cache").metadata["name"] for x in (own, linked)]
     assert names == ["a", "b"]
+
+
+def test_terminals_at_every_hundredth_row_and_nowhere_else():
+    rows = np.arange(350.0)
+    arrays = {"observations": rows, "actions": rows, "rewards": rows, "timeouts": rows < 0}
+    arrays["terminals"] = rows % 100 == 99
+    message = warning_of(arrays, "at every time limit")
+    as_dones, as_they_are = renamings(message)
+    assert "time_limit=100" in str(message)
+    assert rd.load(arrays, rename=as_dones, time_limit=100).endings[0] == "truncated"
+    assert rd.load(arrays, rename=as_they_are).endings[0] == "terminated"
