@@ -167,7 +167,6 @@ def changed_copies(case, _):
 
 
 @on(EPISODES + DATASETS, "split")
-@pytest.mark.filterwarnings("ignore:These episodes are one block")
 def split(case, _):
     for found, wanted in zip(
         case.source.split(0.3, seed=1), sources.heap(case.episodes).split(0.3, seed=1), strict=True
@@ -249,7 +248,7 @@ def datasets(case, folder):
         rd.stream(dataset[::-1], 4, epochs=1, memory="12kB", **options).set_state(first.get_state())
 
 
-@pytest.mark.filterwarnings("ignore:.*can be read only from the start")
+@pytest.mark.filterwarnings("ignore:.*can be read only from the start", "ignore:.*one block")
 @pytest.mark.parametrize(("check", "kind"), CHECKS)
 def test_an_operation_gives_what_went_in(check, kind, tmp_path):
     check(sources.case(kind, tmp_path), tmp_path)

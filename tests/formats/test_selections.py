@@ -67,7 +67,7 @@ def test_episodes_have_no_named_split():
 @pytest.mark.parametrize("key", ["rewards", "actions"])
 def test_a_streams_state_is_refused_if_any_episode_differs(tmp_path, key):
     for name in ("first.hdf5", "second.hdf5"):
-        rd.save(counters(*[5] * 40), tmp_path / name)
+        rd.save(counters(*[5] * 40).replace(observation=lambda x: x["x"]), tmp_path / name)
     state = rd.stream(tmp_path / "first.hdf5", 4).get_state()
     rd.stream(tmp_path / "second.hdf5", 4).set_state(state)
     with h5py.File(tmp_path / "second.hdf5", "r+") as file:

@@ -74,7 +74,8 @@ class GroupedEpisodes(Part):
         if not sound:
             raise faults[0] if faults else DataError(f"{name} holds no episode.")
         # A first episode that lacks an array must not make all others look damaged.
-        is_first_odd = len(sound) == 3 and sound[0][1] != sound[1][1] == sound[2][1]
+        first, *later = (set(layout.leaves) for _, layout in sound)
+        is_first_odd = len(later) == 2 and first < later[0] == later[1]
         columns, self.layout = sound[is_first_odd]
         self._model = "the episodes after it" if is_first_odd else "the first episode"
         self.losses = columns.losses

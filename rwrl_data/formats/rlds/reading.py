@@ -1,6 +1,7 @@
 """RLDS folders of TensorFlow Datasets: which files there are, and their records by number."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -24,6 +25,9 @@ from rwrl_data.formats.sharded.shard import Shard
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError, counted, record_place, unknown_name
+
+# TFDS's SequentialWriter names its shards so, without their total.
+_SHARD_WITHOUT_TOTAL = re.compile(r"\w+-\w+\.tfrecord-\d{5}")
 
 
 class Rlds(DecodedReader):
@@ -197,6 +201,8 @@ def _version_folder(request: Request) -> Location | None:
 
 def _has_rlds_records(request: Request) -> bool:
     """For shards that were copied without the files that describe them."""
+    if any(_SHARD_WITHOUT_TOTAL.fullmatch(file.name) for file in request.files):
+        return True
     if not any(is_shard(file.name) for file in request.files):
         return False
     return any(key.startswith(f"{STEPS}/") for key in keys_without_manifest(request))

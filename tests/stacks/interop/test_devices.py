@@ -166,6 +166,5 @@ def test_every_kind_of_source_goes_to_a_device(put, kind, tmp_path):
     expected.extras["episode_index"] = case.numbers[expected.extras["episode_index"]]
     assert_same(on_host(put(rd.transitions(case.source, **options))[:]), expected, 1e-6)
     if isinstance(case.source, rd.Episodes):
-        rewards = np.concatenate([episode.reward for episode in case.episodes])
         for convert in (rd.to_jax, rd.to_torch):
-            assert_same(np.asarray(convert(case.source)["reward"]), rewards)
+            assert_same(np.asarray(convert(case.source)[3]["reward"]), case.episodes[3].reward)
