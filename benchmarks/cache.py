@@ -46,7 +46,7 @@ def run(root: Path) -> None:
     writing, _, memory = in_fresh_process(FIRST_SAMPLE, folder, cache)
     opening = np.median([in_fresh_process(FIRST_SAMPLE, folder, cache)[1] for _ in range(3)])
     size = sum(path.stat().st_size for path in cache.glob("*/slab*")) / 1e6
-    report("Opening and a first `sample`", opening, "`rd.load`", load, "s", at_most=0.02)
+    report("Opening a cache, and a first `sample`", opening, "`rd.load`", load, "s", at_most=0.02)
     report("The first opening, which writes it", writing, "`rd.load`", load, "s")
     report("The first opening, peak memory", memory, "the data", size, "MB")
     together = shared_memory(folder, cache)

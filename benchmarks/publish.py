@@ -6,22 +6,33 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
+LEAD, REST = DOCS / "reference/performance.md", DOCS / "reference/benchmarks.md"
+CHARTED_LEAD = re.compile(r"\| `(rd.batches|view.sample|rd.tf_dataset|rwrl.dataset)")
 CHARTED = ("loaders", "views")
 UNCHARTED = re.compile("copy|`.prefetch`|iterator|The same|n_step")
 
 
 def publish(section: str, rows: list[str]) -> None:
-    """Targets stay in the benchmark's own output."""
-    page = DOCS / "reference/performance.md"
-    figures = (row.rstrip().removesuffix("|").rpartition("|")[0] + "|\n" for row in rows)
-    table = f"| | Measured | Baseline | Ratio |\n{'|---' * 4}|\n{''.join(figures)}"
+    """A row goes to the lead table if that has it, and otherwise to its section's.
+
+    Targets stay in the benchmark's own output.
+    """
+    lead, others = LEAD.read_text(), ""
+    for row in (x.rstrip().removesuffix("|").rpartition("|")[0] + "|\n" for x in rows):
+        name, _, baseline = row[2:].split(" | ")[:3]
+        same = rf"^\| {re.escape(name)} \| [^|]+ \| {re.escape(baseline.rpartition(': ')[0])}: .*\n"
+        found = re.search(same, lead, re.MULTILINE)
+        lead, others = (lead.replace(found[0], row), others) if found else (lead, others + row)
+    LEAD.write_text(lead)
+    table = f"| | Measured | Baseline | Ratio |\n{'|---' * 4}|\n{others}"
     marked = re.compile(rf"(<!-- {section} -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda found: f"{found[1]}{table}{found[2]}", page.read_text()))
+    REST.write_text(marked.sub(lambda found: f"{found[1]}{table}{found[2]}", REST.read_text()))
     if section in CHARTED:
         tables = (
-            re.search(rf"<!-- {x} -->.*?<!-- end", page.read_text(), re.DOTALL) for x in CHARTED
+            re.search(rf"<!-- {x} -->.*?<!-- end", REST.read_text(), re.DOTALL) for x in CHARTED
         )
-        chart("".join(found[0] for found in tables if found))
+        leading = [row for row in lead.splitlines(True) if CHARTED_LEAD.match(row)]
+        chart("".join([*(found[0] + "\n" for found in tables if found), *leading]))
 
 
 def chart(table: str) -> None:

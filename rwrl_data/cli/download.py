@@ -1,20 +1,17 @@
-"""List or fetch the published RWRL datasets.
-
-Without ROOT it lists them. All together are about 27 GiB.
-The same command resumes a download that was cut off.
-"""
+"""The command that fetches the published datasets."""
 
 import argparse
 import sys
 from collections.abc import Sequence
 
+from rwrl_data.cli.options import command
 from rwrl_data.formats.rwrl.published import LEVELS
 from rwrl_data.support.errors import counted
-from rwrl_data.workflows.download.fetching import download
+from rwrl_data.workflows.download import fetching
 from rwrl_data.workflows.download.published_sets import PublishedSet, list_sets
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def _download_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "root", metavar="ROOT", nargs="?", help="where the combined_challenge_* folders go"
     )
@@ -28,13 +25,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
+@command(_download_arguments)
+def download(arguments: argparse.Namespace) -> None:
+    """List or fetch the published RWRL datasets.
+
+    Without ROOT it lists them. All together are about 27 GiB.
+    The same command resumes a download that was cut off.
+    """
     names = {n: getattr(arguments, n) for n in ("source", "domain", "task", "challenge", "size")}
     if arguments.root is None:
         print(_table(list_sets(**names)))
     else:
         options = {"allow_missing": arguments.allow_missing, "announce": _tell}
-        print(*download(arguments.root, **options, **names), sep="\n")
+        print(*fetching.download(arguments.root, **options, **names), sep="\n")
 
 
 def _tell(amount: str) -> None:

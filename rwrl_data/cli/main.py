@@ -8,23 +8,13 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
-from rwrl_data.cli import (
-    bench,
-    convert,
-    demo,
-    download,
-    evaluate,
-    inspect,
-    record,
-    report,
-    serve,
-    validate,
-)
+from rwrl_data.cli.datasets import bench, convert, inspect, report, serve, validate
+from rwrl_data.cli.download import download
+from rwrl_data.cli.rollouts import demo, evaluate, record
 from rwrl_data.store.kernel import IN_USE
 from rwrl_data.support.errors import printable
 from rwrl_data.support.version import VERSION
 
-# Each module has `add_arguments(parser)` and `run(arguments)`; its docstring is its help.
 _COMMANDS = (demo, download, inspect, validate, report, convert, bench, record, evaluate, serve)
 
 
@@ -34,13 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"rwrl-data {VERSION} ({IN_USE})")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name, description = module.__name__.rpartition(".")[2], module.__doc__ or ""
-        command = commands.add_parser(
-            name, help=description.split("\n")[0], description=description
-        )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for add_arguments, run in _COMMANDS:
+        text = run.__doc__ or ""
+        command = commands.add_parser(run.__name__, help=text.split("\n")[0], description=text)
+        add_arguments(command)
+        command.set_defaults(run=run)
     arguments = parser.parse_args(argv)
     # TensorFlow's start-up notes would bury the output. It has no other switch for the second.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

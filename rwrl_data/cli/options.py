@@ -1,14 +1,24 @@
-"""Arguments that several commands take."""
+"""What a command is, and the arguments that several take."""
 
 import argparse
 import json
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.datasets.registry import all_formats
 from rwrl_data.formats.request import LAST_STEPS, ReadOptions, Request
+
+
+class Command(NamedTuple):
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int | None]  # Its name and docstring are the command's.
+
+
+def command(add_arguments: Callable[[argparse.ArgumentParser], None]) -> Callable[..., Command]:
+    return lambda run: Command(add_arguments, run)
 
 
 def add_path(

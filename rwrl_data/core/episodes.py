@@ -167,8 +167,7 @@ class Episodes(Source):
             row, except that of an unfinished one at the very end.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> np.flatnonzero(episodes.to_arrays()["last"]).tolist()
+            >>> np.flatnonzero(rd.Episodes.example().to_arrays()["last"]).tolist()
             [3, 7]
         """
         return flat_arrays.unpack(self._store)
@@ -225,15 +224,13 @@ class Episodes(Source):
     @property
     def endings(self) -> Array:
         """Each episode's ending: 'terminated', 'truncated' or 'unfinished'."""
-        names: Array = np.array([ending.value for ending in ENDINGS])[self._store.catalog.endings]
-        return names
+        return np.array([ending.value for ending in ENDINGS])[self._store.catalog.endings]
 
     @property
     def complete(self) -> Array:
         """A mask of the episodes that have both their beginning and their end."""
         catalog = self._store.catalog
-        mask: Array = (catalog.first_steps == 0) & (catalog.endings != UNFINISHED)
-        return mask
+        return (catalog.first_steps == 0) & (catalog.endings != UNFINISHED)
 
     @property
     def info(self) -> tuple[Mapping[str, Any], ...]:
@@ -274,8 +271,7 @@ class Episodes(Source):
             A float64 for each episode.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> episodes.returns(gamma=0.5).tolist()
+            >>> rd.Episodes.example().returns(gamma=0.5).tolist()
             [4.0, 4.0]
         """
         return self._store.returns(fraction("gamma", gamma))
@@ -291,8 +287,7 @@ class Episodes(Source):
             Those two dicts are empty if the count is 0.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> episodes.statistics()["returns"]["mean"]
+            >>> rd.Episodes.example().statistics()["returns"]["mean"]
             15.0
         """
         complete = self.complete
@@ -312,8 +307,7 @@ class Episodes(Source):
             ValueError: there are no episodes.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> float(episodes.moments().mean["observation"])
+            >>> float(rd.Episodes.example().moments().mean["observation"])
             2.0
         """
         return moments(self._store)
@@ -332,8 +326,7 @@ class Episodes(Source):
             ValueError: both sides need an episode, and there is only one.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> [len(side) for side in episodes.split(0.1)]
+            >>> [len(side) for side in rd.Episodes.example().split(0.1)]
             [1, 1]
         """
         if self._store.numbers is not None:

@@ -72,7 +72,7 @@ def pack(
 def unpack(store: EpisodeStore) -> dict[str, Nest]:
     """See `Episodes.to_arrays`."""
     catalog, layout = store.catalog, store.layout
-    rows = store.places(np.arange(store.num_transitions)).rows
+    rows = store.positions(np.arange(store.num_transitions)).rows
     columns = {}
     for leaf in layout.leaves:
         stored = store.leaf(leaf)

@@ -34,8 +34,7 @@ def stack_infos(infos: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
                 )
             mask = columns[mask_path(path)] = np.zeros(len(infos), bool)
             mask[list(values)] = True
-    stacked: dict[str, Any] = nests.unflatten(sorted(columns.items()))
-    return stacked
+    return nests.unflatten(sorted(columns.items()))
 
 
 def mask_path(path: Path) -> Path:

@@ -40,8 +40,7 @@ class Window(NamedTuple):
         mask: true for real steps, and false for padding.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.windows(episodes, 3).sample(2).mask.shape
+        >>> rd.windows(rd.Episodes.example(), 3).sample(2).mask.shape
         (2, 3)
     """
 
@@ -62,8 +61,7 @@ class Pair(NamedTuple):
         second: as many, drawn uniformly.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> isinstance(rd.paired(rd.transitions(episodes)).sample(4), rd.Pair)
+        >>> isinstance(rd.paired(rd.transitions(rd.Episodes.example())).sample(4), rd.Pair)
         True
     """
 

@@ -32,7 +32,7 @@ class Moments(NamedTuple):
 
 
 def statistics(values: Array) -> dict[str, float]:
-    """Min, median, mean and max; nothing for no values."""
+    """The min, median, mean and max. An empty dict if there are no values."""
     if not len(values):
         return {}
     with np.errstate(invalid="ignore"):

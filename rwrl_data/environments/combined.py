@@ -54,7 +54,7 @@ def combined_specs(challenge: str, domain: Domain) -> dict[str, Any]:
 
 
 def with_combined(specs: Mapping[str, Any], challenge: str, domain: Domain) -> dict[str, Any]:
-    """`specs`, and those of a combined challenge."""
+    """The user's `specs` together with the specs of a combined challenge."""
     combined = combined_specs(challenge, domain)
     for name in combined:
         if specs.get(name):

@@ -1,4 +1,4 @@
-"""Rebuilding a live MuJoCo model with edits to its XML."""
+"""Working on a live MuJoCo model: rebuilding it with edits to its XML, and stepping it fast."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,8 @@ import numpy as np
 from lxml import etree
 
 from rwrl_data.environments.domain import Edit
-from rwrl_data.environments.simulator import mujoco, suite
+from rwrl_data.environments.simulator import PhysicsError, mujoco, suite
+from rwrl_data.support.arrays import Array
 
 _STATISTICS = ("center", "extent", "meaninertia", "meanmass", "meansize")
 
@@ -43,13 +44,35 @@ def edited(xml: bytes | str, edits: Iterable[Edit]) -> str:
             raise RuntimeError(f"This dm_control's model has no {path}. Install dm-control 1.0.54.")
         for element in elements:
             element.set(attribute, " ".join(repr(float(number)) for number in numbers))
-    text: str = etree.tostring(root, encoding="unicode")
-    return text
+    return etree.tostring(root, encoding="unicode")
 
 
 def _with_tiny_textures(xml: bytes | str) -> bytes:
     root = etree.fromstring(xml)
     for texture in root.iter("texture"):
         texture.attrib.update({"width": "2", "height": "2"})
-    content: bytes = etree.tostring(root)
-    return content
+    return etree.tostring(root)
+
+
+class Stepper:
+    """Valid until the physics is reloaded, so one is made at each reset."""
+
+    def __init__(self, physics: Any, sub_steps: int) -> None:
+        self._model, self._data, self._sub_steps = physics.model.ptr, physics.data.ptr, sub_steps
+        self._control, self._warnings = self._data.ctrl, self._data.warning.number
+        self._can_split = self._model.opt.integrator != int(mujoco.mjtIntegrator.mjINT_RK4)
+
+    def step(self, control: Array) -> None:
+        model, data, before = self._model, self._data, self._warnings.tobytes()
+        self._control[:] = control
+        # A step's first half ends the step before, so that observations are current.
+        if self._can_split:
+            mujoco.mj_step2(model, data)
+        if self._sub_steps > self._can_split:
+            mujoco.mj_step(model, data, self._sub_steps - self._can_split)
+        mujoco.mj_step1(model, data)
+        if self._warnings.tobytes() != before:
+            raised = [
+                k for k, n in zip(mujoco.mjtWarning.__members__, self._warnings, strict=False) if n
+            ]
+            raise PhysicsError(f"The physics state is invalid. MuJoCo warns: {', '.join(raised)}.")

@@ -61,7 +61,7 @@ class Options:
 
 
 def warn_of_specs_without_enable(specs: Mapping[str, Any]) -> None:
-    """As in the suite they do nothing, so a sweep over them would come out flat."""
+    """A spec without `enable` does nothing, as in the suite, so a sweep over it would be flat."""
     named = {name: spec for name, spec in specs.items() if name != "noise_spec"}
     named |= {f"noise_spec[{name!r}]": x for name, x in (specs.get("noise_spec") or {}).items()}
     for name, spec in named.items():

@@ -21,7 +21,7 @@ SCHEDULERS = (
 
 
 class Schedule:
-    """`param`'s `value` in each episode."""
+    """Decides the perturbed parameter's value in each episode."""
 
     def __init__(self, options: Options, domain: Domain, rng: np.random.Generator) -> None:
         self.param = options.choice("param", domain.parameters)
@@ -66,7 +66,7 @@ class Schedule:
             )
 
     def advance(self) -> bool:
-        """Called at each reset. Whether the value was set anew."""
+        """Called at each reset. Returns True if it set the value anew."""
         self._resets += 1
         if (self._resets - 1) % self._period:
             return False

@@ -14,7 +14,7 @@ from rwrl_data.environments.combined import with_combined
 from rwrl_data.environments.domain import Domain
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.log import Log, Row
-from rwrl_data.environments.model import Rebuilder
+from rwrl_data.environments.model import Rebuilder, Stepper
 from rwrl_data.environments.objectives import Objectives
 from rwrl_data.environments.observation import Observer
 from rwrl_data.environments.options import Options, warn_of_specs_without_enable
@@ -23,7 +23,6 @@ from rwrl_data.environments.safety import Safety
 from rwrl_data.environments.settings import LogOutput, Seed, Settings, seed_number
 from rwrl_data.environments.signals import signals
 from rwrl_data.environments.simulator import suite
-from rwrl_data.environments.stepping import Stepper
 from rwrl_data.support.arrays import Array
 
 _ONE = np.float32(1)
@@ -154,8 +153,7 @@ class RealWorldEnvironment(dm_env.Environment):  # type: ignore[misc]
 
     @property
     def _domain(self) -> Domain:
-        domain: Domain = DOMAINS[self.settings.domain]
-        return domain
+        return DOMAINS[self.settings.domain]
 
     def _bind_physics(self) -> None:
         """Makes the parts that point into MuJoCo's memory."""

@@ -12,7 +12,7 @@ from rwrl_data.support.errors import unknown_name
 
 
 class Safety:
-    """It keeps its state on the task, where users' constraints and objectives look for it."""
+    """The constraints. Their state is kept on the task, where users' own functions read it."""
 
     def __init__(self, options: Options, domain: Domain, task_name: str, task: Any) -> None:
         self.observed = options.switch("observations", default=True)
@@ -40,7 +40,7 @@ class Safety:
 
 
 def constraint_names(environment: Any) -> list[str]:
-    """Of any environment. There are none unless it has a task with safety on."""
+    """The names of an environment's constraints. Empty unless its task has safety on."""
     task: Any = getattr(environment, "task", None)
     return list(task.constraints) if getattr(task, "safety_enabled", False) else []
 
@@ -49,8 +49,7 @@ def broken_constraints(environment: Any) -> Array:
     """For each of `constraint_names`, whether the environment's present state breaks it."""
     task: Any = getattr(environment, "task", None)
     holds = task.constraints_obs if getattr(task, "safety_enabled", False) else ()
-    broken: Array = np.logical_not(holds)
-    return broken
+    return np.logical_not(holds)
 
 
 def _constraints(given: Any, domain: Domain) -> dict[str, Constraint]:

@@ -35,8 +35,7 @@ class Settings:
 def settings_of(environment: Any) -> Settings | None:
     """The settings of one of our environments. None for any other, or for a user's wrapper."""
     is_ours = hasattr(type(environment), "factory")
-    settings: Settings | None = environment.settings if is_ours else None
-    return settings
+    return environment.settings if is_ours else None
 
 
 def try_reseed(environment: Any, seed: int) -> bool:

@@ -55,7 +55,7 @@ class Wrapper(dm_env.Environment):  # type: ignore[misc]
 
 
 class SinglePrecision(Wrapper):
-    """`make` is a function from a seed to another such environment."""
+    """Casts to float32. `make` builds another environment like it from a seed."""
 
     def __init__(self, inner: Any, make: Any) -> None:
         super().__init__(inner)

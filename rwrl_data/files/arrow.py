@@ -49,7 +49,7 @@ def read_parquet(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
 
 
 def _size_check(stream: BinaryIO, name: str) -> Callable[[int], None]:
-    """For the bytes that the table claims in memory. It leaves the stream at its start."""
+    """Returns a check of the table's claimed size in memory, and rewinds the stream."""
     file_bytes = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     limits.RECORD_BYTES.check(file_bytes, name)

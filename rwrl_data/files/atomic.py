@@ -40,7 +40,7 @@ def remove_partials(path: Path) -> None:
 
 @contextlib.contextmanager
 def naming_full_disk(target: object) -> Iterator[None]:
-    """The system's own error for a failed write names no file."""
+    """Adds the target's name to a full-disk error, which by itself names no file."""
     try:
         yield
     except OSError as error:

@@ -1,7 +1,7 @@
 """Changing several files of a folder in what others see as one step.
 
-A copy made of hard links stands in for the folder while it is changed under a hidden name. Then the
-folder itself comes back, so its owner, its other files and the processes that work in it stay.
+A *mirror* of hard links takes the folder's place while that is changed under a hidden name. Then
+the folder comes back, so its owner, its other files and the processes that work in it stay.
 """
 
 import contextlib
@@ -14,12 +14,12 @@ from pathlib import Path
 
 from rwrl_data.files import atomic
 
-Inodes = dict[Path, int]  # Of the links, by their paths within the stand-in.
+Inodes = dict[Path, int]  # Of the links, by their paths within the mirror.
 
 
 @contextlib.contextmanager
-def behind_stand_in(path: str) -> Iterator[Path]:
-    """Yields where the folder is meanwhile: at `path` itself, if the system can't swap folders."""
+def hidden_behind_links(path: str) -> Iterator[Path]:
+    """Yields the folder's hidden path; or `path` itself, if the system can't swap folders."""
     folder, linked = Path(path), Inodes()
     hidden = folder.with_name(atomic.partial_name(folder.name))
     if sys.platform != "linux" or not _mirrored(folder, hidden, linked):
@@ -37,40 +37,40 @@ def behind_stand_in(path: str) -> Iterator[Path]:
         _dissolve(hidden, folder, linked)
 
 
-def _mirrored(folder: Path, stand_in: Path, linked: Inodes) -> bool:
+def _mirrored(folder: Path, mirror: Path, linked: Inodes) -> bool:
     try:
-        _mirror(folder, stand_in, linked)
+        _link_all(folder, mirror, linked)
     except OSError:  # Not every file can have a hard link.
-        shutil.rmtree(stand_in, ignore_errors=True)
+        shutil.rmtree(mirror, ignore_errors=True)
         return False
     return True
 
 
-def _mirror(folder: Path, stand_in: Path, linked: Inodes) -> None:
-    stand_in.mkdir(folder.stat().st_mode & 0o777 | 0o700)
+def _link_all(folder: Path, mirror: Path, linked: Inodes) -> None:
+    mirror.mkdir(folder.stat().st_mode & 0o777 | 0o700)
     for source in folder.iterdir():
-        link = stand_in / source.name
+        link = mirror / source.name
         with contextlib.suppress(FileNotFoundError):  # Its owner has just removed it.
             if _is_real_folder(source):
-                _mirror(source, link, linked)
+                _link_all(source, link, linked)
             else:
                 os.link(source, link, follow_symlinks=False)
             linked[link] = link.lstat().st_ino
 
 
-def _repeat_removals(stand_in: Path, folder: Path, linked: Inodes) -> None:
-    """What others removed from the stand-in, or renamed in it, mustn't come back."""
+def _repeat_removals(mirror: Path, folder: Path, linked: Inodes) -> None:
+    """Removes from the folder what other programs removed or renamed in the mirror."""
     for link, inode in linked.items():
-        original = folder / link.relative_to(stand_in)
+        original = folder / link.relative_to(mirror)
         with contextlib.suppress(OSError):
             if not os.path.lexists(link) and original.lstat().st_ino == inode:
                 original.unlink()
 
 
-def _dissolve(stand_in: Path, folder: Path, linked: Inodes) -> None:
-    """Removes the links, and moves what others made in the stand-in to the folder."""
+def _dissolve(mirror: Path, folder: Path, linked: Inodes) -> None:
+    """Removes the links, and moves what others made in the mirror to the folder."""
     while True:
-        for source in stand_in.iterdir():
+        for source in mirror.iterdir():
             destination, inode = folder / source.name, linked.get(source)
             if _is_real_folder(source):
                 if source not in linked:  # Made by another, and so kept even if it is empty.
@@ -82,7 +82,7 @@ def _dissolve(stand_in: Path, folder: Path, linked: Inodes) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 source.replace(destination)
         try:
-            return stand_in.rmdir()
+            return mirror.rmdir()
         except OSError as error:
             if error.errno != errno.ENOTEMPTY:  # Otherwise one more file has just come.
                 raise

@@ -58,7 +58,7 @@ def read_object(file: Location) -> dict[str, Any]:
 
 
 def kind_of_file(file: Location) -> str | None:
-    """What its first bytes show it to be, and what to do about that."""
+    """What the file's first bytes show it to be, with advice. None if they show nothing."""
     with file.open() as stream:
         opening = stream.read(64)
     return next((words for start, words in _OPENINGS.items() if opening.startswith(start)), None)

@@ -31,7 +31,7 @@ class ChangedError(DataError):
 
 
 class Stamp(NamedTuple):
-    """What tells one content of a path from another."""
+    """A file's size, version and inode. If the content changes, so does the stamp."""
 
     size: int
     version: str
@@ -39,7 +39,7 @@ class Stamp(NamedTuple):
 
     @property
     def portable(self) -> tuple[int, str]:
-        """What another machine sees too."""
+        """The part of the stamp that is the same on another machine."""
         return self.size, self.version
 
 
@@ -123,7 +123,7 @@ class Location:
         return self if self.stamp else dataclasses.replace(self, stamp=self.current_stamp())
 
     def verify(self) -> None:
-        """For a reader that opens a pinned file by its path: call this once it is open."""
+        """Raises if a pinned file has changed. Call it after opening the file by its path."""
         try:
             is_same = self.stamp is None or self.stamp == self.current_stamp()
         except FileNotFoundError:
@@ -194,7 +194,7 @@ class Location:
 
 
 def _absolute(path: str) -> str:
-    """With '/' between folders on every system. Links stay, unless '..' leads out of them."""
+    """The absolute path, with '/' on every system. Links are resolved only before a '..'."""
     path = os.path.expanduser(path)
     parts = path.replace(os.sep, "/").split("/")
     if ".." in parts:

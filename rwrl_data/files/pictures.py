@@ -7,7 +7,7 @@ import numpy as np
 
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.optional import require
+from rwrl_data.support.errors import require
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from rwrl_data.files import atomic
-from rwrl_data.files.atomic_swap import behind_stand_in
+from rwrl_data.files.atomic_swap import hidden_behind_links
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.support.interrupts import uninterrupted
 
@@ -57,7 +57,7 @@ def _publish(
         # A folder without a dataset may be anything, such as a home folder, so it isn't swapped.
         if is_beside and (old or not target.children()):
             old_names = _names_within(target, old)
-            target = Location.of(stack.enter_context(behind_stand_in(target.path)))
+            target = Location.of(stack.enter_context(hidden_behind_links(target.path)))
             old = [target / name for name in old_names]
         _move_file_by_file(stage, target, old, overwrite)
 
@@ -83,7 +83,7 @@ def _occupied(folder: Location, files: Sequence[Location]) -> FileExistsError:
 
 
 def _new_stage(target: Location) -> Location:
-    """Beside the target if files can move from there into it, and otherwise within it."""
+    """A new folder to write in: beside the target if renames work from there, or else in it."""
     if not target.is_local:
         return _new_partial_folder(target, target.name)
     if not target.exists():

@@ -7,8 +7,7 @@ import numpy as np
 
 from rwrl_data.files.container import Container, StoredArray, claimed_bytes
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.flags import flagged_rows, scan
+from rwrl_data.formats.arrays.flags import Cuts, flagged_rows, scan
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
 from rwrl_data.formats.arrays.names import standard_name

@@ -17,7 +17,8 @@ _FORMAT, _VERSION = "rwrl_data.notes", 1
 
 
 class DatasetNotes(NamedTuple):
-    """
+    """What we note about a whole dataset, so that reading can undo what the format changed.
+
     Attributes:
         paths: for each array's path in the files, that of its leaf.
         per_step: the stored paths of the extras that have no row for the final observation.

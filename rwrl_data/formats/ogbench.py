@@ -7,8 +7,7 @@ import numpy as np
 from rwrl_data.files.container import StoredArray
 from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.flags import first_values, flagged_rows
+from rwrl_data.formats.arrays.flags import Cuts, first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import Alignment, FlatFile
 from rwrl_data.formats.arrays.names import standard_name, standard_names
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names
@@ -23,7 +22,7 @@ _ENDS = ("terminals", "dones", "timeouts")
 
 
 class Ogbench(ArrayReader):
-    """Its npz files, and the dicts that its loader makes of them, compact or not."""
+    """Reads OGBench's npz files, and the dicts that its loader returns, compact or not."""
 
     name, title, boundaries = "ogbench", "OGBench", "at terminals, which mark any ending"
     looks_like = "an .npz file without rewards"

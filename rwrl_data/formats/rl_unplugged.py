@@ -18,7 +18,7 @@ from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.reading import keys_without_manifest
 from rwrl_data.formats.rwrl.record import FIRST, LAST, RecordCodec, count_rows
 from rwrl_data.formats.sharded.reader import ShardedReader, first_features
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.formats.sharded.record_index import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import text_array

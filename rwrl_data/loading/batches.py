@@ -17,8 +17,7 @@ from rwrl_data.loading.loader import (
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.locks import fork_safe_lock
-from rwrl_data.support.threads import Job, ReadAhead
+from rwrl_data.support.threads import Job, ReadAhead, fork_safe_lock
 from rwrl_data.views.view import (
     Sample,
     View,

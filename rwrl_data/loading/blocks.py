@@ -55,8 +55,7 @@ class BlockDealer:
             self._dealt = epoch, dealt, before * self.blocks_per_epoch // max(self._sizes.sum(), 1)
         _, dealt, block_of = self._dealt
         members = np.sort(dealt[slice(*np.searchsorted(block_of, [within, within + 1]))])
-        records: Array = self._records[members]
-        return records
+        return self._records[members]
 
 
 def _sizes(source: Reader, records: Array) -> Array:
@@ -68,5 +67,4 @@ def _sizes(source: Reader, records: Array) -> Array:
     rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
     strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
     text = lengths + rows * strings * 64 if strings else 0
-    sizes: Array = rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text
-    return sizes
+    return rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text

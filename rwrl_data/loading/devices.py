@@ -40,9 +40,8 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
         ValueError: the view is empty, or a value doesn't fit JAX's 32 bits.
 
     Example:
-        >>> episodes = rd.Episodes.example()
         >>> import jax
-        >>> on_device = rd.to_device(rd.transitions(episodes, n_step=2), "jax")
+        >>> on_device = rd.to_device(rd.transitions(rd.Episodes.example(), n_step=2), "jax")
         >>> draw = jax.jit(lambda data, key: data.sample(32, rng=key))
         >>> draw(on_device, jax.random.key(0)).reward.shape
         (32,)
@@ -150,8 +149,7 @@ class DeviceView(abc.ABC):
     Indices that JAX traces can't be checked: as in JAX itself, they are clamped to the view.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.to_device(rd.transitions(episodes), "torch")[[0, 3]].reward
+        >>> rd.to_device(rd.transitions(rd.Episodes.example()), "torch")[[0, 3]].reward
         tensor([1., 8.])
     """
 
@@ -181,8 +179,7 @@ class DeviceView(abc.ABC):
             IndexError: an index is outside the view.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> on_device = rd.to_device(rd.goals(rd.transitions(episodes)), "jax")
+            >>> on_device = rd.to_device(rd.goals(rd.transitions(rd.Episodes.example())), "jax")
             >>> on_device.draw([0, 1], rng=0).extras["goal"].shape
             (2,)
         """

@@ -11,7 +11,7 @@ import numpy as np
 
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.locks import Lock
+from rwrl_data.support.threads import Lock
 from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 
 _Self = TypeVar("_Self")
@@ -24,8 +24,7 @@ class Loader(Iterator[Sample]):
     when it does, when it is dropped, and at the end of a `with` block.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> with rd.batches(rd.transitions(episodes), 4) as loader:
+        >>> with rd.batches(rd.transitions(rd.Episodes.example()), 4) as loader:
         ...     next(loader).reward.shape
         (4,)
     """
@@ -40,8 +39,7 @@ class Loader(Iterator[Sample]):
             reads some evenly spaced steps.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> loader = rd.batches(rd.transitions(episodes), 4)
+            >>> loader = rd.batches(rd.transitions(rd.Episodes.example()), 4)
             >>> batch = next(loader)
             >>> loader.get_state()["batches"]
             1
@@ -58,8 +56,7 @@ class Loader(Iterator[Sample]):
             ValueError: the state is of other data or other options. Nothing has then changed.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> loader = rd.batches(rd.transitions(episodes), 4)
+            >>> loader = rd.batches(rd.transitions(rd.Episodes.example()), 4)
             >>> state, first = loader.get_state(), next(loader)
             >>> loader.set_state(state)
             >>> next(loader).reward.tolist() == first.reward.tolist()
@@ -71,8 +68,7 @@ class Loader(Iterator[Sample]):
         """Ends the threads and frees what was read ahead. Iterating again goes on where it was.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> loader = rd.batches(rd.transitions(episodes), 5, epochs=1)
+            >>> loader = rd.batches(rd.transitions(rd.Episodes.example()), 5, epochs=1)
             >>> batch = next(loader)
             >>> loader.close()
             >>> len(next(loader).reward)
@@ -102,8 +98,7 @@ class PositionedLoader(Loader[Sample]):
 
     def _finish(self, taken: Any) -> Sample:
         """Makes the batch. It runs after `_turn` is released, so it may wait for a buffer."""
-        batch: Sample = taken
-        return batch
+        return taken
 
     def __next__(self) -> Sample:
         start = end = None

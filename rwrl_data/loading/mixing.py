@@ -18,8 +18,8 @@ from rwrl_data.support.arguments import flag, real_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
-from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import concatenated
+from rwrl_data.support.threads import fork_safe_lock
 from rwrl_data.transforms.transform import SampleSpec
 from rwrl_data.views.view import View, checked_view
 
@@ -67,8 +67,7 @@ def mix(
         ValueError: the samples differ, or with `exact` a weight above 0 is too small to get a row.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> view = rd.transitions(episodes)
+        >>> view = rd.transitions(rd.Episodes.example())
         >>> mixture = rd.mix([view, view], [3, 1], batch_size=4, label="source")
         >>> next(mixture).extras["source"].tolist()
         [0, 0, 0, 1]

@@ -15,7 +15,7 @@ from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.interrupts import uninterrupted
-from rwrl_data.support.locks import fork_safe_lock
+from rwrl_data.support.threads import fork_safe_lock
 from rwrl_data.views.keys import Rng, generator
 from rwrl_data.views.view import Sample, View, changed_although_fixed, checked_view
 
@@ -274,8 +274,7 @@ class Prioritized(Generic[Sample]):
             bad = most if least >= 0 else least
             cause = "is too large" if 0 < bad < np.inf else "must be finite and at least 0"
             raise ValueError(f"A priority {cause}: found {bad}. None was changed.")
-        masses: Array = values**self._alpha if self._alpha else np.sign(values)
-        return masses
+        return values**self._alpha if self._alpha else np.sign(values)
 
     def _own_keys(self, keys: Array) -> Array:
         """Turns a fixed view's indices into keys, and refuses the keys of another sampler."""

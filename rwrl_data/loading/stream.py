@@ -155,11 +155,7 @@ class Stream(PositionedLoader[Any]):
     _held: "_Block | None"
 
     def __init__(
-        self,
-        reader: Reader,
-        make_view: Callable[[Episodes], View[Any]],
-        order: Order,
-        memory: int,
+        self, reader: Reader, make_view: Callable[[Episodes], View[Any]], order: Order, memory: int
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
         self._reader = reader

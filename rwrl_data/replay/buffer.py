@@ -27,8 +27,8 @@ from rwrl_data.store.store import Source
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
-from rwrl_data.support.locks import Lock
 from rwrl_data.support.nests import Nest
+from rwrl_data.support.threads import Lock
 from rwrl_data.views.keys import Rng
 from rwrl_data.views.options import extra_name
 from rwrl_data.views.steps import transitions
@@ -248,11 +248,9 @@ class ReplayBuffer(Source):
             ValueError: the buffer is empty.
 
         Example:
-            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
-            >>> buffer = rd.ReplayBuffer(step, capacity=100)
-            >>> buffer.add(step)
+            >>> buffer = rd.ReplayBuffer(rd.Episodes.example(), capacity=100)
             >>> buffer.sample(4).observation.shape
-            (4, 1)
+            (4,)
         """
         return self._view.sample(batch_size, rng=rng)
 
@@ -264,11 +262,9 @@ class ReplayBuffer(Source):
             `num_envs`, an episode's info has its `environment`.
 
         Example:
-            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
-            >>> buffer = rd.ReplayBuffer(step, capacity=100)
-            >>> buffer.add(step)
+            >>> buffer = rd.ReplayBuffer(rd.Episodes.example(), capacity=100)
             >>> buffer.episodes().endings.tolist()
-            ['unfinished']
+            ['truncated', 'truncated']
         """
         with self._store.lock:
             catalog, lanes, first_keys = self._store.catalog()
@@ -282,9 +278,7 @@ class ReplayBuffer(Source):
         """Forgets all steps.
 
         Example:
-            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
-            >>> buffer = rd.ReplayBuffer(step, capacity=100)
-            >>> buffer.add(step)
+            >>> buffer = rd.ReplayBuffer(rd.Episodes.example(), capacity=100)
             >>> buffer.clear()
             >>> len(buffer)
             0
@@ -303,9 +297,7 @@ class ReplayBuffer(Source):
             FileExistsError: another dataset is there, and `overwrite` is off.
 
         Example:
-            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
-            >>> buffer = rd.ReplayBuffer(step, capacity=100)
-            >>> buffer.add(step)
+            >>> buffer = rd.ReplayBuffer(rd.Episodes.example(), capacity=100)
             >>> buffer.save("buffer")
         """
         ring, tracker = self._store, self._tracker
@@ -338,9 +330,7 @@ class ReplayBuffer(Source):
             DataError: the folder is damaged, or holds a dataset that is no buffer.
 
         Example:
-            >>> step = rd.Transition(np.float32([0]), 0, 1.0, 1.0, np.float32([1]))
-            >>> buffer = rd.ReplayBuffer(step, capacity=100)
-            >>> buffer.save("buffer")
+            >>> rd.ReplayBuffer(rd.Episodes.example(), capacity=100).save("buffer")
             >>> rd.ReplayBuffer.load("buffer").capacity
             100
         """

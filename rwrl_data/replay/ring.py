@@ -17,11 +17,11 @@ from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.gather import Gather
 from rwrl_data.store.layout import Layout
-from rwrl_data.store.store import GrowingStore, Places
+from rwrl_data.store.store import GrowingStore, Positions
 from rwrl_data.support.arrays import Array, offsets, ranges
 from rwrl_data.support.errors import warn
 from rwrl_data.support.fingerprint import fingerprint
-from rwrl_data.support.locks import fork_safe_lock
+from rwrl_data.support.threads import fork_safe_lock
 
 _INDEX = np.dtype(np.int64)
 _NOT_YET = np.iinfo(np.int64).max
@@ -77,22 +77,19 @@ class Ring(GrowingStore):
         return self._census().oldest
 
     def keys(self, numbers: Array) -> Array:
-        keys: Array = self.backend.locate(self._census().runs(), numbers)[1]
-        return keys
+        return self.backend.locate(self._census().runs(), numbers)[1]
 
     def keys_in(self, lanes: Array | int, numbers: Array) -> Array:
         """The keys of transitions that are numbered within their lanes."""
         laps, rows = np.divmod(numbers, self.lane_rows)
-        keys: Array = (laps << self.row_bits) + self.lane_starts[lanes] + rows
-        return keys
+        return (laps << self.row_bits) + self.lane_starts[lanes] + rows
 
     def holds(self, keys: Array) -> Array:
-        lanes, numbers, _, _ = self.places(keys).located()
-        held: Array = numbers >= self.oldest()[lanes]
-        return held
+        lanes, numbers, _, _ = self.positions(keys).located()
+        return numbers >= self.oldest()[lanes]
 
-    def places(self, keys: Array) -> "RingPlaces":
-        return RingPlaces(self, keys)
+    def positions(self, keys: Array) -> "RingPositions":
+        return RingPositions(self, keys)
 
     def catalog(self, with_infos: bool = True) -> tuple[Catalog, Array, Array]:
         """The episodes that are held, by lane and then by time; their lanes; their first keys."""
@@ -131,11 +128,11 @@ class Ring(GrowingStore):
         """Of the size and of evenly spaced transitions, since the content changes all the time."""
         size = self.num_transitions
         count = min(size, _DIGESTED_STEPS, _DIGESTED_BYTES // self.layout.row_bytes + 2)
-        places = self.places(self.keys(np.linspace(size - 1, 0, count).astype(np.int64)))
-        rows = np.concatenate([places.rows, self.following(places.rows)])
+        positions = self.positions(self.keys(np.linspace(size - 1, 0, count).astype(np.int64)))
+        rows = np.concatenate([positions.rows, self.following(positions.rows)])
         values = (slab.take(rows, axis=0) for slab in self.slabs)
         names = [leaf.name for leaf in self.layout.leaves]
-        return fingerprint((names, size), [places.timestep, places.episode_ended, *values])
+        return fingerprint((names, size), [positions.timestep, positions.episode_ended, *values])
 
     def mark(self) -> "_Census":
         return self._census()
@@ -225,8 +222,7 @@ class Ring(GrowingStore):
         counts = (self.episodes[self._newest_slots, _ORDINAL] + 1 - firsts) * (
             self.added > self.oldest()
         )
-        indices: Array = self.episodes[slots, _ORDINAL] + (offsets(counts)[:-1] - firsts)[lanes]
-        return indices
+        return self.episodes[slots, _ORDINAL] + (offsets(counts)[:-1] - firsts)[lanes]
 
     def reward_sums(self, gamma: float) -> RewardSums:
         """The lanes' reward sums, brought up to date. They are kept for the latest few γ."""
@@ -253,8 +249,7 @@ class Ring(GrowingStore):
             state["successors"] = self.successors[: self.ring_rows]
             state["episodes"] = self.episodes[: self._used_slots]
             # A copy, since the caller reads it after the lock is gone.
-            copied: dict[str, Any] = copy.deepcopy(state)
-            return copied
+            return copy.deepcopy(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, backend=kernel.host)
@@ -288,8 +283,7 @@ class Ring(GrowingStore):
         return census
 
     def _oldest_slots(self) -> Array:
-        slots: Array = self.slot_of[self.lane_starts + self.oldest() % self.lane_rows]
-        return slots
+        return self.slot_of[self.lane_starts + self.oldest() % self.lane_rows]
 
     def _keys_between(self, firsts: Array, stops: Array) -> Array:
         """The keys of each lane's transitions from `firsts[lane]` up to `stops[lane]`."""
@@ -299,7 +293,7 @@ class Ring(GrowingStore):
     def _rows_of(self, catalog: Catalog, first_keys: Array) -> Array:
         counts = catalog.lengths + 1
         steps = ranges(np.zeros_like(counts), counts)
-        return self.places(first_keys.repeat(counts)).rows_at(steps)
+        return self.positions(first_keys.repeat(counts)).rows_at(steps)
 
 
 class _Census:
@@ -328,7 +322,7 @@ class _Census:
         return self._runs
 
 
-class RingPlaces(Places):
+class RingPositions(Positions):
     def __init__(self, ring: Ring, keys: Array) -> None:
         self._ring, self._keys = ring, keys
         self.rows: Array = keys & ring.row_mask
@@ -341,8 +335,7 @@ class RingPlaces(Places):
         if ring.lanes > 1:
             rows += aligned(ring.lane_starts.take(lanes), offsets)
         is_closing = wanted == aligned(episodes[:, _STOP], offsets)
-        found: Array = np.where(is_closing, aligned(slots + ring.ring_rows, offsets), rows)
-        return found
+        return np.where(is_closing, aligned(slots + ring.ring_rows, offsets), rows)
 
     def located(self) -> tuple[Array | int, Array, Array, Array]:
         """Each transition's lane and number in it; its episode's slot and row of `episodes`."""
@@ -357,21 +350,18 @@ class RingPlaces(Places):
     @property
     def before(self) -> Array:
         lanes, numbers, _, episodes = self.located()
-        counts: Array = numbers - np.maximum(episodes[:, _START], self._ring.oldest()[lanes])
-        return counts
+        return numbers - np.maximum(episodes[:, _START], self._ring.oldest()[lanes])
 
     @property
     def left(self) -> Array:
         self._ring.warn_of_lone_steps()
         lanes, numbers, _, episodes = self.located()
-        counts: Array = np.minimum(episodes[:, _STOP], self._ring.added[lanes]) - numbers
-        return counts
+        return np.minimum(episodes[:, _STOP], self._ring.added[lanes]) - numbers
 
     @property
     def timestep(self) -> Array:
         _, numbers, _, episodes = self.located()
-        steps: Array = episodes[:, _FIRST_STEP] + numbers - episodes[:, _START]
-        return steps
+        return episodes[:, _FIRST_STEP] + numbers - episodes[:, _START]
 
     @property
     def episode_index(self) -> Array:
@@ -380,8 +370,7 @@ class RingPlaces(Places):
 
     @property
     def episode_ended(self) -> Array:
-        ended: Array = self.located()[3][:, _ENDING] != UNFINISHED
-        return ended
+        return self.located()[3][:, _ENDING] != UNFINISHED
 
     def returns_to_go(self, offsets: Array, gamma: float) -> Array:
         counts = aligned(self.left, offsets) - offsets

@@ -9,8 +9,8 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import Array, blank, cast
 from rwrl_data.support.interrupts import uninterrupted
-from rwrl_data.support.locks import fork_safe_lock
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
+from rwrl_data.support.threads import fork_safe_lock
 from rwrl_data.views.keys import KeySpace, SampleTracker
 from rwrl_data.views.table import TableView
 
@@ -196,12 +196,10 @@ class _Records(KeySpace):
 
     def at(self, indices: Array) -> Array:
         laps, rows = np.divmod(indices.astype(np.int64) + self.oldest, self.capacity)
-        keys: Array = laps * (self.mask + 1) + rows
-        return keys
+        return laps * (self.mask + 1) + rows
 
     def holds(self, keys: Array) -> Array:
-        held: Array = keys // (self.mask + 1) * self.capacity + (keys & self.mask) >= self.oldest
-        return held
+        return keys // (self.mask + 1) * self.capacity + (keys & self.mask) >= self.oldest
 
     def tracker(self) -> SampleTracker:
         return _RecordTracker(self)

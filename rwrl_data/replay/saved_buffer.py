@@ -99,7 +99,7 @@ def pieces_of(
     most, (catalog, lanes, _) = max(piece_bytes // ring.layout.row_bytes, 1), ring.catalog()
 
     def discount_of(transition: int) -> Any:
-        return ring.reward_slab[ring.places(ring.keys(np.array([transition]))).rows[0], 1]
+        return ring.reward_slab[ring.positions(ring.keys(np.array([transition]))).rows[0], 1]
 
     transition = 0
     for entry, lane in zip(catalog.entries(), lanes, strict=True):

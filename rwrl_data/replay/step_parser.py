@@ -222,5 +222,4 @@ class StepParser:
 def _either(first: Array | None, second: Array | None) -> Array | None:
     if first is None or second is None:
         return second if first is None else first
-    either: Array = first | second
-    return either
+    return first | second

@@ -95,7 +95,7 @@ class SlabMemory:
         return self._slabs_in(loans, rows)
 
     def is_lent(self) -> bool:
-        """Whether a reader may be left. For text that can't be told, so it counts as lent."""
+        """Whether a reader may still hold a slab. Text slabs always count as lent."""
         return any(loan() is not None for loan in self._loans)
 
     def _sizes(self, rows: int) -> list[tuple[int, np.dtype[Any]]]:

@@ -80,7 +80,7 @@ class Backend:
         return values.astype(dtype, copy=False)
 
     def cut(self, values: Tensor, columns: Sequence[Column]) -> list[Tensor]:
-        """These parts of the last axis, which ascend and don't overlap."""
+        """Slices these columns from the last axis. They ascend and don't overlap."""
         return [values[..., start:stop] for _, start, stop in columns]
 
     def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
@@ -99,7 +99,7 @@ class Backend:
         return np.log(values)
 
     def any(self, flags: Tensor, first_axis: int) -> Tensor:
-        """Over all axes from that one on."""
+        """Whether any value is true, over the given axis and all later ones."""
         for _ in flags.shape[first_axis:]:
             flags = flags.any(-1)
         return flags
@@ -188,8 +188,7 @@ class Backend:
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
         """`discounted_sums` at each run's first row, as float64."""
         sums = self._sums_by_doubling(slab, firsts, lengths, gamma)
-        totals: Array = sums.take(self.cumsum(lengths) - lengths)
-        return totals
+        return sums.take(self.cumsum(lengths) - lengths)
 
     def pack(
         self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
@@ -201,7 +200,7 @@ class Backend:
     def equal(
         self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
     ) -> bool:
-        """Whether the rows have the arrays' very bytes. Text counts only if it is one object."""
+        """Whether the rows equal the arrays byte for byte. Texts must be the same objects."""
         held = self._gather_outputs(copies.outputs, slabs, rows, None)
         return all(x.tobytes() == y.tobytes() for x, y in zip(held, arrays, strict=True))
 

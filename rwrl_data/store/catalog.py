@@ -104,8 +104,7 @@ class Catalog:
 
     def row_counts(self, per_observation: bool) -> Array:
         """How many values each episode has of such a leaf."""
-        counts: Array = self.lengths + (self.has_final_observation & per_observation)
-        return counts
+        return self.lengths + (self.has_final_observation & per_observation)
 
     @functools.cached_property
     def row_offsets(self) -> Array:
@@ -115,8 +114,7 @@ class Catalog:
     @functools.cached_property
     def transition_counts(self) -> Array:
         """T, or T - 1 where the last step has no next observation and needs one."""
-        counts: Array = self.lengths - (~self.has_final_observation & (self.endings != TERMINATED))
-        return counts
+        return self.lengths - (~self.has_final_observation & (self.endings != TERMINATED))
 
     @functools.cached_property
     def transition_offsets(self) -> Array:

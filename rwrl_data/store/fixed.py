@@ -11,7 +11,7 @@ from rwrl_data.store.allocation import allocate
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog, Entry, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.store.store import Places, Store
+from rwrl_data.store.store import Positions, Store
 from rwrl_data.support.arrays import Array, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 
@@ -50,12 +50,12 @@ class FixedStore(Store):
     def transition_counts(self) -> Tensor:
         return self.index.transition_counts
 
-    def places(self, keys: Tensor) -> Places:
-        return _FixedPlaces(self, *self.backend.locate(self.transitions, keys))
+    def positions(self, keys: Tensor) -> Positions:
+        return _FixedPositions(self, *self.backend.locate(self.transitions, keys))
 
-    def places_in(self, episodes: Tensor, steps: Tensor) -> Places:
+    def positions_in(self, episodes: Tensor, steps: Tensor) -> Positions:
         """Positions by episode and step. Unlike keys, these can name a closing row too."""
-        return _FixedPlaces(
+        return _FixedPositions(
             self, episodes, self.backend.take(self.index.first_rows, episodes) + steps
         )
 
@@ -82,7 +82,7 @@ class FixedStore(Store):
         return store
 
 
-class _FixedPlaces(Places):
+class _FixedPositions(Positions):
     def __init__(self, store: FixedStore, episodes: Tensor, rows: Tensor) -> None:
         self._store, self._episodes, self.rows = store, episodes, rows
 

@@ -42,8 +42,7 @@ class KernelBackend(Backend):
         return numbers
 
     def locate(self, runs: Runs, numbers: Array) -> tuple[Array, Array]:
-        found: tuple[Array, Array] = compiled.locate(*runs, numbers)
-        return found
+        return compiled.locate(*runs, numbers)
 
     def gather(
         self,
@@ -64,16 +63,13 @@ class KernelBackend(Backend):
     def fold(
         self, slab: Array, rows: Array, steps: Array, gamma: float, successors: Array | None
     ) -> tuple[Array, Array]:
-        folded: tuple[Array, Array] = compiled.fold(slab, rows, steps, gamma, successors)
-        return folded
+        return compiled.fold(slab, rows, steps, gamma, successors)
 
     def discounted_sums(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        sums: Array = compiled.discounted_sums(slab, firsts, lengths, gamma, lengths.sum())[1]
-        return sums
+        return compiled.discounted_sums(slab, firsts, lengths, gamma, lengths.sum())[1]
 
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        totals: Array = compiled.discounted_sums(slab, firsts, lengths, gamma, 0)[0]
-        return totals
+        return compiled.discounted_sums(slab, firsts, lengths, gamma, 0)[0]
 
     def pack(
         self, copies: Gather, slabs: Slabs, rows: tuple[Array, ...], arrays: Sequence[Array]
@@ -97,8 +93,7 @@ class KernelBackend(Backend):
         return is_equal
 
     def advance(self, rings: Rings, chosen: Array) -> Array:
-        moved: Array = compiled.advance(*rings, chosen)
-        return moved
+        return compiled.advance(*rings, chosen)
 
     def append(
         self, rings: Rings, chosen: Array, copies: Gather, slabs: Slabs, arrays: Sequence[Array]
@@ -114,20 +109,18 @@ class KernelBackend(Backend):
     def affine(self, values: Array, shift: Array, factor: Array) -> Array:
         if values.dtype != np.float32 or not values.flags.c_contiguous or not values.flags.aligned:
             values = _plain(values, np.dtype(np.float64))
-        result: Array = compiled.affine(values, shift, factor)
-        return result
+        return compiled.affine(values, shift, factor)
 
     def shift(self, images: Array, offsets: Array, rows: Array | None = None) -> Array:
         rows = np.arange(len(offsets), dtype=np.int64)[:, None] if rows is None else rows
-        shifted: Array = compiled.shift(_plain(images, images.dtype), offsets, rows)
-        return shifted
+        return compiled.shift(_plain(images, images.dtype), offsets, rows)
 
     def digitize(self, bounds: Array, values: Array, out: Array) -> None:
         compiled.digitize(bounds, _plain(values, bounds.dtype), out)
 
 
 def _with_padding_marked(rows: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, ...]:
-    """The kernel writes zeros for row -1."""
+    """The rows, with -1 at padding. The kernel writes zeros for that row."""
     pairs = zip(rows, masks, strict=True)
     return tuple(x if mask is None else np.where(aligned(mask, x), x, -1) for x, mask in pairs)
 

@@ -171,7 +171,7 @@ class Layout:
 
 
 def _group(leaf: Leaf) -> object:
-    """Leaves of one group share a slab."""
+    """A key that is equal for leaves that share a slab."""
     if leaf.path in (REWARD, DISCOUNT):
         return "rewards"
     if leaf.width * leaf.dtype.itemsize > _WIDE_BYTES:

@@ -114,7 +114,7 @@ class Packer:
         return self._store(numbers)
 
     def _make_room(self, entries: Sequence[Entry]) -> int:
-        """Books these episodes, and gives their first row."""
+        """Reserves rows for these episodes, and returns the first."""
         start, memory = self.rows, self._memory
         stop = start + len(entries) + sum([entry.length for entry in entries])
         if self._pages:

@@ -9,10 +9,10 @@ import numpy as np
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.locks import Lock
+from rwrl_data.support.threads import Lock
 
 
-class Places(abc.ABC):
+class Positions(abc.ABC):
     """Each transition's row, and its position within its episode. Values are computed on demand."""
 
     rows: Tensor  # The row of each transition's observation.
@@ -85,7 +85,7 @@ class Store(abc.ABC):
         return numbers
 
     @abc.abstractmethod
-    def places(self, keys: Tensor) -> Places: ...
+    def positions(self, keys: Tensor) -> Positions: ...
 
     def holds(self, keys: Array) -> Array:
         """A mask of the keys that are not evicted. All must be keys that the store once gave."""

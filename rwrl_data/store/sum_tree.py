@@ -89,12 +89,10 @@ class KernelSumTree(SumTree):
         kernel.compiled.tree_set(self.nodes, tips, values, self.gamma)
 
     def find(self, fractions: Array) -> tuple[Array, Array]:
-        found: tuple[Array, Array] = kernel.compiled.tree_find(self.nodes, fractions)
-        return found
+        return kernel.compiled.tree_find(self.nodes, fractions)
 
     def sums(self, starts: Array, stops: Array) -> Array:
-        sums: Array = kernel.compiled.tree_sums(self.nodes, starts, stops, self.gamma)
-        return sums
+        return kernel.compiled.tree_sums(self.nodes, starts, stops, self.gamma)
 
 
 def sum_tree(size: int, gamma: float = 1.0) -> SumTree:

@@ -110,8 +110,7 @@ def offsets(counts: Array) -> Array:
 def ranges(starts: Array, counts: Array) -> Array:
     """`arange(start, start + count)` for each pair, joined."""
     bounds = offsets(counts)
-    joined: Array = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts)
-    return joined
+    return np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], counts)
 
 
 def rows_differ(first: Array, second: Array) -> Array:

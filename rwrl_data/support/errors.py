@@ -2,10 +2,12 @@
 
 import contextlib
 import difflib
+import importlib
 import inspect
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class DataError(ValueError):
@@ -88,3 +90,14 @@ def unknown_name(kind: str, name: object, valid: Iterable[object]) -> ValueError
 def counted(number: int, noun: str) -> str:
     """'1 row', '1,001 rows'."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """The module, or an `ImportError` that names the extra which brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module} ({error}). In rwrl_data's folder, run "
+            f'`pip install ".[{extra}]"`.'
+        ) from error

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from rwrl_data.support.locks import fork_safe_lock
+from rwrl_data.support.threads import fork_safe_lock
 
 _LOCK = fork_safe_lock()  # Forked processes share tqdm's own lock, which a killed one never frees.
 

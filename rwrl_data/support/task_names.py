@@ -4,12 +4,12 @@ TASK_PREFIX = "realworld_"
 
 
 def task_name(task: str) -> str:
-    """Without the suite's prefix."""
+    """The task's name without the suite's prefix."""
     return _text("task", task).removeprefix(TASK_PREFIX)
 
 
 def challenge_name(combined_challenge: str | None) -> str:
-    """'none' for None."""
+    """The challenge's name, with 'none' for None."""
     return "none" if combined_challenge is None else _text("combined_challenge", combined_challenge)
 
 

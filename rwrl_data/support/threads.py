@@ -1,4 +1,4 @@
-"""Work done on threads ahead of the caller, with the results in order."""
+"""Work on other threads, and locks that survive a fork."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from rwrl_data.support.interrupts import uninterrupted
 
@@ -19,6 +19,11 @@ Job = Callable[[], Result]
 # A read that has stalled can't be cancelled, and must hold up neither Ctrl-C nor the exit.
 _PATIENCE = 1.0
 _Outcome = queue.SimpleQueue[tuple[Any, BaseException | None]]
+Lock: TypeAlias = contextlib.AbstractContextManager[Any]
+
+_LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
+_REGISTRY = threading.RLock()
+_held_for_fork: list[Any] = []
 
 
 class _Workers:
@@ -128,17 +133,54 @@ class ReadAhead(Generic[Result]):
 
 
 def _awaited(outcome: _Outcome) -> tuple[Any, BaseException | None]:
-    """In short waits: a signal that comes just before a wait doesn't end it."""
+    """The future's result. It waits in short turns, since one long wait can miss a signal."""
     while True:
         with contextlib.suppress(queue.Empty):
             return outcome.get(timeout=0.1)
 
 
 def mapped(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
-    """`function` of each item, on so many threads."""
+    """`function` of each item, computed on `threads` threads."""
 
     def job_for(number: int) -> Job[Result] | None:
         return functools.partial(function, items[number]) if number < len(items) else None
 
     with contextlib.closing(ReadAhead[Result](threads, depth=4 * threads)) as jobs:
         return [cast(Result, jobs.result(number, job_for)) for number in range(len(items))]
+
+
+def fork_safe_lock() -> Lock:
+    """A reentrant lock. A child has only the forking thread, so a fork waits for all others."""
+    lock = threading.RLock()
+    with _REGISTRY:
+        _LOCKS.add(lock)
+    return lock
+
+
+def _before_fork() -> None:
+    # Waiting for one lock while holding another could deadlock with a thread that needs both.
+    while True:
+        _REGISTRY.acquire()
+        _held_for_fork.append(_REGISTRY)
+        for lock in list(_LOCKS):
+            if not lock.acquire(timeout=0.1):
+                break
+            _held_for_fork.append(lock)
+        else:
+            return
+        _after_fork()
+        with lock:
+            pass
+
+
+def _after_fork() -> None:
+    # Once the registry is released, another thread's fork may fill the list.
+    held, _held_for_fork[:] = _held_for_fork[::-1], []
+    for lock in held:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -43,7 +43,7 @@ def quantile_edges(data: Array, num_bins: int) -> Array:
 
 
 def _edges_around_ties(values: Array, ends: Array, num_bins: int) -> Array:
-    """For a column whose quantiles would leave bins empty while distinct values share one.
+    """Bin edges for a column with many ties, where quantiles would leave bins empty.
 
     `values` are its distinct values, and `ends` the number of its rows up to each.
     """

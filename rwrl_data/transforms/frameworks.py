@@ -39,8 +39,7 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
         ImportError: PyTorch is not installed.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.to_torch(rd.transitions(episodes)[:2]).reward
+        >>> rd.to_torch(rd.transitions(rd.Episodes.example())[:2]).reward
         tensor([1., 2.])
     """
     share = flag("share", share)
@@ -84,8 +83,7 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
         ValueError: 32 bits can't hold a value.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.to_jax(rd.transitions(episodes)[:2]).reward
+        >>> rd.to_jax(rd.transitions(rd.Episodes.example())[:2]).reward
         Array([1., 2.], dtype=float32)
     """
     jax = import_framework("jax", "to_jax")
@@ -117,8 +115,7 @@ def to_lists(data: Any) -> Any:
         The same nesting.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.to_lists(episodes[0])["reward"]
+        >>> rd.to_lists(rd.Episodes.example()[0])["reward"]
         [1.0, 2.0, 4.0, 8.0]
     """
     return _converted(lambda array, name: array.tolist(), data)

@@ -25,7 +25,7 @@ class ImageTransform(Transform):
     def _map_images(
         self, function: Callable[[Leaf, Tensor, Any], Tensor], batch: Any, spec: SampleSpec | None
     ) -> Any:
-        """With `function(leaf, images, mask)` for each image of each observation."""
+        """The batch with `function(leaf, images, mask)` applied to each observation's images."""
         assert spec is not None
 
         def change(observation: Any, mask: Any) -> Any:

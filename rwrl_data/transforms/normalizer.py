@@ -39,8 +39,7 @@ class Normalizer:
         method: that of `fit`.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> float(rd.Normalizer.fit(episodes)(2.0))
+        >>> float(rd.Normalizer.fit(rd.Episodes.example())(2.0))
         0.0
     """
 
@@ -177,8 +176,7 @@ class Normalizer:
             path: the file. One that is there is replaced.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.Normalizer.fit(episodes).save("normalizer.json")
+            >>> rd.Normalizer.fit(rd.Episodes.example()).save("normalizer.json")
         """
         paths = (*self._figures, *self._untouched)
         is_first = self.method == "standard" and all(p[0] == "observation" for p in paths)
@@ -212,8 +210,7 @@ class Normalizer:
             DataError: the file is damaged, or of a newer version.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.Normalizer.fit(episodes).save("normalizer.json")
+            >>> rd.Normalizer.fit(rd.Episodes.example()).save("normalizer.json")
             >>> float(rd.Normalizer.load("normalizer.json").mean)
             2.0
         """

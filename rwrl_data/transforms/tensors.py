@@ -31,7 +31,7 @@ class FrameworkBackend(Backend):
 
 
 class JaxBackend(FrameworkBackend):
-    """Its indices are int32 unless JAX has 64-bit types enabled, and its sums then float32."""
+    """Unless JAX has 64-bit types enabled, indices are int32 and sums are float32."""
 
     def __init__(self) -> None:
         self._jax = jax = sys.modules["jax"]
@@ -61,8 +61,7 @@ class JaxBackend(FrameworkBackend):
         return self.where(aligned(mask, values), values, np.zeros((), values.dtype))
 
     def loop(self, count: Tensor, step: Callable[[Tensor, State], State], state: State) -> State:
-        final: State = self._jax.lax.fori_loop(0, count, step, state)
-        return final
+        return self._jax.lax.fori_loop(0, count, step, state)
 
     def search(self, bounds: Tensor, values: Tensor) -> Tensor:
         return self._jax.numpy.searchsorted(bounds, values, side="right", method="scan_unrolled")
@@ -85,7 +84,7 @@ class JaxBackend(FrameworkBackend):
 
 
 class JaxDraws:
-    """A JAX key, used as a generator is."""
+    """Gives a fresh JAX key for each draw, so that it can stand in for a generator."""
 
     def __init__(self, key: Any) -> None:
         self._key, self._used = key, 0

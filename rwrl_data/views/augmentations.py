@@ -23,8 +23,7 @@ def paired(view: View[Any]) -> View[Pair]:
         ValueError: `view` has a patch of `distracted`, which the two would not share.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> first, second = rd.paired(rd.transitions(episodes)).sample(16, rng=0)
+        >>> first, second = rd.paired(rd.transitions(rd.Episodes.example())).sample(16, rng=0)
         >>> first.reward.shape, second.reward.shape
         ((16,), (16,))
     """

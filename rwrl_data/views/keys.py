@@ -11,7 +11,7 @@ from rwrl_data.store import kernel
 from rwrl_data.store.backend import Runs
 from rwrl_data.store.store import GrowingStore, Store
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.locks import Lock
+from rwrl_data.support.threads import Lock
 from rwrl_data.views.plans import StartRule
 
 Rng = np.random.Generator | np.random.SeedSequence | int | None
@@ -113,8 +113,7 @@ class AllTransitions(KeySpace):
         return self.store.version
 
     def at(self, indices: Array) -> Array:
-        keys: Array = self.store.keys(indices)
-        return keys
+        return self.store.keys(indices)
 
     def holds(self, keys: Array) -> Array:
         return self.store.holds(keys)
@@ -149,14 +148,14 @@ class Starts(AllTransitions):
             for _ in range(_REJECTION_ROUNDS):
                 size = 2 * count * min(self.rule.stride, 32)
                 tried = store.keys(rng.integers(store.num_transitions, size=size))
-                found = np.append(found, tried[self.rule.admits(store.places(tried))])
+                found = np.append(found, tried[self.rule.admits(store.positions(tried))])
                 if len(found) >= count:
                     return found[:count]
         return self.at(rng.integers(len(self), size=count)) if len(self) else found
 
     def holds(self, keys: Array) -> Array:
         held = super().holds(keys)
-        held[held] = self.rule.has_room(self.store.places(keys[held]))
+        held[held] = self.rule.has_room(self.store.positions(keys[held]))
         return held
 
     def runs(self) -> tuple[Runs, Array]:
@@ -247,7 +246,7 @@ class _RingTracker(SampleTracker):
             # and moves all of its strided starts.
             cut = store.oldest_episodes(rule.preceded if rule.stride == 1 else self.capacity)
             keys = np.concatenate([cut, keys])
-        is_sample = rule.admits(store.places(keys))
+        is_sample = rule.admits(store.positions(keys))
         return np.concatenate([gone, keys[~is_sample]]), keys[is_sample]
 
     def ids(self) -> Array:

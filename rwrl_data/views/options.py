@@ -39,7 +39,7 @@ class SampleOptions:
 
     @property
     def stacked(self) -> int | None:
-        """How many steps a stack has."""
+        """The number of steps in a history or a frame stack. None if there is neither."""
         return self.history or self.frame_stack
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from rwrl_data.core.samples import Step, Transition, Window
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
-from rwrl_data.store.store import Places, Store
+from rwrl_data.store.store import Positions, Store
 from rwrl_data.support.arguments import flag, fraction, settle, whole_number
 from rwrl_data.views.options import SampleOptions
 
@@ -40,7 +40,7 @@ class StartRule:
         return -(-self.preceded // self.stride) * self.stride
 
     def counts(self, backend: Backend, transitions: Tensor) -> Tensor:
-        """The number of samples in episodes with so many transitions."""
+        """The number of samples in each episode, from its number of transitions."""
         spare = transitions - (self.first + self.needed - self.stride)
         return backend.maximum(spare, 0) // self.stride
 
@@ -50,12 +50,12 @@ class StartRule:
         steps = numbers if self.stride == 1 else numbers * self.stride
         return episodes, steps + self.first if self.first else steps
 
-    def has_room(self, places: Places) -> Tensor:
-        return (places.left >= self.needed) & (places.before >= self.preceded)
+    def has_room(self, positions: Positions) -> Tensor:
+        return (positions.left >= self.needed) & (positions.before >= self.preceded)
 
-    def admits(self, places: Places) -> Tensor:
-        """Whether a sample is at each of these transitions."""
-        return self.has_room(places) & (places.before % self.stride == 0)
+    def admits(self, positions: Positions) -> Tensor:
+        """A mask of the transitions at which a sample starts."""
+        return self.has_room(positions) & (positions.before % self.stride == 0)
 
 
 class Role(enum.IntEnum):
@@ -72,7 +72,7 @@ class Plan:
     """The rows that one batch reads.
 
     Attributes:
-        places: of the transitions that the samples' keys name.
+        positions: of the transitions that the samples' keys name.
         offsets: from there to each step of the sample: 0, or [B, length].
         steps: from each step to its next observation: 1, or an array.
         masks: for the roles that have padding; false there.
@@ -81,14 +81,14 @@ class Plan:
     def __init__(
         self,
         store: Store,
-        places: Places,
+        positions: Positions,
         offsets: Tensor = 0,
         steps: Tensor = 1,
         masks: dict[Role, Tensor] | None = None,
     ) -> None:
-        self.store, self.places, self.masks = store, places, masks
+        self.store, self.positions, self.masks = store, positions, masks
         self.offsets, self.steps = offsets, steps
-        self.now = places.rows if type(offsets) is int else places.rows_at(offsets)
+        self.now = positions.rows if type(offsets) is int else positions.rows_at(offsets)
 
     def rows(self, frames: int | None) -> tuple[Tensor, ...]:
         """The rows for each `Role` in turn. Without `frames` there are no stacks."""
@@ -96,29 +96,31 @@ class Plan:
         if type(steps) is int:
             following = self.store.following(now)
         else:
-            following = self.places.rows_at(steps if type(offsets) is int else offsets + steps)
+            following = self.positions.rows_at(steps if type(offsets) is int else offsets + steps)
         if frames is None:
             return now, now, following
         newest = offsets + now * 0
         return now, now, following, self._stack(newest, frames), self._stack(newest + steps, frames)
 
     def computed_extra(self, name: str, gamma: float) -> Tensor:
-        places, offsets = self.places, self.offsets
+        positions, offsets = self.positions, self.offsets
         if name == "return_to_go":
-            return places.returns_to_go(offsets, gamma)
+            return positions.returns_to_go(offsets, gamma)
         if name == "episode_index":
-            return aligned(places.episode_index, offsets) + offsets * 0
+            return aligned(positions.episode_index, offsets) + offsets * 0
         if name == "is_last":
-            is_final = aligned(places.left, offsets) - offsets == 1
-            return is_final & aligned(places.episode_ended, offsets)
-        timestep = aligned(places.timestep, offsets) + offsets
+            is_final = aligned(positions.left, offsets) - offsets == 1
+            return is_final & aligned(positions.episode_ended, offsets)
+        timestep = aligned(positions.timestep, offsets) + offsets
         return timestep == 0 if name == "is_first" else timestep
 
     def _stack(self, newest: Tensor, frames: int) -> Tensor:
         """The newest last. Before the episode's first frame that is held, that frame repeats."""
         backend = self.store.backend
         offsets = newest[..., None] + (backend.arange(frames) - (frames - 1))
-        return self.places.rows_at(backend.maximum(offsets, aligned(-self.places.before, offsets)))
+        return self.positions.rows_at(
+            backend.maximum(offsets, aligned(-self.positions.before, offsets))
+        )
 
 
 class Span(abc.ABC):
@@ -131,7 +133,7 @@ class Span(abc.ABC):
 
     @property
     def reward_role(self) -> Role:
-        """For the reward and the discount."""
+        """The rows at which the reward and the discount are read."""
         return self.step_role
 
     @property
@@ -144,7 +146,7 @@ class Span(abc.ABC):
         """What the samples are called in an error."""
 
     @abc.abstractmethod
-    def plan(self, store: Store, places: Places, options: SampleOptions) -> Plan: ...
+    def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan: ...
 
     def identity(self) -> dict[str, Any]:
         """What a saved state must agree with."""
@@ -160,10 +162,10 @@ class TransitionSpan(Span):
     starts = StartRule()
     noun = "transitions"
 
-    def plan(self, store: Store, places: Places, options: SampleOptions) -> Plan:
+    def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan:
         if options.n_step == 1:
-            return Plan(store, places)
-        return Plan(store, places, steps=store.backend.minimum(places.left, options.n_step))
+            return Plan(store, positions)
+        return Plan(store, positions, steps=store.backend.minimum(positions.left, options.n_step))
 
 
 class NotLastTransitionSpan(TransitionSpan):
@@ -216,16 +218,18 @@ class WindowSpan(Span):
     def noun(self) -> str:
         return f"windows of {self.length:,} steps"
 
-    def plan(self, store: Store, places: Places, options: SampleOptions | None = None) -> Plan:
+    def plan(
+        self, store: Store, positions: Positions, options: SampleOptions | None = None
+    ) -> Plan:
         backend = store.backend
         wanted = backend.arange(self.length)[None] - self.before
         if not self.pad:
-            return Plan(store, places, wanted)
-        offsets = backend.minimum(wanted, places.left[:, None] - 1)
+            return Plan(store, positions, wanted)
+        offsets = backend.minimum(wanted, positions.left[:, None] - 1)
         if self.before:
-            offsets = backend.maximum(offsets, -places.before[:, None])
+            offsets = backend.maximum(offsets, -positions.before[:, None])
         blanked = [Role.TAKEN] if self.pad == "edge" else Role
-        return Plan(store, places, offsets, masks=dict.fromkeys(blanked, offsets == wanted))
+        return Plan(store, positions, offsets, masks=dict.fromkeys(blanked, offsets == wanted))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,11 +253,11 @@ class SequenceSpan(Span):
     def noun(self) -> str:
         return f"sequences of {self.length:,} rows"
 
-    def plan(self, store: Store, places: Places, options: SampleOptions) -> Plan:
+    def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan:
         offsets = store.backend.arange(self.length)[None]
-        steps = store.backend.minimum(places.left[:, None] - offsets, 1)
+        steps = store.backend.minimum(positions.left[:, None] - offsets, 1)
         return Plan(
-            store, places, offsets, steps, dict.fromkeys((Role.TAKEN, Role.NEXT), steps > 0)
+            store, positions, offsets, steps, dict.fromkeys((Role.TAKEN, Role.NEXT), steps > 0)
         )
 
 
@@ -280,8 +284,8 @@ class GoalRule:
 
     def plan(self, store: Store, keys: Tensor, rng: Any) -> tuple[Plan, Tensor]:
         """A plan whose observations are the goals, and the number of steps to each goal."""
-        backend, size, places = store.backend, len(keys), store.places(keys)
-        ahead = places.observations_ahead
+        backend, size, positions = store.backend, len(keys), store.positions(keys)
+        ahead = positions.observations_ahead
         kind, spread = rng.random((2, size))
         if self.gamma is None:
             skipped = spread * ahead
@@ -291,8 +295,8 @@ class GoalRule:
             skipped = spread * 0 + self.gamma * _FAR
         steps = backend.minimum(backend.cast(skipped, np.int64) + 1, ahead) * (kind < self.future)
         if not self.random:
-            return Plan(store, places, steps), steps
+            return Plan(store, positions, steps), steps
         is_random = kind >= self.future + self.current
         others = store.keys(backend.draw(rng, store.num_transitions, size))
-        plan = Plan(store, store.places(backend.where(is_random, others, keys)), steps)
+        plan = Plan(store, store.positions(backend.where(is_random, others, keys)), steps)
         return plan, backend.where(is_random, -1, steps)

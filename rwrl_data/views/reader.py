@@ -7,7 +7,7 @@ from typing import Any
 from rwrl_data.store.backend import Tensor, aligned
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
-from rwrl_data.store.store import Places, Store
+from rwrl_data.store.store import Positions, Store
 from rwrl_data.support import nests
 from rwrl_data.support.nests import Nest
 from rwrl_data.views.options import Fields, SampleOptions
@@ -143,16 +143,16 @@ class SampleReader(_Reader):
 
     def read_keys(self, store: Store, keys: Tensor, rng: Any) -> Any:
         """The samples at these transitions, with their goals."""
-        batch = self.read(store, store.places(keys))
+        batch = self.read(store, store.positions(keys))
         for rule, reader in self._goals:
             plan, steps = rule.plan(store, keys, rng)
             goal = {rule.name: reader.read(plan), f"{rule.name}_steps": steps}
             batch = batch._replace(extras={**dict(batch.extras), **goal})
         return batch
 
-    def read(self, store: Store, places: Places) -> Any:
+    def read(self, store: Store, positions: Positions) -> Any:
         options = self.options
-        plan = self.span.plan(store, places, options)
+        plan = self.span.plan(store, positions, options)
         arrays = self._gathered(plan)
         if options.n_step > 1:
             slab, successors = store.reward_slab, store.successors

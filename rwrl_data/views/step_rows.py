@@ -33,8 +33,7 @@ def join(episodes: Episodes, *, gamma: float = 0.99, keys: Names | None = None) 
         ValueError: a leaf is text.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.join(episodes, gamma=1)[1].tolist()
+        >>> rd.join(rd.Episodes.example(), gamma=1)[1].tolist()
         [1.0, 1.0, 2.0, 12.0]
     """
     steps = StepRows(episodes, gamma, keys)
@@ -80,5 +79,4 @@ class StepRows:
         later = returns[start + 1 : stop + 1]
         rows[: len(later), -1] = later
         rows[ends[slice(*ends.searchsorted([start, stop], side="right"))] - 1 - start, -1] = 0
-        found: Array = rows
-        return found
+        return rows

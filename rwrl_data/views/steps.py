@@ -106,8 +106,7 @@ def windows(
         ValueError: an option is out of its range, or names what the data lacks.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> window = rd.windows(episodes, 3, stride=2, pad=True)[1]
+        >>> window = rd.windows(rd.Episodes.example(), 3, stride=2, pad=True)[1]
         >>> window.reward.tolist(), window.mask.tolist()
         ([4.0, 8.0, 0.0], [True, True, False])
     """
@@ -130,8 +129,7 @@ def without_last_steps(view: View[Transition]) -> View[Transition]:
         TypeError: `view` is of another kind.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.without_last_steps(rd.transitions(episodes))[:].reward.tolist()
+        >>> rd.without_last_steps(rd.transitions(rd.Episodes.example()))[:].reward.tolist()
         [1.0, 2.0, 4.0, 1.0, 2.0, 4.0]
     """
     record = record_of(view)

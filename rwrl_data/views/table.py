@@ -84,8 +84,7 @@ class TableView(View[dict[str, Any]]):
     def read(self, indices: Array) -> dict[str, Any]:
         slabs = tuple([x.reshape(len(x), math.prod(x.shape[1:])) for x in self._columns.values()])
         arrays = kernel.host.gather(self._gather, slabs, (np.ascontiguousarray(indices, np.int64),))
-        records: dict[str, Any] = nests.unflatten(zip(self._columns, arrays, strict=True))
-        return records
+        return nests.unflatten(zip(self._columns, arrays, strict=True))
 
     def identity(self) -> dict[str, Any]:
         columns = map(self._in_order, self._columns.values())
@@ -93,7 +92,7 @@ class TableView(View[dict[str, Any]]):
 
     @functools.cached_property
     def _gather(self) -> Gather:
-        """Each column is a slab."""
+        """Reads these rows of every column. Each column serves as a slab of its own."""
         columns = self._columns.values()
         outputs = (
             Output(0, (Column(number, 0, math.prod(x.shape[1:])),), x.shape[1:], x.dtype)
@@ -155,8 +154,7 @@ class Table(TableView):
             limits included.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.Table.from_episodes(episodes, steps=[0, 3])["rewards"].tolist()
+            >>> rd.Table.from_episodes(rd.Episodes.example(), steps=[0, 3])["rewards"].tolist()
             [1.0, 8.0]
         """
         layout = store_of(source).layout
@@ -178,7 +176,7 @@ class Table(TableView):
 
     @classmethod
     def _owning(cls, fields: Mapping[str, Nest]) -> "Table":
-        """Skips the copy, for arrays that nothing else refers to."""
+        """A table that takes over these arrays, which nothing else may refer to."""
         table = cls.__new__(cls)
         table._columns = nests.flatten(fields)
         table._size = common_length(table._columns)

@@ -149,7 +149,7 @@ class Tokens(KeyedView[TokenWindow]):
 
     def _fetch(self, keys: Array, rng: Any) -> TokenWindow:
         store, width = self._store, self._encoded.shape[1]
-        plan = self._span.plan(store, store.places(keys))
+        plan = self._span.plan(store, store.positions(keys))
         assert plan.masks
         is_real, size = plan.masks[Role.NOW], self.length * width
         [rows] = store.backend.gather(self._gather, store.slabs, (plan.now,), [is_real])

@@ -53,8 +53,7 @@ class View(abc.ABC, Generic[Sample]):
         is_fixed: false if the samples may change between two reads, as those of a buffer do.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> view = rd.transitions(episodes)
+        >>> view = rd.transitions(rd.Episodes.example())
         >>> len(view), view[[0, -1]].reward.tolist()
         (8, [1.0, 8.0])
     """
@@ -75,8 +74,7 @@ class View(abc.ABC, Generic[Sample]):
             New arrays with a row for each index, or dicts and tuples of them.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.transitions(episodes).read(np.array([2])).reward.tolist()
+            >>> rd.transitions(rd.Episodes.example()).read(np.array([2])).reward.tolist()
             [4.0]
         """
 
@@ -87,8 +85,7 @@ class View(abc.ABC, Generic[Sample]):
             The options and a digest of the data, in JSON's types.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.transitions(episodes, n_step=3).identity()["n_step"]
+            >>> rd.transitions(rd.Episodes.example(), n_step=3).identity()["n_step"]
             3
         """
         return {"view": type(self).__qualname__, "samples": len(self)}
@@ -104,8 +101,7 @@ class View(abc.ABC, Generic[Sample]):
             The batch.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> pairs = rd.paired(rd.transitions(episodes))
+            >>> pairs = rd.paired(rd.transitions(rd.Episodes.example()))
             >>> pairs.draw(np.arange(2), rng=0).first.reward.tolist()
             [1.0, 2.0]
         """
@@ -125,8 +121,7 @@ class View(abc.ABC, Generic[Sample]):
             ValueError: the view is empty.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.transitions(episodes).sample(32, rng=0).reward.shape
+            >>> rd.transitions(rd.Episodes.example()).sample(32, rng=0).reward.shape
             (32,)
         """
         space, rng = self._space, generator(rng)
@@ -173,9 +168,8 @@ class View(abc.ABC, Generic[Sample]):
             TypeError, ValueError: on reading, if the result isn't arrays with as many rows.
 
         Example:
-            >>> episodes = rd.Episodes.example()
             >>> noisy = lambda batch, rng: batch.observation + rng.normal(size=len(batch.reward))
-            >>> rd.transitions(episodes).random_map(noisy).sample(3, rng=0).shape
+            >>> rd.transitions(rd.Episodes.example()).random_map(noisy).sample(3, rng=0).shape
             (3,)
         """
         return transformed(self, UsersFunction(function, draws=True))
@@ -193,8 +187,7 @@ class View(abc.ABC, Generic[Sample]):
             IndexError: an index is outside the view, or the mask has another length.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> view = rd.transitions(episodes)
+            >>> view = rd.transitions(rd.Episodes.example())
             >>> view.subset(view[:].reward > 2)[:].reward.tolist()
             [4.0, 8.0, 4.0, 8.0]
         """
@@ -254,7 +247,7 @@ class View(abc.ABC, Generic[Sample]):
         return checked_draw(self, keys, rng)
 
     def _after_lock(self, batch: Any, rng: np.random.Generator) -> Sample:
-        return batch  # type: ignore[no-any-return]
+        return batch
 
     def _checked_read(self, key: Any) -> tuple[Sample, Array]:
         """The batch that a user's indices, slice or mask pick, and those as indices."""

@@ -14,7 +14,7 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.files import atomic, locations
-from rwrl_data.files.atomic_swap import behind_stand_in
+from rwrl_data.files.atomic_swap import hidden_behind_links
 from rwrl_data.files.locations import Location
 from rwrl_data.files.staging import staged
 from tests.support import assert_same_episodes, counters
@@ -53,12 +53,12 @@ def test_files_that_another_process_creates_during_overwrites_stay(tmp_path, pla
     assert_same_episodes(rd.load(folder), counters(10, 3))
 
 
-def test_what_others_do_to_the_stand_in_is_done_to_the_folder(tmp_path):
+def test_what_others_do_to_the_mirror_is_done_to_the_folder(tmp_path):
     (folder := tmp_path / "data").mkdir()
     for name in ("ours", "appended", "replaced", "renamed", "removed"):
         (folder / name).write_text("old")
     inode = folder.stat().st_ino
-    with behind_stand_in(str(folder)) as hidden:
+    with hidden_behind_links(str(folder)) as hidden:
         (hidden / "ours").unlink()
         assert (folder / "ours").exists()
         with (folder / "appended").open("a") as file:

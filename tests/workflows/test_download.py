@@ -15,7 +15,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import rwrl_data as rd
-from rwrl_data.cli import download as command
+from rwrl_data.cli.download import download as command
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.rwrl.published import find_folder
 from rwrl_data.workflows.download import published_sets, transfer

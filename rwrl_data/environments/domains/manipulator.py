@@ -4,15 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.environments.domain import (
-    Bound,
-    Domain,
-    Edit,
-    Parameter,
-    below,
-    named,
-    setting,
-)
+from rwrl_data.environments.domain import Bound, Domain, Edit, Parameter, below, named, setting
 
 _JOINTS = ["arm_shoulder", "arm_elbow"]
 

@@ -14,7 +14,7 @@ _SHOWN = frozenset({"task", "perturbation", "has_schedule", "logs_path", "datase
 
 
 def as_dm_env(environment: Any) -> Any:
-    """Anything that isn't Gymnasium's stays as it is."""
+    """Adapts a Gymnasium environment to dm_env. Any other is returned as it is."""
     if isinstance(environment, gymnasium.vector.VectorEnv):
         raise TypeError(
             "Pass one Gymnasium environment, not a vector of them. For batches of observations, "

@@ -5,14 +5,14 @@ feature's floats in one piece, which NumPy reads in place.
 """
 
 import functools
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
-from rwrl_data.files.tfrecord.feature_count import check_feature_count
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
@@ -91,7 +91,7 @@ def decode_example(record: bytes) -> Features:
 
 
 def check_key_depths(keys: Collection[str]) -> None:
-    """RWRL's keys separate their levels by ':', and RLDS's by '/'."""
+    """Refuses keys that nest too deeply. RWRL separates levels by ':', and RLDS by '/'."""
     most = limits.DEPTH.value
     for key in keys:
         if len(key) >= most and (depth := max(key.count(":"), key.count("/")) + 1) > most:
@@ -145,8 +145,7 @@ def encode_example(features: Mapping[str, Feature], note: bytes = b"") -> bytes:
             feature.floats.value.append(values.astype(_FLOAT, copy=False).tobytes())
         else:
             feature.floats.SetInParent()
-    record: bytes = example.SerializeToString()
-    return record
+    return example.SerializeToString()
 
 
 def kind_of(values: Feature) -> str:
@@ -154,3 +153,41 @@ def kind_of(values: Feature) -> str:
     if isinstance(values, list):
         return "bytes list"
     return "int64 list" if values.dtype == np.int64 else "float list"
+
+
+def check_feature_count(record: bytes) -> None:
+    """Hops from feature to feature, and stops at the limit. Stray fields count too."""
+    fields = (
+        field
+        for number, start, stop in _fields(record, 0, len(record))
+        for field in itertools.chain([None], _fields(record, start, stop) if number == 1 else ())
+    )
+    if list(itertools.islice(fields, limits.FEATURES.value + 1, limits.FEATURES.value + 2)):
+        raise limits.FEATURES.error("the record")
+
+
+def _fields(record: bytes, position: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """The number of each field of a message, and the bounds of its content, if it has a length."""
+    while position < stop:
+        tag, position = _varint(record, position)
+        wire_type, length = tag & 7, 0
+        if wire_type == 2:
+            length, position = _varint(record, position)
+        elif wire_type == 0:
+            _, position = _varint(record, position)
+        elif wire_type in (1, 5):
+            position += 8 if wire_type == 1 else 4
+        else:
+            raise ValueError(f"a field has the wire type {wire_type}")
+        yield tag >> 3, position, position + length
+        position += length
+
+
+def _varint(record: bytes, position: int) -> tuple[int, int]:
+    """The number at `position`, and the position after it."""
+    value = 0
+    for index, byte in enumerate(record[position : position + 10]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, position + index + 1
+    raise ValueError("a number doesn't end")

@@ -102,7 +102,7 @@ def lacking(folder: Location, missing: Sequence[Location], total: int) -> DataEr
 
 
 def _sets(files: Sequence[Location]) -> list[tuple[Location, ShardName]]:
-    """Each one's folder and first shard."""
+    """The folder and the first shard's name of each set among the files."""
     names = ((file.parent, ShardName.parse(file.name)) for file in files)
     return list(dict.fromkeys((f, name._replace(number=0)) for f, name in names if name))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rwrl_data.files.container import StoredArray
 from rwrl_data.formats.arrays.columns import NEXT, Columns
-from rwrl_data.formats.arrays.cuts import Cuts
+from rwrl_data.formats.arrays.flags import Cuts
 from rwrl_data.formats.renaming import is_named, rename_advice
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import TERMINATED, UNFINISHED
@@ -25,7 +25,7 @@ def row_counts(cuts: Cuts, rows: int) -> Array:
 
 
 def may_hide_time_limits(cuts: Cuts, rows: int) -> bool:
-    """For arrays in which only terminations are flagged."""
+    """Whether unflagged time limits are likely, in arrays that flag only terminations."""
     return not len(cuts.last_rows) or row_counts(cuts, rows).max() > _SHORTEST_TIME_LIMIT
 
 
@@ -39,7 +39,7 @@ def warn_of_hidden_time_limits(request: Request, place: str, longest: int) -> No
 
 
 def at_time_limit(last_rows: Array, time_limit: int) -> Array:
-    """Those of the flagged rows at which an episode has just reached the limit."""
+    """The flagged rows at which an episode has just reached the time limit."""
     steps = np.diff(last_rows, prepend=-1)
     return last_rows.compress(steps % min(time_limit, sys.maxsize) == 0)
 
@@ -117,7 +117,7 @@ def warn_of_observations_after_resets(
 
 
 def warn_of_scattered_rows(request: Request, columns: Columns, cuts: Cuts) -> None:
-    """`cuts` has the breaks in the next observations too."""
+    """Warns if most rows don't follow each other. `cuts` includes those breaks."""
     breaks = np.count_nonzero(cuts.endings[:-1] == UNFINISHED)
     key = next(x for x, path in columns.paths.items() if path[0] == NEXT)
     name = key.partition("/")[0]

@@ -110,14 +110,14 @@ class Columns:
         return rows
 
     def read_facts(self, arrays: Mapping[str, StoredArray]) -> dict[str, Any]:
-        """As a nest, with Python's values for scalars."""
+        """The arrays without a row for each step, as a nest. Scalars become Python values."""
         size = sum(claimed_bytes(arrays[key]) for key in self.facts)
         limits.RECORD_BYTES.check(size, f"{self.place}: the metadata")
         values = ((path, as_array(arrays[key][()], key)) for key, path in self.facts.items())
         return dict(nests.unflatten((p, x.item() if x.ndim == 0 else x.copy()) for p, x in values))
 
     def doubtful_keys(self) -> list[str]:
-        """Those without a role whose names suggest one, unless the user has named them."""
+        """The keys that have no role, but whose names suggest one. Renamed keys don't count."""
         named = dict.fromkeys(self._request.options.rename or (), "\0")
         return [
             key

@@ -1,11 +1,13 @@
-"""Reading arrays that hold a 0 or a 1 for each row."""
+"""Arrays that hold a 0 or a 1 for each row, and the episodes' ends that follow from them."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rwrl_data.files.container import StoredArray
-from rwrl_data.support.arrays import Array
+from rwrl_data.store.catalog import TRUNCATED
+from rwrl_data.support.arrays import Array, ranges
 from rwrl_data.support.errors import DataError
 
 _ROWS_AT_ONCE = 2**18
@@ -37,3 +39,41 @@ def flagged_rows(
             fault(error)
         found.append(start + (set_rows if value else np.flatnonzero(~is_set)))
     return np.concatenate(found)
+
+
+class Cuts(NamedTuple):
+    """Each episode's last row, ascending, and its index in `ENDINGS`."""
+
+    last_rows: Array
+    endings: Array
+
+    @classmethod
+    def at(cls, rows: Array | list[int], ending: int) -> "Cuts":
+        return cls(np.asarray(rows, np.int64), np.full(len(rows), ending, np.int8))
+
+    @classmethod
+    def merged(cls, *several: "Cuts") -> "Cuts":
+        """All the cuts in one. In a shared row, terminated outranks truncated, then unfinished."""
+        rows, endings = (np.concatenate(column) for column in zip(*several, strict=True))
+        order = np.lexsort((endings, rows))
+        return cls(rows, endings).take(order[np.diff(rows[order], prepend=-1) != 0])
+
+    def take(self, which: Array | slice) -> "Cuts":
+        return Cuts(self.last_rows[which], self.endings[which])
+
+    def within(self, start: int, stop: int) -> "Cuts":
+        return self.take(slice(*np.searchsorted(self.last_rows, [start, stop])))
+
+    def row_counts(self, start: int = 0) -> Array:
+        """Each episode's number of rows, if the first begins at row `start`."""
+        return np.diff(self.last_rows, prepend=start - 1)
+
+    def limited(self, time_limit: int | None, start: int = 0) -> "Cuts":
+        """The cuts, plus a truncation wherever an episode reaches `time_limit` steps."""
+        counts = self.row_counts(start)
+        if time_limit is None or time_limit > counts.max():
+            return self
+        reached = counts // time_limit
+        multiples = ranges(np.ones_like(reached), reached) * time_limit
+        rows = np.repeat(self.last_rows - counts, reached) + multiples
+        return Cuts.merged(self, Cuts.at(rows, TRUNCATED))

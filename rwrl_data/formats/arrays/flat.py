@@ -12,7 +12,7 @@ import numpy as np
 from rwrl_data.files.container import StoredArray, rows_inflated_together
 from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import NEXT, Columns, breaks_in, take_finals
-from rwrl_data.formats.arrays.cuts import Cuts
+from rwrl_data.formats.arrays.flags import Cuts
 from rwrl_data.formats.arrays.reader import Part
 from rwrl_data.formats.arrays.sources import ArraySource
 from rwrl_data.formats.reader import PIECE_BYTES, Placed
@@ -33,7 +33,7 @@ _LONG_CHUNK = 4  # From so many episodes in a compressed chunk, they are best re
 
 
 class Alignment(enum.Enum):
-    """Row t always holds observation t and the action taken at it."""
+    """What a row holds beside observation t and the action taken at it."""
 
     STEPS = enum.auto()  # Every row is a step, with the reward that its action earns.
     FINAL_ROW = enum.auto()  # The same, but an episode's last row is its final observation alone.

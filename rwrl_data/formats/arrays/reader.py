@@ -61,7 +61,7 @@ class ArrayReader(Reader):
     @classmethod
     @abc.abstractmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
-        """`names` are those at the top, after the user's renaming."""
+        """Whether the file is of this format. `names` are its top-level keys, once renamed."""
 
     @abc.abstractmethod
     def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]: ...
@@ -146,7 +146,7 @@ class ArrayReader(Reader):
 
 
 def top_names(source: ArraySource, request: Request) -> set[str]:
-    """After the user's renaming."""
+    """The file's top-level keys, after the user's renaming."""
     rename = request.options.rename or {}
     moved = (new for old, new in rename.items() if "/" in old)
     names = (*(renamed(name, rename) for name in source.names), *moved)

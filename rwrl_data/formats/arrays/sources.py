@@ -38,13 +38,13 @@ class ArraySource:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Of the arrays and groups at the top."""
+        """The names of the top-level arrays and groups."""
         with self.open() as container:
             return container.names()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Container]:
-        """Whatever goes wrong within is taken for a fault of the file."""
+        """Opens the file. Any error within the block is reported as a fault of the file."""
         passed_on = DataError, FileNotFoundError, ConnectionError
         try:
             with wrap_errors(f"{self.name} can't be read", *passed_on), self._open() as container:
@@ -87,7 +87,7 @@ class _DictSource(ArraySource):
 
 
 def sources_of(request: Request) -> list[ArraySource]:
-    """Pinned, and in the natural order of their paths."""
+    """The request's files of arrays, pinned, in the natural order of their paths."""
     return request.once(ArraySource, lambda: _find(request))
 
 

@@ -7,8 +7,7 @@ import numpy as np
 from rwrl_data.files.container import StoredArray
 from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import Columns
-from rwrl_data.formats.arrays.cuts import Cuts
-from rwrl_data.formats.arrays.flags import first_values, flagged_rows
+from rwrl_data.formats.arrays.flags import Cuts, first_values, flagged_rows
 from rwrl_data.formats.arrays.flat import FlatFile
 from rwrl_data.formats.arrays.names import standard_names
 from rwrl_data.formats.arrays.reader import ArrayReader, Part, top_names

@@ -113,7 +113,7 @@ class _Rows:
         return arrays
 
     def _main_leaves(self, leaves: Sequence[Leaf]) -> Sequence[Leaf]:
-        """Those that make up the one array of their field. Text and images go with the infos."""
+        """The leaves that are joined into a field's array. Text and images go to `infos/`."""
         if len(leaves[0].path) == 1:
             return leaves
         numbers = [leaf for leaf in leaves if leaf.dtype != TEXT]

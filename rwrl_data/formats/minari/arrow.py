@@ -25,9 +25,8 @@ from rwrl_data.formats.minari.storage import (
 )
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, as_array, blank
-from rwrl_data.support.errors import DataError, counted
+from rwrl_data.support.errors import DataError, counted, require
 from rwrl_data.support.nests import Path
-from rwrl_data.support.optional import require
 
 
 class ArrowStorage(Storage, OpenStorage):

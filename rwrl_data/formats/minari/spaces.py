@@ -22,12 +22,12 @@ class Space(NamedTuple):
 
 
 def parse_spaces(text: str, name: str, stored: str, field: str) -> dict[Path, Space]:
-    """By their paths in the storage. HDF5 and Arrow name a tuple's items in two ways."""
+    """The leaf spaces by their stored paths. HDF5 and Arrow name a tuple's items differently."""
     return dict(_leaves(parse_json(text.encode(), name), [(stored,), (stored,)], (field,)))
 
 
 def item_name(number: int, count: int) -> str:
-    """Tuples become dicts, whose keys sort in the tuple's order."""
+    """The key of a tuple's item. Keys are padded, so that they sort in the tuple's order."""
     return f"{number:0{len(str(count - 1))}}"
 
 

@@ -41,7 +41,7 @@ class Column(NamedTuple):
 class OpenStorage(abc.ABC):
     @abc.abstractmethod
     def columns(self, number: int, is_survey: bool = False) -> dict[Path, Column]:
-        """For a survey it may leave out observations and actions, if their dtypes can't vary."""
+        """An episode's arrays. A survey may skip observations and actions of a fixed dtype."""
 
     @abc.abstractmethod
     def attributes(self, number: int) -> dict[str, Any]: ...
@@ -60,7 +60,7 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def count(self) -> int:
-        """How many episodes are there."""
+        """The number of stored episodes."""
 
     @abc.abstractmethod
     def place(self, number: int) -> str: ...

@@ -34,7 +34,7 @@ class Seen:
 
     @property
     def dtype(self) -> np.dtype[Any] | None:
-        """One that holds all values, if there is one."""
+        """A dtype that holds every episode's values, or None."""
         dtypes = [dtype for dtype in self.dtypes if dtype is not None]
         if len(dtypes) < len(self.dtypes) or (TEXT in dtypes and len(dtypes) > 1):
             return None
@@ -72,7 +72,7 @@ class Survey:
         limits.FEATURES.check(len(self.seen), "the dataset")
 
     def info_paths(self) -> dict[Path, Path]:
-        """By their stored paths. What Minari doesn't define counts as an info too."""
+        """Each info's path, by its stored path. Keys that Minari doesn't define count as infos."""
         stored = [path for path in self.seen if path[0] not in (OBSERVATIONS, ACTIONS, *SCALARS)]
         children = collections.defaultdict(set)
         for path in stored:
@@ -107,7 +107,7 @@ class Survey:
 
 
 def count_steps(columns: Mapping[Path, Column]) -> int:
-    """It checks that all but the infos have the rows for them."""
+    """The episode's number of steps. Raises if an array other than an info disagrees."""
     for key in SCALARS:
         if (key,) not in columns:
             raise DataError(f"{key!r} is missing.")

@@ -18,7 +18,7 @@ SHARD_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
 class Description(NamedTuple):
-    """A split has the number of episodes for each file's name."""
+    """The content of dataset_info.json. Each split maps file names to episode counts."""
 
     name: str
     config: str
@@ -65,5 +65,5 @@ def shard_names(
 
 
 def _camel_case(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A protocol buffer's JSON may spell its names in either way."""
+    """The name in camelCase. Protocol buffers' JSON allows snake_case too."""
     return {re.sub("_(.)", lambda x: x[1].upper(), key): value for key, value in fields.items()}

@@ -82,7 +82,7 @@ class Field:
         return int(values // width)
 
     def read(self, record: Record, rows: int | None = None) -> Ragged:
-        """With an axis for each sequence. `rows` is needed only where `count_rows` can't tell."""
+        """The values, with an axis for each sequence. Pass `rows` if `count_rows` gives None."""
         if not self.lengths:
             return self._items(record, 1)[0]
         splits = [

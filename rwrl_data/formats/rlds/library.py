@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rwrl_data.support.errors import DataError
-from rwrl_data.support.optional import require
+from rwrl_data.support.errors import DataError, require
 
 
 def feature_classes() -> Any:
@@ -13,7 +12,7 @@ def feature_classes() -> Any:
 
 
 def connector_of(feature: dict[str, Any]) -> Any:
-    """The library's object for a part of features.json."""
+    """The TensorFlow Datasets feature that a part of features.json describes."""
     base = feature_classes().FeatureConnector
     loaded = set(_names_of_subclasses(base))
     for name in _class_names(feature):

@@ -20,7 +20,7 @@ class Extent:
     dtype: np.dtype[Any] | None = None
 
     def include(self, rows: Ragged, axis: int = -1) -> None:
-        """Axis -1 is that of the rows themselves."""
+        """Grows the extent to hold `rows`. Axis -1 is the axis of the rows themselves."""
         is_array = isinstance(rows, np.ndarray)
         shape = np.shape(rows) if is_array else (len(rows),)
         for number, size in enumerate(shape, axis):

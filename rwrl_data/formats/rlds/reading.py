@@ -20,8 +20,7 @@ from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION
 from rwrl_data.formats.rlds.features import fields_of
 from rwrl_data.formats.rlds.steps import D4RL_LOSS, KEEP, STEPS, StepDecoder
 from rwrl_data.formats.rwrl.reading import keys_without_manifest
-from rwrl_data.formats.sharded.record_index import RecordIndex
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.formats.sharded.record_index import RecordIndex, Shard
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError, counted, record_place, unknown_name

@@ -207,7 +207,7 @@ class _Encoder:
 
 
 def _info_leaves(value: Any, path: Path) -> dict[Path, Any]:
-    """A dict whose keys aren't all text is a leaf."""
+    """The info's leaves by their paths. A dict with a key that isn't text is one leaf."""
     if not isinstance(value, Mapping) or (path and not all(isinstance(x, str) for x in value)):
         return {path: value}
     return {p: x for key in value for p, x in _info_leaves(value[key], (*path, str(key))).items()}

@@ -28,7 +28,7 @@ _MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more st
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """What is written, or what was read.
+    """The manifest's content.
 
     Attributes:
         entries: None where the records tell it all: complete episodes without info.
@@ -85,7 +85,7 @@ class Manifest:
 
 
 def head_of(manifest: Location) -> list[bytes] | None:
-    """Its first lines, as TensorFlow would read them; None if it isn't there."""
+    """The file's first lines, as TensorFlow reads them. None if the file is absent."""
     if not manifest.exists():
         return None
     with manifest.open(block_size=2**10) as file:

@@ -16,7 +16,7 @@ PLAIN_NAME = re.compile(r"\w[\w .-]*")  # It can't lead out of its folder on any
 def published_folder(
     root: Location, challenge: str, domain: str, task: str, difficulty: str
 ) -> Location:
-    """Where a set goes. 'easy' is offline_rl_challenge_easy, and '1_percent' is 1_percent."""
+    """A set's folder. The size 'easy' is offline_rl_challenge_easy; '1_percent' is itself."""
     if not PLAIN_NAME.fullmatch(difficulty):
         raise ValueError(f"difficulty names one folder, such as '5_percent', not {difficulty!r}.")
     size = SIZE_PREFIX + difficulty if difficulty in ("easy", "medium", "hard") else difficulty

@@ -11,13 +11,8 @@ from rwrl_data.formats.request import Request
 from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest, head_of
 from rwrl_data.formats.rwrl.published import names_of_folder
 from rwrl_data.formats.rwrl.record import RecordCodec, count_rows
-from rwrl_data.formats.sharded.reader import (
-    FirstRecord,
-    ShardedReader,
-    first_features,
-    shard_files,
-)
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.formats.sharded.reader import FirstRecord, ShardedReader, first_features, shard_files
+from rwrl_data.formats.sharded.record_index import Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support.errors import DataError, in_record
 from rwrl_data.support.json_values import from_json, merge_metadata, parse_json

@@ -159,7 +159,7 @@ def stored_kind(dtype: np.dtype[np.generic]) -> str:
 
 
 def needs_escapes(layout: Layout) -> bool:
-    """Whether two leaves would share a key, as 'a:b' and 'b' within 'a' do, or UTF-8 lacks one."""
+    """Whether keys need escaping: two leaves would share one, or one isn't valid UTF-8."""
     keys = [_key(leaf, is_escaped=False) for leaf in layout.leaves]
     return len(set(keys)) < len(keys) or any(map(_SURROGATE.search, keys))
 
@@ -192,8 +192,7 @@ def _from_feature(key: str, values: Feature, dtype: np.dtype[np.generic]) -> Arr
     if len(content) % dtype.itemsize:
         raise DataError(f"{key!r} has {len(content):,} bytes, no whole number of {dtype} values.")
     if dtype == np.bool_:
-        nonzero: Array = np.frombuffer(content, np.uint8) != 0
-        return nonzero
+        return np.frombuffer(content, np.uint8) != 0
     return np.frombuffer(content, dtype.newbyteorder("<"))
 
 

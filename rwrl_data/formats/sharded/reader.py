@@ -21,8 +21,7 @@ from rwrl_data.files.tfrecord.shard_names import (
 )
 from rwrl_data.formats.reader import Contents, NoDatasetError, Placed, Reader
 from rwrl_data.formats.request import Request
-from rwrl_data.formats.sharded.record_index import RecordIndex
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.formats.sharded.record_index import RecordIndex, Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
@@ -120,7 +119,7 @@ class ShardedReader(Reader):
         return index
 
     def _in_one_pass(self, numbers: Array | None) -> Iterator[Placed]:
-        """The sound records are numbered."""
+        """Reads all shards from their start. Only sound records get a number."""
         wanted = None if numbers is None else set(numbers.tolist())
         with progress("Reading", sum(shard.size for shard in self.shards)) as bar:
             episodes = (self.shard_episodes(shard, bar.update) for shard in self.shards)

@@ -1,4 +1,4 @@
-"""Where each record of some shards is, so that any set of them can be read."""
+"""Shards, and where each of their records is, so that any set of records can be read."""
 
 import contextlib
 import dataclasses
@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from rwrl_data.files.locations import ChangedError
+from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.files.tfrecord.records import FRAME_BYTES, RecordFile, unframed
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.store.catalog import Entry
 from rwrl_data.support.arrays import Array, offsets
-from rwrl_data.support.errors import DataError
+from rwrl_data.support.errors import DataError, counted, in_record
 from rwrl_data.support.threads import Job, ReadAhead, mapped
 
 # How far a remote file is read ahead: to the next header alone, or where all of it must be read.
@@ -20,6 +20,48 @@ _HEADER_READ, _BULK_READ = 64, 2**20
 # Less than this between two wanted parts of a remote file is cheaper to fetch than to skip.
 _SMALL_GAP = 2**11
 _RUN_BYTES, _BYTES_AHEAD, _MOST_REQUESTS = 2**18, 2**20, 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """A file, and what its manifest says of it, if it has one."""
+
+    location: Location
+    size: int
+    num_episodes: int | None = None
+    entries: Sequence[Entry] | None = None
+    described_by: str = "the manifest"
+
+    def entry(self, number: int) -> Entry | None:
+        if self.num_episodes is not None and number >= self.num_episodes:
+            raise DataError(
+                f"{self.described_by} gives this shard only "
+                f"{counted(self.num_episodes, 'episode')}. The shards and the manifest don't "
+                "belong together."
+            )
+        return None if self.entries is None else self.entries[number]
+
+    def check_count(self, found: int) -> None:
+        if found:
+            with in_record(str(self.location), found - 1):
+                self.entry(found - 1)
+        if self.num_episodes is not None and found < self.num_episodes:
+            with in_record(str(self.location), found):
+                raise DataError(
+                    f"the file ends here, but {self.described_by} gives it "
+                    f"{counted(self.num_episodes, 'episode')}, so it is cut short. Fetch it again."
+                )
+
+    def records_from(self, number: int) -> int | None:
+        """How many records the manifest expects from this one on."""
+        return None if self.num_episodes is None else max(self.num_episodes - number, 0)
+
+    def count_episodes(self) -> int:
+        """From the manifest, or else from the records' headers."""
+        if self.num_episodes is not None:
+            return self.num_episodes
+        with RecordFile(self.location) as file:
+            return file.skip_to_end()
 
 
 class RecordIndex:
@@ -66,7 +108,7 @@ class RecordIndex:
     def _fetched_records(
         self, shard: Shard, first: int, records: Iterable[int]
     ) -> Iterator[tuple[Shard, int, bytes]]:
-        """By their exact ranges, several at once, since reading ahead would fetch other blocks'."""
+        """Fetches remote records by exact ranges, several at once. Read-ahead would waste bytes."""
         runs = self._runs(records)
 
         def start_of(record: int) -> int:

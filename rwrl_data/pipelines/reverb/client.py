@@ -36,8 +36,7 @@ def reverb_dataset(
         ValueError: it has no such table, or one of other items.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> with rd.serve(episodes) as server:
+        >>> with rd.serve(rd.Episodes.example()) as server:
         ...     next(iter(rd.reverb_dataset(server.address, 4))).data.reward.shape.as_list()
         [4]
     """

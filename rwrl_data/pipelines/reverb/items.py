@@ -47,8 +47,7 @@ def table_signature(
         A `Transition` of `tf.TensorSpec`s.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> rd.table_signature(episodes, flat=True).observation.shape.as_list()
+        >>> rd.table_signature(rd.Episodes.example(), flat=True).observation.shape.as_list()
         [1]
     """
     source = opened(source, cache=cache, split=split, allow_missing=allow_missing)
@@ -155,7 +154,7 @@ def describe_table(address: str, table: str, timeout: float) -> Any:
 
 
 def opened(source: GraphSource, **options: Any) -> Episodes | Dataset:
-    """Unlike for a graph, a path may be any fsspec URL."""
+    """Opens a source. Unlike in a tf.data graph, a path may be any fsspec URL."""
     return source if isinstance(source, Episodes) else Dataset(reader_of(source, **options))
 
 

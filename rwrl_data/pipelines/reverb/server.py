@@ -73,8 +73,7 @@ def serve(
         OSError: the port is taken.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> with rd.serve(episodes, n_step=2) as server:
+        >>> with rd.serve(rd.Episodes.example(), n_step=2) as server:
         ...     server.table
         'priority_table'
     """
@@ -156,8 +155,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         table: the table's name.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> with rd.serve(episodes) as server:
+        >>> with rd.serve(rd.Episodes.example()) as server:
         ...     server.address == f"localhost:{server.port}"
         True
     """
@@ -182,9 +180,8 @@ class Server(contextlib.AbstractContextManager["Server"]):
             Exception: whatever reading the source raised. The server has then stopped.
 
         Example:
-            >>> episodes = rd.Episodes.example()
             >>> import threading
-            >>> server = rd.serve(episodes)
+            >>> server = rd.serve(rd.Episodes.example())
             >>> threading.Timer(0.1, server.stop).start()
             >>> server.wait()
         """
@@ -196,8 +193,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         """Stops the server, and frees its table.
 
         Example:
-            >>> episodes = rd.Episodes.example()
-            >>> rd.serve(episodes).stop()
+            >>> rd.serve(rd.Episodes.example()).stop()
         """
         self._stopping.set()
         if self._feeder:

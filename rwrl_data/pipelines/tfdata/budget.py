@@ -17,7 +17,7 @@ _MOST_CHUNK_BYTES = 2**21
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """See `rd.tf_dataset`."""
+    """The options `memory` and `shuffle_buffer_size`, and the sizes that follow from them."""
 
     memory: str | int = "2GB"
     shuffle_buffer_size: int = 100_000
@@ -29,7 +29,7 @@ class Budget:
 
     @staticmethod
     def enough_for(block_bytes: int, batch_bytes: int) -> float:
-        """A `memory` whose `block_bytes` are at least these."""
+        """The least `memory` that allows blocks of `block_bytes`."""
         needed = block_bytes * _COPIES_OF_A_BLOCK + _BATCHES_HELD * batch_bytes
         return min(needed / (1 - _RUNTIME_SHARE), needed + _RUNTIME_BYTES) / (1 - 2 * _BATCH_SHARE)
 

@@ -11,9 +11,8 @@ from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.backend import TENSORFLOW
 from rwrl_data.pipelines.tfdata.budget import Budget
-from rwrl_data.pipelines.tfdata.graph import traced
+from rwrl_data.pipelines.tfdata.graph import derive, permutation, root_seed, traced, units
 from rwrl_data.pipelines.tfdata.parsing import Block
-from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed, units
 from rwrl_data.pipelines.tfdata.shard_blocks import shard_blocks
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import ALIGNMENT
@@ -45,7 +44,7 @@ def chunks(
     budget: Budget,
     arrange: Callable[[Any], Any] = lambda samples: samples,
 ) -> Chunks:
-    """`arrange` gives a chunk its final structure."""
+    """A dataset of chunks of samples. `arrange` gives each chunk its final structure."""
     is_parsed = isinstance(source, RwrlShards)
     layout = Layout(Fields(source.layout, options).leaves) if is_parsed else source.layout
     reader, rule = SampleReader(layout, options, span), span.starts
@@ -65,8 +64,8 @@ def chunks(
         @traced
         def chunk(start: Tensor) -> Any:
             indices = tf.cast(picks[start : start + chunk_size], tf.int64)
-            places = store.places_in(*rule.locate(TENSORFLOW, samples, indices))
-            return arrange(reader.read(store, places))
+            positions = store.positions_in(*rule.locate(TENSORFLOW, samples, indices))
+            return arrange(reader.read(store, positions))
 
         return tf.data.Dataset.range(0, tf.cast(size, tf.int64), chunk_size).map(chunk)
 

@@ -5,10 +5,10 @@ import tensorflow as tf
 from rwrl_data.datasets.dataset import obeys_reading_options
 from rwrl_data.files.locations import PathLike
 from rwrl_data.loading.order import Order
+from rwrl_data.pipelines.reverb_import import as_replay_sample
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import Chunks, chunks
 from rwrl_data.pipelines.tfdata.graph import Wrapped, rebatch
-from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
 from rwrl_data.pipelines.tfdata.source import GraphSource, open_source
 from rwrl_data.store.layout import Names
 from rwrl_data.views.options import SampleOptions

@@ -12,16 +12,10 @@ import tensorflow as tf
 from rwrl_data.core.samples import Transition
 from rwrl_data.files.locations import Location
 from rwrl_data.loading.order import Order
+from rwrl_data.pipelines.reverb_import import as_replay_sample
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.chunks import chunks
-from rwrl_data.pipelines.tfdata.graph import (
-    Wrapped,
-    cut_evenly,
-    rebatch,
-    traced,
-    unbatch,
-)
-from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
+from rwrl_data.pipelines.tfdata.graph import Wrapped, cut_evenly, rebatch, traced, unbatch
 from rwrl_data.pipelines.tfdata.source import open_source
 from rwrl_data.pipelines.tfdata.vectorising import vectorise
 from rwrl_data.support.nests import Nest
@@ -101,7 +95,7 @@ class SingleSamples(Wrapped):
 
     @functools.cached_property
     def _even(self) -> tf.data.Dataset:
-        """Chunks of the fixed size: with their masks if there are any."""
+        """The samples in chunks of the fixed size; behind a filter, each with its mask."""
         if self._marked is not None:
             return self._marked
         is_even = tf.nest.flatten(self._chunked.element_spec)[0].shape[0] == self._size

@@ -1,4 +1,7 @@
-"""Dataset ops that tf.data lacks, or has in a slower form."""
+"""Dataset ops that tf.data lacks or has in a slower form, and stateless randomness.
+
+With that, an order rests on the seed alone and survives a checkpoint.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -6,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.eager import speed_up
 from rwrl_data.store.backend import Tensor
@@ -15,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def traced(function: Function) -> Function:
     """Marks a function for `map` and its kin. AutoGraph would spend seconds rewriting it."""
-    return tf.autograph.experimental.do_not_convert(function)  # type: ignore[no-any-return]
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def rebatch(
@@ -35,7 +39,7 @@ def cut_evenly(chunks: tf.data.Dataset, size: int, drop_remainder: bool = True) 
 
 
 def unbatch(chunks: tf.data.Dataset) -> tf.data.Dataset:
-    """`Dataset.unbatch` would trace a function first."""
+    """`Dataset.unbatch`, without the time that it spends tracing a function."""
     return _raw(tf.raw_ops.UnbatchDataset, chunks, [], {})
 
 
@@ -77,3 +81,24 @@ class Wrapped(tf.data.Dataset):  # type: ignore[misc]
 
     def __iter__(self) -> Any:
         return speed_up(super().__iter__())
+
+
+def units(order: Order, per_epoch: int) -> tf.data.Dataset:
+    """Numbers for the units of work of all epochs: the one source of a pipeline."""
+    return tf.data.Dataset.range(2**62 if order.epochs is None else order.epochs * per_epoch)
+
+
+def root_seed(order: Order) -> Tensor:
+    words = order.entropy().generate_state(2)
+    return tf.constant(words.astype(np.int64))
+
+
+def derive(seed: Tensor, number: Tensor) -> Tensor:
+    """An unrelated seed for each number."""
+    return tf.random.stateless_uniform([2], [seed[0], seed[1] + number], 0, 2**62, tf.int64)
+
+
+def permutation(size: Tensor, seed: Tensor) -> Tensor:
+    if hasattr(tf.raw_ops, "StatelessShuffle"):  # Six times as fast, but not in TensorFlow 2.8.
+        return tf.random.experimental.stateless_shuffle(tf.range(size), seed, alg="philox")
+    return tf.argsort(tf.random.stateless_uniform([size], seed, 0, 2**31 - 1, tf.int32))

@@ -25,7 +25,7 @@ def record_hash(record: bytes) -> int:
 
 
 def differ_from_hashes(records: Tensor, hashes: Tensor) -> Tensor:
-    """For each record, whether its `record_hash` is known and another."""
+    """For each record, whether it has a known hash and doesn't match it."""
     known = tf.where(hashes != UNKNOWN_HASH)
     found = _hashes(tf.gather_nd(records, known))
     return tf.tensor_scatter_nd_update(hashes, known, found) != hashes

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from rwrl_data.files.tfrecord.example import decode_example, kind_of
-from rwrl_data.pipelines.tfdata.replay_sample import as_replay_sample
+from rwrl_data.pipelines.reverb_import import as_replay_sample
 from rwrl_data.store.backend import Tensor
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number

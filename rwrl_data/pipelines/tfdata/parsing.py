@@ -79,7 +79,7 @@ def parse_blocks(
 
 
 def _parse_records(records: RecordBatch, codec: RecordCodec, layout: Layout) -> Block:
-    """`layout` has those of the codec's leaves that are wanted."""
+    """Parses a batch of records. `layout` says which of the codec's leaves are wanted."""
     parsed = [*layout.leaves, _STEP_TYPES]
     keys = [*(codec.keys[leaf.path] for leaf in layout.leaves), STEP_TYPE]
     values, bounds = _parse(records.content, keys, parsed)

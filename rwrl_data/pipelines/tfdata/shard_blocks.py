@@ -15,13 +15,12 @@ import tensorflow as tf
 
 from rwrl_data.files.tfrecord.records import RecordFile
 from rwrl_data.formats.rwrl.reading import RwrlShards
-from rwrl_data.formats.sharded.shard import Shard
+from rwrl_data.formats.sharded.record_index import Shard
 from rwrl_data.loading.order import Order
 from rwrl_data.pipelines.tfdata.budget import Budget
-from rwrl_data.pipelines.tfdata.graph import traced
+from rwrl_data.pipelines.tfdata.graph import derive, permutation, root_seed, traced, units
 from rwrl_data.pipelines.tfdata.identity import UNKNOWN_HASH, manifest_checks, record_hash
 from rwrl_data.pipelines.tfdata.parsing import RecordBatch, parse_blocks
-from rwrl_data.pipelines.tfdata.randomness import derive, permutation, root_seed, units
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Tensor
 from rwrl_data.store.catalog import UNFINISHED, Catalog, Ending, Entry
@@ -39,7 +38,7 @@ _UNLISTED = Entry(0, Ending.TRUNCATED)
 
 @dataclasses.dataclass(frozen=True)
 class _Survey:
-    """A shard as its first records show it.
+    """What a shard's first records tell about it.
 
     For a remote or gzipped shard without a manifest the counts are estimated, since counting would
     read it whole.

@@ -23,8 +23,7 @@ class ClonedPolicy:
 
     def __call__(self, observation: Array) -> Array:
         actions = _forward((observation[None] - self._mean) / self._std, self._layers, np.maximum)
-        action: Array = np.clip(actions[0], -1, 1)
-        return action
+        return np.clip(actions[0], -1, 1)
 
 
 def clone(samples: Iterator[Any], steps: int, seed: int) -> tuple[ClonedPolicy, Array]:

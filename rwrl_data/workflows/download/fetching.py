@@ -55,7 +55,7 @@ def download(
 
 
 def _amount(sets: list[dict[str, SourceFile]], folders: list[Path]) -> str:
-    """By the files' sizes alone. Checking those that are here takes longer."""
+    """How much there is to fetch, judged by file sizes alone."""
     missing = [
         file.size
         for shards, folder in zip(sets, folders, strict=True)

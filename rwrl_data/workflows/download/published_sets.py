@@ -8,8 +8,7 @@ from rwrl_data.files.locations import PUBLIC_BUCKET, Location, PathLike, listing
 from rwrl_data.files.tfrecord.shard_names import ShardName
 from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.formats.rwrl.published import CHALLENGE_PREFIX, LEVELS, PLAIN_NAME
-from rwrl_data.support.errors import unknown_name
-from rwrl_data.support.optional import require
+from rwrl_data.support.errors import require, unknown_name
 
 DEFAULT_SOURCE = f"{PUBLIC_BUCKET}/rwrl"
 
@@ -40,7 +39,7 @@ class PublishedSet:
         return str(min(neighbours - names))
 
     def size(self) -> int | None:
-        """In bytes, if the folder's listing tells."""
+        """The set's size in bytes. None if the folder's listing doesn't tell."""
         listed = self.folder.filesystem.ls(self.folder.path, detail=True)
         sizes = {entry["name"]: entry.get("size") for entry in listed}
         known = [n for shard in self.shards.values() if (n := sizes.get(shard.path)) is not None]

@@ -146,7 +146,7 @@ def _complete(source: SourceFile, partial: Path, report: Callable[[int], None]) 
 
 
 class _Interrupted(Exception):
-    """The source failed, as opposed to this machine's disk."""
+    """A failure of the source, as opposed to one of this machine's disk."""
 
 
 def _append(source: SourceFile, partial: Path, report: Callable[[int], None]) -> None:

@@ -60,11 +60,10 @@ class Histograms:
         used = BINS
         if self.whole:
             used = int(2 * self._frame()[1][column] / self._values_a_bin()[column]) + 1
-        counts: Array = self._counts[column, :used]
-        return counts
+        return self._counts[column, :used]
 
     def mean_and_deviation(self, column: int) -> tuple[float, float]:
-        """Of a column that has a finite value."""
+        """A column's mean and standard deviation. It must have a finite value."""
         total, half_span = self._counts[column].sum(), self._frame()[1][column]
         mean = self._sums[column] / total
         deviation = max(self._squares[column] / total - mean**2, 0) ** 0.5
@@ -77,8 +76,7 @@ class Histograms:
 
     def _values_a_bin(self) -> Array:
         """Bins of integers hold equally many each, or the histogram would look like a comb."""
-        widths: Array = np.ceil((2 * self._frame()[1] + 1) / BINS)
-        return widths
+        return np.ceil((2 * self._frame()[1] + 1) / BINS)
 
 
 class TextCounts:

@@ -101,7 +101,7 @@ def dimension_name(leaf: Leaf, column: int) -> str:
 
 
 def _dummy_number(leaf: Leaf) -> int:
-    """−1 for any other leaf."""
+    """The N of a leaf named dummy-N, and −1 for any other leaf."""
     found = re.fullmatch(r"dummy-([0-9]{1,9})", leaf.path[-1])
     return int(found[1]) if found else -1
 
@@ -157,7 +157,7 @@ def _chunks(piece: Episodes, leaf: Leaf, columns: int) -> Iterator[Array]:
 def _thinned(
     piece: Episodes, index: int, curves: dict[Leaf, int], strips: list[Leaf]
 ) -> dict[Leaf, tuple[Array, Array]]:
-    """Copies, so that the piece can be freed."""
+    """Evenly spaced steps of an episode. They are copies, so that the piece can be freed."""
     (stored, entry), kept = episode_store(piece).episode(index), {}
     for leaf in [*curves, *strips]:
         rows = stored[leaf.path]

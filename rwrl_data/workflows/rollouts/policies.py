@@ -158,7 +158,7 @@ def _resolve(policy: Policy) -> Callable[[Nest], Nest]:
         ) from error
     if not callable(function):
         raise ValueError(f"The module {module!r} has no function {name!r}.")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def name_of(policy: object) -> str:
