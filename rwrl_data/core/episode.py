@@ -22,8 +22,8 @@ class Episode:
 
     `action[t]` is taken at `observation[t]`, earns `reward[t]` and leads to `observation[t + 1]`.
     A *nest* is an array, or dicts of arrays to any depth. `len(episode)` is T.
-    `episode[2:10]` has the steps 2 to 9 and their observations. It shares the arrays, and is
-    unfinished if it stops before the end.
+    `episode[2:10]` has the steps 2 to 9 and their observations. It shares the arrays. If it
+    stops before the end, it is unfinished, or terminated where its last discount is 0.
 
     Args:
         observation: a nest of [T + 1, ...], or of [T, ...] without `has_final_observation`.
@@ -83,6 +83,8 @@ class Episode:
     def __len__(self) -> int:
         """T, the number of steps."""
         return len(self.reward)
+
+    __iter__ = None  # Without this, Python would try to iterate by `__getitem__`.
 
     def __getitem__(self, steps: slice) -> "Episode":
         if not isinstance(steps, slice):

@@ -10,7 +10,6 @@ import functools
 import json
 import os
 import platform
-import re
 import secrets
 import shutil
 import time
@@ -24,6 +23,7 @@ import numpy as np
 from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.files import atomic
 from rwrl_data.files.locations import ChangedError, Location, Stamp
+from rwrl_data.formats.plugin import code_of
 from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader
 from rwrl_data.formats.request import Request
 from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
@@ -35,7 +35,6 @@ from rwrl_data.support.version import VERSION
 # Raise the number when the files change, or when a reader gives other episodes than before.
 _VERSION = f"4 of rwrl_data {VERSION}"
 _ABANDONED_SECONDS = 24 * 3600
-_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 
 
 def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "Cached":
@@ -45,7 +44,7 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     root = Path(cache).expanduser().resolve()
     if root.is_file():
         raise NotADirectoryError(f"cache must be a folder, but {root} is a file.")
-    request.files = [file for file in request.files if not _is_of_cache(file, root)]
+    request.files = [file for file in request.files if not _is_of_cache(file, request, root)]
     folder = root / _entry_name(request)
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
@@ -132,11 +131,11 @@ class Cached(Reader):
         """The rows stay as they were opened, whatever becomes of the files."""
 
 
-def _is_of_cache(file: Location, root: Path) -> bool:
-    """The cache may be the dataset's own folder, or lie in it."""
+def _is_of_cache(file: Location, request: Request, root: Path) -> bool:
+    """Whether this item of the dataset's folder is a cache entry, or holds the cache."""
     if not file.is_local:
         return False
-    if _ENTRY.fullmatch(file.name) and Path(file.path).parent.resolve() == root:
+    if request.is_in_cache(Path(file.path)):
         return True
     return file.name in root.parts and root.is_relative_to(Path(file.path).resolve())
 
@@ -149,7 +148,7 @@ def _entry_name(request: Request) -> str:
     place = os.path.realpath(given.path) if given.is_local else str(given)
     if given.is_local and os.path.isfile(given.path):  # A linked file has its own neighbours.
         place = os.path.join(os.path.realpath(given.parent.path), given.name)
-    as_text = json.dumps(options, sort_keys=True, default=repr)  # `format` may be a class.
+    as_text = json.dumps(options, sort_keys=True, default=code_of)  # `format` may be a class.
     readable = "".join(x if x.isascii() and x.isalnum() else "_" for x in os.path.basename(place))
     return f"{readable[:40]}-{fingerprint([place, as_text], [])[:16]}"
 

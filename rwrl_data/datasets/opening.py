@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rwrl_data.datasets.registry import open_reader
+from rwrl_data.datasets.registry import FORMATS, open_reader
 from rwrl_data.files.atomic import is_partial
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions, Request
-from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.support.errors import DataError
 
 
@@ -34,7 +33,7 @@ def _request(path: PathLike | Location | Mapping[str, Any], options: ReadOptions
     if isinstance(path, Mapping):
         return Request(Location.of("memory://the dict"), [], options, arrays=path)
     given = dataclasses.replace(Location.of(path, options.storage_options), stamp=None)
-    if given.name == MANIFEST:
+    if any(given.name == kind.stands_for_folder for kind in FORMATS):
         given = given.parent
     if _is_leftover(given):
         raise DataError(

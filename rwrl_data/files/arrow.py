@@ -82,11 +82,11 @@ def _leaf_bytes(kind: Any) -> Iterator[int]:
 
 
 def _inflated_size(message: Any) -> int:
-    """PyArrow doesn't tell it. A compressed buffer begins with its size, or with -1."""
+    """The decompressed size, which PyArrow doesn't report. It is in the message's header."""
     if message.type == "schema":
         return 0
     if message.type != "record batch":
-        raise ValueError(f"it holds a {message.type}, which Minari doesn't write.")
+        raise ValueError(f"it holds a {message.type}, which is not read.")
     header, body = message.metadata.to_pybytes(), message.body
     batch = _child(header, struct.unpack_from("<I", header)[0], _RECORD_BATCH_HEADER)
     if not _child(header, batch, _COMPRESSION):

@@ -2,9 +2,11 @@
 
 import abc
 import functools
+import os
+import re
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +19,7 @@ from rwrl_data.formats.decoded import DecodedReader, Encoded
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import warn
 
 
 class Format(abc.ABC):
@@ -47,10 +50,17 @@ class Format(abc.ABC):
     """
 
     name: ClassVar[str]
-    metadata: Mapping[str, Any] = {}
+    metadata: dict[str, Any]
+    _modules: ClassVar[tuple[Location, ...]] = ()  # Its own and its bases', pinned at import.
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        if file and os.path.isfile(file):
+            cls._modules = (*cls._modules, Location.of(file).pinned())
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.metadata = path, {}
 
     @classmethod
     @abc.abstractmethod
@@ -99,7 +109,8 @@ class Format(abc.ABC):
         """
         if not self.path.is_dir():
             return [self.path]
-        return sorted(file for file in self.path.rglob("*") if file.is_file())
+        walked = os.walk(self.path, followlinks=True)
+        return sorted(Path(folder, name) for folder, _, names in walked for name in names)
 
 
 @functools.cache
@@ -113,6 +124,21 @@ def reader_class(format: type[Format]) -> type[Reader]:
     return type(f"{format.__name__}Reader", (_PluginReader,), {**facts, "format": format})
 
 
+def code_of(format: type) -> str:
+    """Tells classes of one name apart, as a notebook's cell or a function makes them."""
+    parts: list[object] = []
+    for base in format.__mro__[: format.__mro__.index(Format)]:
+        for name, member in vars(base).items():
+            function = getattr(member, "__func__", member)
+            if code := getattr(function, "__code__", None):
+                cells = [cell.cell_contents for cell in function.__closure__ or ()]
+                parts += [name, code.co_code, code.co_consts, code.co_names, cells]
+            elif not name.startswith("_") and isinstance(member, str | int | float | tuple):
+                parts += [name, member]
+    # Addresses and a notebook's file names differ from one process to the next.
+    return re.sub(r" at 0x[^>]*>", ">", repr([format, parts]))
+
+
 class _PluginReader(DecodedReader):
     format: ClassVar[type[Format]]
     boundaries = "as the format gives them"
@@ -121,23 +147,27 @@ class _PluginReader(DecodedReader):
     def claims(cls, request: Request) -> bool:
         if not _is_local_path(request):
             return False
-        with wrap_errors(f"{request.name}: {cls.format.__qualname__}.recognises"):
-            return bool(cls.format.recognises(Path(request.single.path)))
+        try:
+            return bool(cls.format.recognises(Path(request.given.path)))
+        except Exception as error:  # One broken plug-in must not stop the reading of other formats.
+            warn(f"{cls.format.__qualname__}.recognises failed, so it is passed over: {error!r}")
+            return False
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         if not _is_local_path(request):
             raise ValueError(f"{request.name}: {self.name!r} reads one local file or folder.")
-        with wrap_errors(request.name):
-            self._opened = self.format(Path(request.single.path))
-            files = self._opened.files()
-            self.num_stored, self.metadata = len(self._opened), dict(self._opened.metadata)
-        listed = {file.name for file in request.files}
-        own = (x for x in map(Path, files) if _is_listed(x, Path(request.single.path), listed))
-        self.files = [Location.of(file).pinned() for file in own]
-        # With the format's code among the sidecars, changing that code rebuilds a cache.
-        code = getattr(sys.modules.get(self.format.__module__), "__file__", None)
-        self.sidecars = [Location.of(code)] if code else []
+        with wrap_errors(f"{request.name}, in the class {self.format.__qualname__}"):
+            self._opened = self.format(Path(request.given.path))
+            files, self.num_stored = list(self._opened.files()), len(self._opened)
+            self.metadata = dict(getattr(self._opened, "metadata", {}))
+        self.files = [Location.of(x).pinned() for x in files if not request.is_in_cache(Path(x))]
+        if request.options.cache is not None:  # New code or a new file rebuilds the cache.
+            folders = {x.parent for x in self.files if x.parent.path.startswith(request.given.path)}
+            watched = (x for x in folders if Path(x.path).resolve() != request.cache_folder)
+            self.sidecars = [*self.format._modules, *watched]
+            if edited := [x for x in self.format._modules if x.current_stamp() != x.stamp]:
+                raise RuntimeError(f"{edited[0]} has changed since its import. Reload it to cache.")
         self._one_at_a_time = threading.Lock()
         self.layout = self.first_layout()
 
@@ -159,9 +189,4 @@ class _PluginReader(DecodedReader):
 
 
 def _is_local_path(request: Request) -> bool:
-    return request.arrays is None and request.single.is_local and request.single.exists()
-
-
-def _is_listed(file: Path, folder: Path, names: set[str]) -> bool:
-    """False for what the folder's listing leaves out: hidden files, and a cache that lies in it."""
-    return folder not in file.parents or file.relative_to(folder).parts[0] in names
+    return request.arrays is None and request.given.is_local and request.given.exists()

@@ -66,6 +66,7 @@ class Reader(abc.ABC):
         name: what `format=` calls the format.
         title: what people call it.
         looks_like: what its files are, for the error about a path that no format claims.
+        stands_for_folder: a file whose path means its folder's dataset.
         writer: the module that writes the format (see `writer.py`). It is imported when used.
         written_suffixes: the endings of file names by which `rd.save` knows to write it.
         yields_to: formats that may be written into its folder, and are then read in its place.
@@ -80,6 +81,7 @@ class Reader(abc.ABC):
 
     name: ClassVar[str]
     looks_like: ClassVar[str]
+    stands_for_folder: ClassVar[str | None] = None
     writer: ClassVar[str | None] = None
     written_suffixes: ClassVar[tuple[str, ...]] = ()
     yields_to: ClassVar[tuple[str, ...]] = ()
@@ -168,7 +170,7 @@ class Reader(abc.ABC):
             raise error
         if on_fault is None:
             hint = "To read the rest, load with skip_damaged=True (--skip-damaged)."
-            raise DataError(f"{error} {hint}") from error.__cause__
+            raise DataError(f"{str(error).rstrip('.')}. {hint}") from error.__cause__
         on_fault(error)
 
     def unlike_first(

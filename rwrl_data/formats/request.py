@@ -1,9 +1,12 @@
 """What a user has asked to read: the place, the options, and where faults and warnings go."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from rwrl_data.files.atomic import is_partial
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.support.arguments import flag, optional_whole_number, settle
 from rwrl_data.support.errors import DataError, DataWarning, counted, printable, unknown_name, warn
@@ -12,6 +15,7 @@ Found = TypeVar("Found")
 OnFault = Callable[[DataError], None]
 
 LAST_STEPS = ("drop", "keep")
+_CACHE_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,6 +110,17 @@ class Request:
     def source(self) -> Location | Mapping[str, Any]:
         """What to open, to read the same data again."""
         return self.given if self.arrays is None else self.arrays
+
+    @property
+    def cache_folder(self) -> Path | None:
+        cache = self.options.cache
+        return None if cache is None else Path(cache).expanduser().resolve()
+
+    def is_in_cache(self, file: Path) -> bool:
+        """Whether the file belongs to a cache entry. The cache may lie in the dataset's folder."""
+        places = () if self.options.cache is None else (file, *file.parents)
+        entries = (x for x in places if _CACHE_ENTRY.fullmatch(x.name) or is_partial(x.name))
+        return any(entry.parent.resolve() == self.cache_folder for entry in entries)
 
     @property
     def single(self) -> Location:

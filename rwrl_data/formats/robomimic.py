@@ -130,6 +130,8 @@ class _Demonstrations(GroupedEpisodes):
                     f"{self.name} has no {name!r}, so {guess}. Name another array with rename= "
                     "(--rename), or add them with robomimic's dataset_states_to_obs.py."
                 )
+        if self.spare_rows and (columns.has_next_observations or "obs" not in names):
+            raise DataError(f"{place} is not LIBERO's, which has 'obs' and no 'next_obs'.")
         if self._may_be_shifted and not columns.has_next_observations:
             self.request.warn(
                 f"{self.request.name} is LIBERO's, whose script stores the observation after each "
@@ -184,11 +186,13 @@ class _Demonstrations(GroupedEpisodes):
             return {}
         arrays = container.arrays(group.name, {*self._varying} & {*container.names(group.name)})
         limits.RECORD_BYTES.check(sum(map(claimed_bytes, arrays.values())), group.place)
-        return {key: as_array(array[()], key) for key, array in arrays.items()}
+        found = {key: as_array(array[()], key) for key, array in arrays.items()}
+        is_shifted = self.spare_rows and all(x.shape[:1] == (episode.rows,) for x in found.values())
+        return {k: _realigned(("extras", k), x) for k, x in found.items()} if is_shifted else found
 
 
 def _realigned(path: Path, rows: Array) -> Array:
-    """LIBERO's row t has action t and the observation after it, which action t + 1 follows."""
+    """LIBERO's row t holds action t and its result, so pair observation t with action t + 1."""
     if path[0] == "observation":
         return rows
     return rows[:-1] if path == _AFTER_THE_ACTION else rows[1:]

@@ -19,7 +19,7 @@ from rwrl_data.transforms.frameworks import import_framework, to_jax, to_torch
 from rwrl_data.transforms.tensors import JaxBackend, JaxDraws, TorchBackend, TorchDraws
 from rwrl_data.views.keys import ChosenKeys, Starts
 from rwrl_data.views.plans import StartRule
-from rwrl_data.views.record import RecordReader, ViewRecord
+from rwrl_data.views.record import ViewReader, ViewRecord
 from rwrl_data.views.view import View, record_of
 
 
@@ -70,7 +70,7 @@ class _Program:
     In place of each array, the program has the array's index in the list that `run` is given.
     """
 
-    def __init__(self, reader: RecordReader, record: ViewRecord) -> None:
+    def __init__(self, reader: ViewReader, record: ViewRecord) -> None:
         self._reader, self.size = reader, len(reader.space)
         self.draws = bool(record.goals) or any(x.draws for x in record.transforms)
         longest = int(reader.store.transition_counts.max())
@@ -90,7 +90,7 @@ class _Program:
                 raise TypeError(
                     f"{transform.name} can't run on a device. Apply it to the batches there."
                 )
-        reader = RecordReader(record, on_host=False)
+        reader = ViewReader(record, on_host=False)
         for leaf in reader.samples.fields.leaves:
             if leaf.dtype == TEXT:
                 raise TypeError(f"{leaf.name!r} is text, which can't go to a device.")
@@ -127,7 +127,7 @@ class _Program:
     def reading(self, record: ViewRecord) -> "_Program":
         """A copy that reads the same arrays with another record's transforms."""
         other = copy.copy(self)
-        other._reader = RecordReader(record, on_host=False)
+        other._reader = ViewReader(record, on_host=False)
         return other
 
     def run(self, backend: Backend, arrays: Sequence[Tensor], indices: Tensor, rng: Any) -> Any:

@@ -186,8 +186,8 @@ class Stream(PositionedLoader[Any]):
         self._blocks.close()
 
     def get_state(self) -> dict[str, Any]:
-        block, given = self._position
-        return {**self._identity(self._order), "block": block, "position": given}
+        block, delivered = self._position
+        return {**self._identity(self._order), "block": block, "position": delivered}
 
     def _example_batch(self) -> Any:
         return example_batch(self._example)
@@ -199,10 +199,10 @@ class Stream(PositionedLoader[Any]):
         saved = state.get("data") if isinstance(state, Mapping) else None
         if saved != expected["data"] and saved == self._reader.digest(4):
             expected["data"] = saved
-        block, given = check_state(state, expected, ("block", "position"))
+        block, delivered = check_state(state, expected, ("block", "position"))
         dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
         self.close()
-        self._order, self._dealer, self._position = order, dealer, (block, given)
+        self._order, self._dealer, self._position = order, dealer, (block, delivered)
 
     def _identity(self, order: Order) -> dict[str, Any]:
         own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-2"}
@@ -221,32 +221,32 @@ class Stream(PositionedLoader[Any]):
             self.close()
             raise
 
-    def _read_on(self, number: int, given: int) -> tuple[Any, tuple[int, int]]:
-        """As `_take`, for a batch that isn't ready. It may be made of several blocks."""
+    def _read_on(self, number: int, delivered: int) -> tuple[Any, tuple[int, int]]:
+        """Reads the batch at this position, which may span blocks; and the next position."""
         parts: list[Any] = []
         size, empty_blocks = self._order.batch_size, 0
         missing = size
         while missing and (samples := self._hold(number)) is not None:
-            left = samples - given
+            left = samples - delivered
             if left >= size and not parts:
                 # A random view draws by the chunk, so a resumed stream must begin the same one.
-                start = given - given // size % (self._chunk // size) * size
+                start = delivered - delivered // size % (self._chunk // size) * size
                 count = min(self._chunk, (samples - start) // size * size)
                 positions = ((number, at) for at in itertools.count(start, size))
                 self._ready = dict(zip(positions, self._read(start, count, size), strict=False))
-                return self._take((number, given))
+                return self._take((number, delivered))
             if left > 0:
                 count = min(left, missing)
-                parts += self._read(given, count, count)
-                given, missing = given + count, missing - count
+                parts += self._read(delivered, count, count)
+                delivered, missing = delivered + count, missing - count
                 continue
             empty_blocks = 0 if samples else empty_blocks + 1
             if empty_blocks >= 2 * self._dealer.blocks_per_epoch:  # At least one whole epoch.
                 self._order.refuse_empty_share(0, "samples, or no episode as long as a window")
-            number, given = number + 1, 0
+            number, delivered = number + 1, 0
         if not parts or (missing and self._order.drop_remainder):
             raise StopIteration
-        return concatenated(parts), (number, given)
+        return concatenated(parts), (number, delivered)
 
     def _hold(self, number: int) -> int | None:
         """Loads a block, and returns its number of samples. None after the last block."""

@@ -151,7 +151,8 @@ class ReplayBuffer(Source):
 
         Args:
             observation, action, reward, next_observation: the step.
-            terminated: the episode ended for good, so the discount is 0. It outranks `truncated`.
+            terminated: the episode ended for good, so the discount is 0. It outranks `truncated`,
+                but not old Gym's `TimeLimit.truncated` in the info.
             truncated: the episode met a time limit.
             discount: by default 1. A discount of 0 terminates the episode.
             active: a mask of the environments whose step counts.
@@ -170,16 +171,8 @@ class ReplayBuffer(Source):
             >>> rd.transitions(buffer)[:].discount.tolist()
             [1.0, 0.0]
         """
-        options = StepOptions(
-            terminated,
-            truncated,
-            discount,
-            active,
-            info,
-            policy_state,
-            next_policy_state,
-            episode_info,
-        )
+        states = policy_state, next_policy_state
+        options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
         with self._store.lock:
             steps = self._parser.of_step(observation, action, reward, next_observation, options)
             if self._info_leaves:

@@ -85,7 +85,7 @@ class Collector:
         # For each environment: its newest run, and where its last step led.
         self._newest: dict[int, _Run] = {}
         self._latest: dict[Path, Array] = {}
-        # The rows that `take` gave last. The next call forgets them, so `take` is one assignment.
+        # Rows of the last `take`. The next call frees them, so Ctrl-C in `take` loses no step.
         self._handed_over: dict[_Run, list[int]] = {}
 
     def __len__(self) -> int:
@@ -119,7 +119,8 @@ class Collector:
 
         Args:
             observation, action, reward, next_observation: the step.
-            terminated: the episode ended for good, so the discount is 0. It outranks `truncated`.
+            terminated: the episode ended for good, so the discount is 0. It outranks `truncated`,
+                but not old Gym's `TimeLimit.truncated` in the info.
             truncated: the episode met a time limit.
             discount: by default 1. A discount of 0 terminates the episode.
             active: a mask of the environments whose step counts.
@@ -141,16 +142,8 @@ class Collector:
         self._forget_handed_over()
         is_batched = self._tracker.num_envs is not None
         leaves = self._leaves or self._expect(observation, action, policy_state, is_batched)
-        options = StepOptions(
-            terminated,
-            truncated,
-            discount,
-            active,
-            info,
-            policy_state,
-            next_policy_state,
-            episode_info,
-        )
+        states = policy_state, next_policy_state
+        options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
         steps = self._parser.of_step(observation, action, reward, next_observation, options)
         info_keys, infos = self._info_keys.admit(steps.infos)
         with uninterrupted():

@@ -66,7 +66,7 @@ class Ring(GrowingStore):
 
     @property
     def num_transitions(self) -> int:
-        return self._census().size
+        return self._snapshot().size
 
     @property
     def transition_counts(self) -> Array:
@@ -74,10 +74,10 @@ class Ring(GrowingStore):
 
     def oldest(self) -> Array:
         """For each lane, the number of its oldest transition that is held."""
-        return self._census().oldest
+        return self._snapshot().oldest
 
     def keys(self, numbers: Array) -> Array:
-        return self.backend.locate(self._census().runs(), numbers)[1]
+        return self.backend.locate(self._snapshot().runs(), numbers)[1]
 
     def keys_in(self, lanes: Array | int, numbers: Array) -> Array:
         """The keys of transitions that are numbered within their lanes."""
@@ -134,15 +134,15 @@ class Ring(GrowingStore):
         names = [leaf.name for leaf in self.layout.leaves]
         return fingerprint((names, size), [positions.timestep, positions.episode_ended, *values])
 
-    def mark(self) -> "_Census":
-        return self._census()
+    def mark(self) -> "_Snapshot":
+        return self._snapshot()
 
-    def added_since(self, mark: "_Census | None", earlier: int) -> Array:
+    def added_since(self, mark: "_Snapshot | None", earlier: int) -> Array:
         oldest = self.oldest()
         firsts = oldest if mark is None else np.maximum(mark.added - earlier, oldest)
         return self._keys_between(firsts, self.added)
 
-    def evicted_since(self, mark: "_Census") -> Array:
+    def evicted_since(self, mark: "_Snapshot") -> Array:
         return self._keys_between(mark.oldest, np.minimum(mark.added, self.oldest()))
 
     def oldest_episodes(self, most: int) -> Array:
@@ -270,17 +270,17 @@ class Ring(GrowingStore):
         self.successors: Array = reserve((self.ring_rows + slots,), _INDEX, self.ring_rows)
         by_lane = self.added, self.heads, self._newest_slots
         self._rings = Rings(*by_lane, self.slot_of, self.successors, self.lane_rows)
-        self._counted: _Census | None = None
+        self._counted: _Snapshot | None = None
         self._sums = {}
         self.lock = fork_safe_lock()
 
-    def _census(self) -> "_Census":
-        census = self._counted
-        if census is None or census.version != self.version:
+    def _snapshot(self) -> "_Snapshot":
+        snapshot = self._counted
+        if snapshot is None or snapshot.version != self.version:
             with self.lock:
                 oldest = np.maximum(self.added - self.capacities, self._cleared)
-                census = self._counted = _Census(self, oldest)
-        return census
+                snapshot = self._counted = _Snapshot(self, oldest)
+        return snapshot
 
     def _oldest_slots(self) -> Array:
         return self.slot_of[self.lane_starts + self.oldest() % self.lane_rows]
@@ -296,7 +296,7 @@ class Ring(GrowingStore):
         return self.positions(first_keys.repeat(counts)).rows_at(steps)
 
 
-class _Census:
+class _Snapshot:
     """What is held, counted once for each version of a ring that is read."""
 
     def __init__(self, ring: Ring, oldest: Array) -> None:

@@ -48,7 +48,7 @@ class RingWriter:
             self._observations, ring.slabs, (ring.heads.take(lanes),), observed
         )
         if all_go_on and endings is resets is tracker.resetting is None and not infos:
-            # Nearly every step. Its one change is atomic, which spares holding signals back.
+            # The common case: one atomic append, so signals need not be put off.
             self._append(lanes, values)
             tracker.commit(steps)
             return
@@ -120,10 +120,13 @@ class RingWriter:
         ring.backend.pack(self._observations, ring.slabs, (rows,), observed)
 
     def _without_truncated(self, steps: Steps, endings: Array) -> Steps:
-        """A truncated step without its next observation is no transition. It only ends the rest."""
+        """Drops truncated steps, which lack a next observation, and ends their episodes."""
         is_truncated = endings == TRUNCATED
         lanes, rows = steps.envs[is_truncated], np.flatnonzero(~is_truncated)
         self._ring.end_episodes(lanes[self._tracker.is_open[lanes]], TRUNCATED)
+        for lane, info in zip(steps.envs.tolist(), steps.episode_infos, strict=False):
+            if lane in lanes and self._tracker.is_open[lane]:
+                self._ring.update_info(lane, info)
         values = {path: x[rows] for path, x in steps.values.items()}
         infos = [steps.episode_infos[row] for row in rows.tolist()] if steps.episode_infos else ()
         return Steps(steps.envs[rows], values, endings[rows], None, (), infos)

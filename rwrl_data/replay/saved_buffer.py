@@ -20,7 +20,7 @@ from rwrl_data.store.layout import Layout
 from rwrl_data.support.arguments import flag, optional_whole_number, whole_number
 from rwrl_data.support.errors import DataError
 
-# In a saved episode's info: it is not to be joined to the one before; the user's own info.
+# Info keys. APART: don't join this episode to the previous one. OWN_INFO: the user's info.
 APART, OWN_INFO = "replay_buffer_apart", "replay_buffer_info"
 _KEY, _VERSION = "replay_buffer", 2
 

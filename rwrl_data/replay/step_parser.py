@@ -21,7 +21,13 @@ from rwrl_data.replay.step_fields import (
 )
 from rwrl_data.replay.step_infos import POLICY_STATE, savable_copy
 from rwrl_data.replay.tracker import EpisodeTracker, Steps
-from rwrl_data.replay.vector_steps import ENDING_KEYS, SAME_STEP, WITHOUT_FINAL, Infos
+from rwrl_data.replay.vector_steps import (
+    FINAL_STEP_KEYS,
+    SAME_STEP,
+    TIME_LIMIT,
+    WITHOUT_FINAL,
+    Infos,
+)
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
 from rwrl_data.store.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.support.arguments import flag
@@ -59,7 +65,8 @@ class StepParser:
         self._all = np.arange(self._width, dtype=np.int64)
         self._ones = np.ones(self._width, FLOAT32)
         self._stores_infos = info_keys is None or bool(info_keys)
-        self._info_keys = None if info_keys is None else ENDING_KEYS.union(info_keys)
+        needed = FINAL_STEP_KEYS if tracker.autoreset == SAME_STEP else {TIME_LIMIT}
+        self._info_keys = None if info_keys is None else {*needed, *info_keys}
         self._batched_keys: set[str] = set()
         self._no_infos = Infos(None, "info", self._num_envs, None, set())
         given = by_given_path(leaves)
@@ -80,11 +87,11 @@ class StepParser:
         if type(transition) is not Transition:
             transition = as_transition(transition)
         observation, action, reward, discount, next_observation, extras = transition
-        envs = self._counting(active)
+        envs = self._active_envs(active)
         values = self._values(observation, action, reward, discount, next_observation, envs)
         if extras or self._has_extras:
             self._extras.fit(extras or None, envs, values)
-        resets = self._marked(last if self._num_envs else flag("last", last), "last")
+        resets = self._mask_or_none(last if self._num_envs else flag("last", last), "last")
         if resets is None and envs is None:
             discounts = values[DISCOUNT]
             if discounts is self._ones or np.count_nonzero(discounts) == len(discounts):
@@ -94,16 +101,18 @@ class StepParser:
         is_terminal[self._all if envs is None else envs] = values[DISCOUNT] == 0  # As rounded.
         if self._tracker.resetting is not None:
             is_terminal &= ~self._tracker.resetting
-        return self._steps(envs, values, _either(resets, self._marked(is_terminal, "discount")))
+        return self._steps(
+            envs, values, _either(resets, self._mask_or_none(is_terminal, "discount"))
+        )
 
     def of_step(
         self, observation: Nest, action: Nest, reward: Any, following: Nest, options: StepOptions
     ) -> Steps:
         """See `Collector.add`."""
         terminated, truncated, discount, active, info, state, next_state, episode_info = options
-        terminated = self._marked(terminated, "terminated")
-        resets = _either(terminated, self._marked(truncated, "truncated"))
-        picked = self._counting(active)
+        terminated = self._mask_or_none(terminated, "terminated")
+        resets = _either(terminated, self._mask_or_none(truncated, "truncated"))
+        picked = self._active_envs(active)
         envs = self._all if picked is None else picked
         discount = self._ones if discount is None else discount
         values = self._values(observation, action, reward, discount, following, picked)
@@ -146,7 +155,7 @@ class StepParser:
                 following[resets[envs]] = values[path][resets[envs]]
         return Steps(envs, values, endings, resets)
 
-    def _counting(self, active: Any) -> Array | None:
+    def _active_envs(self, active: Any) -> Array | None:
         """The environments whose row is a step to store. None stands for all."""
         resetting = self._tracker.resetting
         if active is True and resetting is None:
@@ -155,7 +164,7 @@ class StepParser:
         envs = np.flatnonzero(counts if resetting is None else counts & ~resetting)
         return None if len(envs) == self._width else envs
 
-    def _marked(self, value: Any, name: str) -> Array | None:
+    def _mask_or_none(self, value: Any, name: str) -> Array | None:
         """A mask of the environments. None if it marks none, as on nearly every step."""
         if value is False:
             return None
@@ -178,7 +187,7 @@ class StepParser:
         values[REWARD] = floats(reward, "reward", self._width, envs)
         is_one = self._width == 1 and type(discount) in PLAIN_NUMBERS and discount == 1
         if envs is None and (is_one or discount is self._ones):
-            values[DISCOUNT] = self._ones  # Which tells at once that no episode terminates.
+            values[DISCOUNT] = self._ones  # Callers test `is self._ones` to skip a search for 0.
         else:
             values[DISCOUNT] = floats(discount, "discount", self._width, envs)
         return values

@@ -26,7 +26,7 @@ class Steps(NamedTuple):
 
 
 class EpisodeTracker:
-    """Its owner calls `open_episodes`, stores the steps, and calls `commit`.
+    """Tracks each environment's open episode. Call `open_episodes`, store the steps, `commit`.
 
     Attributes:
         width: the number of environments.
@@ -35,6 +35,7 @@ class EpisodeTracker:
     """
 
     def __init__(self, num_envs: int | None, autoreset: Any) -> None:
+        num_envs = getattr(autoreset, "num_envs", None) if num_envs is None else num_envs
         self.num_envs = optional_whole_number("num_envs", num_envs)
         self.autoreset, self.width = autoreset_mode(autoreset), self.num_envs or 1
         self.is_open = np.zeros(self.width, bool)

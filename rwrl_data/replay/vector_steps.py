@@ -12,8 +12,8 @@ NEXT_STEP, SAME_STEP, WITHOUT_FINAL, DISABLED = _MODES
 
 # Gymnasium 1, Gymnasium 0.29, Stable-Baselines3.
 _FINAL_OBSERVATIONS = ("final_obs", "final_observation", "terminal_observation")
-_TIME_LIMIT = "TimeLimit.truncated"
-ENDING_KEYS = frozenset({*_FINAL_OBSERVATIONS, _TIME_LIMIT, "final_info", "episode"})
+TIME_LIMIT = "TimeLimit.truncated"
+FINAL_STEP_KEYS = frozenset({*_FINAL_OBSERVATIONS, TIME_LIMIT, "final_info", "episode"})
 
 
 def autoreset_mode(mode: Any) -> str:
@@ -134,4 +134,4 @@ def final_step(info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
 
 def is_time_limit(info: Mapping[str, Any]) -> bool:
     """Where one `done` stands for both endings, as in old Gym, this tells them apart."""
-    return bool(info.get(_TIME_LIMIT, False))
+    return bool(info.get(TIME_LIMIT, False))

@@ -15,7 +15,7 @@ _CHILDREN = 8  # As in _kernel.c.
 class SumTree:
     """NumPy's twins of the kernel's loops on a tree.
 
-    Each *tip* has a value, at first 0. A node has v[0] + γ·v[1] + γ²·v[2] + … of the tips below
+    Each *leaf* has a value, at first 0. A node has v[0] + γ·v[1] + γ²·v[2] + … of the leaves below
     it. It is summed anew from its children at every change, so rounding errors never pile up.
     The levels lie one after the other, the highest first, and there is no root.
     """
@@ -25,7 +25,7 @@ class SumTree:
         widths = [_CHILDREN]
         while widths[-1] < size:
             widths.append(widths[-1] * _CHILDREN)
-        # From the tips' level up: where each starts, and γ to the number of tips below a node.
+        # From the leaves' level up: where each starts, and γ to the number of leaves below a node.
         self._firsts = [0, *itertools.accumulate(widths[:-1])][::-1]
         self._factors = [gamma ** (_CHILDREN**level) for level in range(len(widths))]
         self.nodes = reserve((sum(widths),), np.dtype(np.float64), self._firsts[0] + size)
@@ -34,9 +34,9 @@ class SumTree:
     def values(self) -> Array:
         return self.nodes[self._firsts[0] :][: self.size]
 
-    def set(self, tips: Array, values: Array) -> None:
-        """Sets all values or none. Of a tip that comes twice, the last value counts."""
-        nodes, families = tips + self._firsts[0], self.nodes.reshape(-1, _CHILDREN)
+    def set(self, leaves: Array, values: Array) -> None:
+        """Sets all values or none. Of a leaf that comes twice, the last value counts."""
+        nodes, families = leaves + self._firsts[0], self.nodes.reshape(-1, _CHILDREN)
         with uninterrupted(), np.errstate(invalid="ignore"):
             self.nodes[nodes] = values
             for factor in self._factors[:-1]:
@@ -47,7 +47,7 @@ class SumTree:
                 self.nodes[nodes] = sums
 
     def find(self, fractions: Array) -> tuple[Array, Array]:
-        """The tips at these fractions of the total, and their values, for γ = 1.
+        """The leaves at these fractions of the total, and their values, for γ = 1.
 
         A value of 0 is found only if all are 0.
         """
@@ -85,8 +85,8 @@ class SumTree:
 
 
 class KernelSumTree(SumTree):
-    def set(self, tips: Array, values: Array) -> None:
-        kernel.compiled.tree_set(self.nodes, tips, values, self.gamma)
+    def set(self, leaves: Array, values: Array) -> None:
+        kernel.compiled.tree_set(self.nodes, leaves, values, self.gamma)
 
     def find(self, fractions: Array) -> tuple[Array, Array]:
         return kernel.compiled.tree_find(self.nodes, fractions)

@@ -47,7 +47,7 @@ class SampleTracker(abc.ABC):
     def changes(self) -> tuple[Array, Array]:
         """The ids of the samples that are gone since the last call, and of those that are new.
 
-        The first may also list ids that were never reported as new, and the second ones that were.
+        The gone ids may include unknown ones, and the new ids may repeat known ones.
         """
 
     @abc.abstractmethod

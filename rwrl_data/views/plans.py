@@ -62,7 +62,7 @@ class Role(enum.IntEnum):
     """Which part of a sample a set of rows is read for. Each has its own padding mask."""
 
     NOW = 0  # The observation, and by default all else of the step.
-    TAKEN = enum.auto()  # The same rows as NOW, for fields that are padded where it isn't.
+    TAKEN = enum.auto()  # NOW's rows, for fields that need padding where NOW doesn't.
     NEXT = enum.auto()  # The next observation.
     FRAMES = enum.auto()  # A stack that ends at NOW.
     NEXT_FRAMES = enum.auto()  # A stack that ends at NEXT.

@@ -20,7 +20,7 @@ from rwrl_data.views.reader import SampleReader
 
 class Subset(NamedTuple):
     keys: Array
-    transforms_before: int  # It changes no sample, but a saved state lists a view's parts in order.
+    transforms_before: int  # How many transforms preceded it. Only `identity` needs this.
 
 
 class ViewRecord(NamedTuple):
@@ -55,7 +55,7 @@ class ViewRecord(NamedTuple):
         return self._replace(transforms=(*self.transforms, transform))
 
 
-class RecordReader:
+class ViewReader:
     """Reads a record's batches in two halves.
 
     `gather` copies samples out of the source, under the store's lock. `transform` then changes that

@@ -14,7 +14,7 @@ from rwrl_data.support.errors import counted
 from rwrl_data.transforms.normalizer import Normalization, Normalizer
 from rwrl_data.transforms.transform import SampleSpec, Transform, UsersFunction
 from rwrl_data.views.keys import KeySpace, Rng, generator
-from rwrl_data.views.record import RecordReader, ViewRecord
+from rwrl_data.views.record import ViewReader, ViewRecord
 
 Sample = TypeVar("Sample")
 
@@ -193,7 +193,7 @@ class View(abc.ABC, Generic[Sample]):
         """
         space = self._space
         if isinstance(space, _Indices) and not space.is_fixed:
-            raise TypeError(f"The indices of {self!r} shift as it changes. Take a subset first.")
+            raise TypeError(f"The indices of {self!r} shift as it changes, so it has no subset.")
         with space.lock:
             picked = checked_indices(indices, len(self), "samples").reshape(-1)
             return RecordView(record_of(self).with_subset(space.at(picked.copy())))
@@ -213,8 +213,9 @@ class View(abc.ABC, Generic[Sample]):
 
     @property
     def version(self) -> int:
-        """A number that differs whenever the samples do."""
-        return len(self)
+        """A number that differs whenever the samples do. A full buffer's length doesn't."""
+        held = () if self.is_fixed else getattr(self, "__dict__", {}).values()
+        return len(self) + sum(view.version for view in held if isinstance(view, View))
 
     def __getitem__(self, key: Any) -> Sample:
         batch, indices = self._checked_read(key)
@@ -290,10 +291,10 @@ class RecordView(KeyedView[Any]):
     """The view that a `ViewRecord` defines: transitions, windows, and any view made from a view."""
 
     def __init__(self, record: ViewRecord) -> None:
-        self._record, self._reader = record, RecordReader(record)
+        self._record, self._reader = record, ViewReader(record)
         super().__init__(self._reader.space)
         self._sample_spec = self._reader.spec
-        # Methods that called these would add a hundredth to the time of a small batch.
+        # Bound directly: forwarding methods would slow a small batch by 1%.
         self._fetch = self._reader.gather  # type: ignore[method-assign]
         self._after_lock = self._reader.transform  # type: ignore[method-assign]
 

@@ -82,7 +82,7 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
         for fault in (*reader.tolerated_faults(), *reader.request.warnings):
             report(fault)
     except DataError as error:
-        report(f"{error} The rest was not checked.")
+        report(f"{str(error).rstrip('.')}. The rest was not checked.")
     return count
 
 

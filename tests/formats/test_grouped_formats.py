@@ -231,7 +231,8 @@ def test_a_glob_of_libero_files_keeps_each_instruction_and_name(tmp_path):
     libero(tmp_path / "a.hdf5", "open the drawer"), libero(tmp_path / "b.hdf5", "stack", width=5)
     infos = load(tmp_path / "*.hdf5", format="libero").info
     found = [(info["instruction"], info["file"], info["states"].shape) for info in infos]
-    assert found == [("open the drawer", "a.hdf5", (3, 2)), ("stack", "b.hdf5", (3, 5))]
+    assert found == [("open the drawer", "a.hdf5", (2, 2)), ("stack", "b.hdf5", (2, 5))]
+    assert infos[0]["states"][:, 0].tolist() == [1, 3]
 
 
 def test_states_of_several_widths_go_to_the_info(tmp_path):

@@ -1,5 +1,6 @@
 """The manual's `rd.Format`, installed as a package of its own."""
 
+import importlib
 import os
 import re
 import subprocess
@@ -79,3 +80,46 @@ def test_only_the_episodes_asked_for_are_read_and_an_error_names_its_episode(tmp
     with pytest.warns(rd.DataWarning, match="Skipped 1"):
         rd.load(tmp_path, format=Counted, skip_damaged=True, cache=tmp_path / "cache")
     assert not Counted.calls
+
+
+def test_a_cache_follows_the_formats_code(tmp_path, monkeypatch):
+    def scaled_by(factor):
+        class Scaled(Counted):
+            def episode(self, index):
+                return rd.Episode([0, 1], [0], [factor], [1])
+
+        return Scaled
+
+    def first_reward(format):
+        return rd.open_dataset(tmp_path / "data", format=format, cache=tmp_path)[0].reward[0]
+
+    (tmp_path / "data").touch()
+    assert [first_reward(scaled_by(factor)) for factor in (1, 10, 1)] == [1, 10, 1]
+    module = tmp_path / "edited.py"
+    module.write_text(f"from {__name__} import Counted\nclass Own(Counted): pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    own = importlib.import_module("edited").Own
+    module.write_text("")
+    with pytest.raises(RuntimeError, match="Reload"):
+        first_reward(own)
+
+
+@pytest.mark.parametrize("cache", ["", "sub", "sub/cache", "../cache"])
+def test_a_cache_anywhere_follows_the_files_of_subfolders(tmp_path, cache):
+    class Numbers(Counted):
+        def __len__(self):
+            return len(list(self.path.glob("sub/*.txt")))
+
+        def episode(self, index):
+            self.calls.append(index)
+            return rd.Episode([0, 1], [0], [int((self.path / f"sub/{index}.txt").read_text())], [1])
+
+    folder = tmp_path / "data"
+    (folder / "sub").mkdir(parents=True)
+    changes = [(0, 1, [1]), (0, 20, [20]), *[(1, 3, [20, 3])] * (cache != "sub")]
+    for index, reward, expected in changes:
+        (folder / f"sub/{index}.txt").write_text(str(reward))
+        for _ in range(2):
+            Numbers.calls.clear()
+            found = rd.load(folder, format=Numbers, cache=folder / cache).returns().tolist()
+        assert (found, Numbers.calls) == (expected, [])

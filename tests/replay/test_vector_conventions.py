@@ -89,7 +89,8 @@ def test_a_single_value_in_the_info_holds_for_all_environments(make):
 
 def test_a_buffer_doesnt_look_at_info_that_it_doesnt_keep():
     buffer = rd.ReplayBuffer(EXAMPLE._replace(extras={"cost": 0.0}), 9, num_envs=2)
-    buffer.add_step(ZEROS, ZEROS, ZEROS, ZEROS, info={"cost": [1, 2], "joints": np.zeros(7)})
+    info = {"cost": [1, 2], "joints": np.zeros(7), "episode": {"r": np.ones(1)}}
+    buffer.add_step(ZEROS, ZEROS, ZEROS, ZEROS, terminated=[True, False], info=info)
     assert [x.extras["cost"].tolist() for x in buffer.episodes()] == [[1], [2]]
 
 
@@ -125,3 +126,10 @@ def test_a_vector_environment_tells_its_own_mode_though_another_shares_its_metad
             collector.add(observation, [0, 0], reward, after, info=info, **ends)
             observation = after
         assert collector.take(ended=True).returns().tolist() == [3] * 4
+
+
+def test_a_truncated_step_without_its_final_observation_keeps_its_episode_info(make):
+    add, episodes = make("same_step_without_final")
+    add(ZEROS, ZEROS, ZEROS, ZEROS + 1)
+    add(ZEROS + 1, ZEROS, ZEROS, ZEROS, truncated=True, episode_info={"success": [True, False]})
+    assert [info["success"] for info in episodes().info] == [True, False]

@@ -87,3 +87,12 @@ def test_views_with_different_gammas_sum_the_rewards_once_each(monkeypatch):
     views = [rd.transitions(episodes, gamma=x, extras="return_to_go") for x in (0, 1)]
     found = [view[0].extras["return_to_go"] for view in views * 3]
     assert np.array(found).tolist() == [0.25, 3.75] * 3 and len(calls) == 2
+
+
+def test_a_pass_over_a_users_view_of_a_full_buffer_notices_a_new_step():
+    buffer = rd.ReplayBuffer(counters(20), 20)
+    loader = rd.batches(ChangingRewards(rd.transitions(buffer)), 4, epochs=1)
+    next(loader)
+    buffer.extend(counters(3))
+    with pytest.raises(RuntimeError, match="changed during a pass"):
+        next(loader)

@@ -106,7 +106,7 @@ class RecordFile(contextlib.ExitStack):
         return length, checksum
 
     def seek(self, number: int, content_before: int) -> None:
-        """Goes to a record, given the lengths of those before it in all."""
+        """Seeks to a record, given the total length of the earlier records' content."""
         self._guarded(self._stream.seek, content_before + number * FRAME_BYTES)
         self.number = number
 

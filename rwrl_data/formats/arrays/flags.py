@@ -20,7 +20,7 @@ def scan(array: StoredArray) -> Iterator[tuple[int, Array]]:
 
 
 def first_values(array: StoredArray) -> Array | None:
-    """Enough of them to tell what kind they are. None unless the array has one number a row."""
+    """The first values, enough to tell the array's kind. None unless it has one number a row."""
     is_plain = array.shape and array.shape[1:] in ((), (1,)) and array.dtype.kind in "biuf"
     return next((values for _, values in scan(array)), None) if is_plain else None
 

@@ -29,7 +29,7 @@ from rwrl_data.support.threads import ReadAhead
 
 _CACHED_BYTES = 2**22  # Plain rows are best handled while they are in the processor's cache.
 _LEAST_PIECES = 4  # Fewer don't repay a thread.
-_LONG_CHUNK = 4  # From so many episodes in a compressed chunk, they are best read in runs.
+_LONG_CHUNK = 4  # With this many episodes a compressed chunk, read neighbours together.
 
 
 class Alignment(enum.Enum):

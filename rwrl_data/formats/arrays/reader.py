@@ -79,7 +79,10 @@ class ArrayReader(Reader):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         if not (sources := sources_of(request)):
-            raise DataError(f"{request.name} is no HDF5 or npz file, nor a pattern of such files.")
+            raise DataError(
+                f"{request.name} is no HDF5 or npz file, nor a pattern of such files, such as "
+                "FOLDER/*.hdf5."
+            )
         self.files = [source.file for source in sources if source.file is not None]
         self.check_kinds(sources)
         self._parts = self.parts_of(sources)

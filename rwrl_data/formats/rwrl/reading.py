@@ -24,7 +24,7 @@ class RwrlShards(ShardedReader):
     """Opening reads the manifest, or where there is none the first record."""
 
     name, title = "shards", "RWRL"
-    looks_like = "TFRecord shards"
+    looks_like, stands_for_folder = "TFRecord shards", MANIFEST
     writer = f"{__package__}.writing"
 
     @classmethod

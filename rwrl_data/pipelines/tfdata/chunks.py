@@ -83,7 +83,7 @@ def chunks(
     seed = root_seed(order)
     dataset = units(order, 1).flat_map(traced(lambda epoch: cut(whole, derive(seed, epoch))))
     # To optimize a graph, TensorFlow copies its tensors, but not those of a dataset that is an
-    # element. That it writes into every checkpoint, though, so small episodes are better copied.
+    # element. Such a dataset goes into every checkpoint, though, so small data is better copied.
     slab_bytes = sum(x.shape.num_elements() * x.dtype.size for x in whole.slabs if x is not None)
     if slab_bytes * _COPIES_WHILE_OPTIMIZING > (_FEW_BYTES if share.is_shared else budget.bytes):
         dataset = tf.data.Dataset.from_tensors(dataset).flat_map(traced(lambda inner: inner))

@@ -149,7 +149,7 @@ def shard_blocks(
         )
         batches = records.batch((per_block - 1) // parts + 1)
         numbered = parse_blocks(batches, parts, dataset.codec, samples.layout).enumerate()
-        # The check after a block keeps a mix out. The one before says why a shard has gone.
+        # Check the manifests before a block (to explain a lost shard) and after (to catch a swap).
         checks, seed = manifest_checks(dataset), derive(seed, group)
         checked = tf.data.Dataset.zip((checks, numbered, checks))
         return checked.map(traced(lambda _, pair, __: (pair[1], derive(seed, pair[0]))))
