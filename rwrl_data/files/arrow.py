@@ -82,7 +82,7 @@ def _leaf_bytes(kind: Any) -> Iterator[int]:
 
 
 def _inflated_size(message: Any) -> int:
-    """The decompressed size, which PyArrow doesn't report. It is in the message's header."""
+    """The decompressed size, which PyArrow doesn't report. Each buffer starts with it, or -1."""
     if message.type == "schema":
         return 0
     if message.type != "record batch":
