@@ -25,7 +25,7 @@ from rwrl_data.files import atomic
 from rwrl_data.files.locations import ChangedError, Location, Stamp
 from rwrl_data.formats.plugin import code_of
 from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader
-from rwrl_data.formats.request import Request
+from rwrl_data.formats.request import CACHE_ENTRY, Request
 from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.fingerprint import fingerprint
@@ -135,7 +135,7 @@ def _is_of_cache(file: Location, request: Request, root: Path) -> bool:
     """Whether this item of the dataset's folder is a cache entry, or holds the cache."""
     if not file.is_local:
         return False
-    if request.is_in_cache(Path(file.path)):
+    if CACHE_ENTRY.fullmatch(file.name) and request.is_in_cache(Path(file.path)):
         return True
     return file.name in root.parts and root.is_relative_to(Path(file.path).resolve())
 

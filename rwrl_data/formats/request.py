@@ -15,7 +15,7 @@ Found = TypeVar("Found")
 OnFault = Callable[[DataError], None]
 
 LAST_STEPS = ("drop", "keep")
-_CACHE_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
+CACHE_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -119,7 +119,7 @@ class Request:
     def is_in_cache(self, file: Path) -> bool:
         """Whether the file belongs to a cache entry. The cache may lie in the dataset's folder."""
         places = () if self.options.cache is None else (file, *file.parents)
-        entries = (x for x in places if _CACHE_ENTRY.fullmatch(x.name) or is_partial(x.name))
+        entries = (x for x in places if CACHE_ENTRY.fullmatch(x.name) or is_partial(x.name))
         return any(entry.parent.resolve() == self.cache_folder for entry in entries)
 
     @property

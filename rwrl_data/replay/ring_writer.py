@@ -58,7 +58,7 @@ class RingWriter:
             if not all_go_on:
                 self._begin_episodes(lanes, values)
             self._append(lanes, values)
-            for lane, info in zip(lanes.tolist(), infos, strict=False):
+            for lane, info in zip(lanes.tolist(), infos, strict=True) if infos else ():
                 ring.update_info(lane, info)
             if endings is not None:
                 ring.end_episodes(lanes, endings)
@@ -105,7 +105,7 @@ class RingWriter:
 
     def _begin_episodes(self, lanes: Array, values: Values) -> None:
         """In the lanes whose step doesn't start where an open episode has led."""
-        ring, were_open = self._ring, self._tracker.is_open.tolist()
+        ring, were_open = self._ring, self._tracker.is_open.copy()
         rows, observed = ring.heads.take(lanes), [values[path] for path in self._observed_paths]
         # The usual cause is an episode that has ended. The other lanes then need no closer look.
         others = np.flatnonzero(self._tracker.is_open.take(lanes))
@@ -116,7 +116,7 @@ class RingWriter:
         for lane in lanes[is_cut].tolist():
             ring.begin_episode(lane, ring.next_step(lane), interrupts=True)
         for lane in lanes[begins].tolist():
-            ring.begin_episode(lane, 0, were_open[lane])
+            ring.begin_episode(lane, 0, were_open.item(lane))
         ring.backend.pack(self._observations, ring.slabs, (rows,), observed)
 
     def _without_truncated(self, steps: Steps, endings: Array) -> Steps:

@@ -122,20 +122,16 @@ class StepParser:
         infos, finals = self._no_infos, {}
         if info is not None and (type(info) is not dict or info):
             infos = Infos(info, "info", self._num_envs, self._info_keys, self._batched_keys)
-        if infos is not self._no_infos or resets is not None:
+        if infos is not self._no_infos or self._tracker.autoreset == SAME_STEP:
             finals = self._take_final_observations(infos, envs, resets, values)
-
-        def info_of(row: int) -> Mapping[str, Any]:
-            return finals[row] if row in finals else infos.of(envs[row])
-
         if terminated is not None:
             discounts = values[DISCOUNT] = values[DISCOUNT].copy()
             for row in np.flatnonzero(terminated[envs]).tolist():
-                if not vector_steps.is_time_limit(info_of(row)):
+                if not vector_steps.is_time_limit(finals.get(row) or infos.of(envs[row])):
                     discounts[row] = 0
         steps = self._steps(picked, values, resets)
         if self._stores_infos:
-            steps = Steps(*steps[:4], [info_of(row) for row in range(len(envs))])
+            steps = Steps(*steps[:4], _infos_by_row(infos, envs, finals))
         if episode_info is not None:
             steps = steps._replace(episode_infos=self._episode_infos(episode_info, envs))
         return steps
@@ -226,6 +222,10 @@ class StepParser:
         if self._num_envs and any(ENVIRONMENT in info for info in copies):
             raise ValueError(f"'episode_info:{ENVIRONMENT}' is a reserved name.")
         return copies
+
+
+def _infos_by_row(infos: Infos, envs: Array, finals: Mapping[int, Any]) -> list[Mapping[str, Any]]:
+    return [finals[row] if row in finals else infos.of(env) for row, env in enumerate(envs)]
 
 
 def _either(first: Array | None, second: Array | None) -> Array | None:

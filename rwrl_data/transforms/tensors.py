@@ -78,9 +78,11 @@ class JaxBackend(FrameworkBackend):
         # floor(size·u) for a fraction u of 64 bits, by long multiplication in base 2^16.
         high, low = divmod(size, 2**16)
         carry: Tensor = 0
-        for digit in jax.random.bits(key, (4, count), np.uint16).astype(np.uint32):
+        first, second = jax.random.bits(key, (2, count), np.uint32)
+        for digit in (first & 0xFFFF, first >> 16, second & 0xFFFF, second >> 16):
             carry = digit * high + (carry >> 16) + ((digit * low + (carry & 0xFFFF)) >> 16)
-        return carry.astype(np.int32)
+        # The remainder changes nothing. With it, XLA's CPU code is a third faster.
+        return jax.lax.rem(carry.astype(np.int32), np.int32(size))
 
 
 class JaxDraws:

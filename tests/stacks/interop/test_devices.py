@@ -153,8 +153,8 @@ def test_jax_draws_evenly_from_many_samples(size):
     key = jax.random.key(0)
     drawn = np.asarray(JaxBackend().draw_with_key(key, size, 200_000))
     assert np.histogram(drawn, 10, (0, size))[0] == pytest.approx(20_000, rel=0.03)
-    digits = np.asarray(jax.random.bits(key, (4, 200_000), np.uint16)).T[:500].tolist()
-    fractions = [sum(x << 16 * place for place, x in enumerate(row)) for row in digits]
+    words = np.asarray(jax.random.bits(key, (2, 200_000), np.uint32)).T[:500].tolist()
+    fractions = [low + (high << 32) for low, high in words]
     assert drawn[:500].tolist() == [fraction * size >> 64 for fraction in fractions]
 
 
