@@ -55,6 +55,13 @@ def test_dataset():
     assert episodes.metadata == METADATA
 
 
+@pytest.mark.parametrize("name", ["minari-v0", "rlds"])
+def test_our_notes_in_other_formats(name):
+    episodes = rd.load(STORED / name)
+    assert_same_episodes(episodes, expected_episodes())
+    assert {key: episodes.metadata[key] for key in METADATA} == METADATA
+
+
 def test_gzipped_dataset_without_final_observations():
     episodes = rd.load(STORED / "gzipped")
     assert [x.observation.tolist() for x in episodes] == [[1, 2], [3, 4]]

@@ -61,6 +61,25 @@ ITERATORS = {
 }
 
 
+def composed():
+    return rd.transitions(ragged(), history=2).map(negated).subset(slice(None, None, -2))
+
+
+def negated(batch):
+    return batch._replace(reward=-batch.reward)
+
+
+COMPOSED = {
+    "a map and a subset": lambda: rd.batches(composed(), 8),
+    "a normalizer": lambda: rd.batches(composed().map(rd.Normalizer.fit(ragged())), 8),
+    "goals": lambda: rd.batches(
+        rd.goals(composed(), current=1, future=0, random=0).subset([5, 1, 9]).map(negated), 2
+    ),
+    "a stream of HDF5": lambda: rd.stream(STORED / "flat.hdf5", 8, memory=30_000),
+    "a labelled mixture": lambda: rd.mix([composed()] * 2, [3, 1], 8, exact=False, label="source"),
+}
+
+
 def following(iterator):
     """The next batches' values as text. A pair's second sample is a draw, which may differ."""
     batches = (getattr(batch, "first", batch) for batch in itertools.islice(iterator, 3))
@@ -74,5 +93,12 @@ def following(iterator):
 @pytest.mark.parametrize("name", ITERATORS)
 def test_a_stored_state_resumes_with_the_same_samples(name):
     saved, iterator = json.loads((STORED / "states.json").read_text())[name], ITERATORS[name]()
+    iterator.set_state(saved["state"])
+    assert following(iterator) == saved["following"]
+
+
+@pytest.mark.parametrize("name", COMPOSED)
+def test_a_stored_state_of_a_composed_view_resumes(name):
+    saved, iterator = json.loads((STORED / "composed.json").read_text())[name], COMPOSED[name]()
     iterator.set_state(saved["state"])
     assert following(iterator) == saved["following"]

@@ -11,6 +11,7 @@ import tensorflow as tf
 import tree
 
 import rwrl_data as rd
+from tests import sources
 from tests.support import (
     assert_same,
     counter_values,
@@ -177,3 +178,13 @@ def test_another_format_from_a_dataset_and_a_cache(tmp_path, batch_size):
                 assert rd.fill_table(source, server.address, cache=cache) == 20
         assert list(np.unique(found.observation)) == counter_values(1, 7, 12)
     assert any(cache.iterdir())
+
+
+@pytest.mark.parametrize(
+    "kind", [x for x in (*sources.IN_MEMORY, *sources.ON_DISK) if "buffer" not in x]
+)
+def test_every_kind_of_source_fills_a_table_and_is_served(kind, tmp_path):
+    case = sources.case(kind, tmp_path)
+    rewards = set(np.concatenate([episode.reward for episode in case.episodes]))
+    with rd.serve(case.source) as server:  # It calls `table_signature` and `fill_table`.
+        assert set(from_tf(rd.reverb_dataset(server.address, 600).take(1)).reward) == rewards
