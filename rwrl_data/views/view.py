@@ -280,6 +280,8 @@ class KeyedView(View[Sample]):
         return self._after_lock(batch, rng)
 
     def _checked_read(self, key: Any) -> tuple[Sample, Array]:
+        if self.is_fixed:  # There is no lock to release before the transforms.
+            return super()._checked_read(key)
         space, rng = self._space, generator(None)
         with space.lock:
             indices = checked_indices(key, len(space), "samples")
