@@ -41,7 +41,8 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     cache = request.options.cache
     if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
         raise TypeError(f"cache must be the path of a local folder, not {cache!r}.")
-    root = Path(cache).expanduser().resolve()
+    root = request.cache_folder
+    assert root is not None
     if root.is_file():
         raise NotADirectoryError(f"cache must be a folder, but {root} is a file.")
     request.files = [file for file in request.files if not _is_of_cache(file, request, root)]

@@ -52,7 +52,7 @@ class StepOptions(NamedTuple):
 
 
 class StepParser:
-    """Checks a step against the leaves that are stored, and changes nothing.
+    """Checks a step against the leaves that are stored. It changes no episode.
 
     Args:
         info_keys: the keys of the info that the owner stores. None means all.

@@ -752,7 +752,7 @@ enum { CHILDREN = 8, CHILD_BITS = 3, DEEPEST = 16 };
 typedef struct {
     double *nodes;
     int depth;
-    Size firsts[DEEPEST], num_tips; /* Where each level starts, from the tips' on. */
+    Size firsts[DEEPEST], num_leaves; /* Where each level starts, from the leaves' on. */
 } Tree;
 
 static int tree_of(PyObject *x, void *to) {
@@ -764,7 +764,7 @@ static int tree_of(PyObject *x, void *to) {
         size += width *= CHILDREN;
     if (!require(size == size_of(nodes) && PyArray_ISWRITEABLE(nodes), "a whole, writable tree"))
         return 0;
-    tree->nodes = PyArray_DATA(nodes), tree->num_tips = width;
+    tree->nodes = PyArray_DATA(nodes), tree->num_leaves = width;
     for (int level = 0; level < tree->depth; level++, width /= CHILDREN)
         tree->firsts[level] = size -= width;
     return 1;
@@ -775,12 +775,12 @@ static INLINE double next_factor(double factor) {
     return factor * factor;
 }
 
-static int set_tips(const Tree *tree, const int64_t *tips, const double *values, int count,
+static int set_leaves(const Tree *tree, const int64_t *leaves, const double *values, int count,
                     double gamma) {
     int64_t at[SIDE_BY_SIDE];
     double *nodes = tree->nodes, factor = gamma;
     for (int i = 0; i < count; i++) {
-        if (!is_below(at[i] = load(tips + i), tree->num_tips)) return 0;
+        if (!is_below(at[i] = load(leaves + i), tree->num_leaves)) return 0;
         PREFETCH(nodes + (at[i] += tree->firsts[0]));
     }
     for (int i = 0; i < count; i++) nodes[at[i]] = values[i];
@@ -802,17 +802,17 @@ static int set_tips(const Tree *tree, const int64_t *tips, const double *values,
 
 static PyObject *tree_set(PyObject *self, PyObject *arguments) {
     Tree tree;
-    Array *tips, *values;
+    Array *leaves, *values;
     double gamma;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&d", tree_of, &tree, indices, &tips, doubles, &values,
+    if (!PyArg_ParseTuple(arguments, "O&O&O&d", tree_of, &tree, indices, &leaves, doubles, &values,
                           &gamma) ||
-        !require(size_of(tips) == size_of(values), "a value for each tip"))
+        !require(size_of(leaves) == size_of(values), "a value for each leaf"))
         return NULL;
-    Size size = size_of(tips);
+    Size size = size_of(leaves);
     int in_bounds = 1;
     PyThreadState *state = release_gil((double)size * LINE_BYTES);
     for (Size done = 0; in_bounds && done < size; done += SIDE_BY_SIDE)
-        in_bounds = set_tips(&tree, (int64_t *)PyArray_DATA(tips) + done,
+        in_bounds = set_leaves(&tree, (int64_t *)PyArray_DATA(leaves) + done,
                              (double *)PyArray_DATA(values) + done,
                              (int)MIN(SIDE_BY_SIDE, size - done), gamma);
     take_gil(state, in_bounds);
@@ -820,7 +820,7 @@ static PyObject *tree_set(PyObject *self, PyObject *arguments) {
 }
 
 /* All searches go down one level at a time, so that their waits for memory overlap. */
-static void find_tips(const Tree *tree, const double *fractions, int count, int64_t *tips,
+static void find_leaves(const Tree *tree, const double *fractions, int count, int64_t *leaves,
                       double *values) {
     int64_t at[SIDE_BY_SIDE];
     double left[SIDE_BY_SIDE], total = 0;
@@ -842,22 +842,22 @@ static void find_tips(const Tree *tree, const double *fractions, int count, int6
             if (level) PREFETCH(tree->nodes + (at[i] + 1) * CHILDREN);
         }
     for (int i = 0; i < count; i++)
-        tips[i] = at[i] - tree->firsts[0], values[i] = tree->nodes[at[i]];
+        leaves[i] = at[i] - tree->firsts[0], values[i] = tree->nodes[at[i]];
 }
 
 static PyObject *tree_find(PyObject *self, PyObject *arguments) {
     Tree tree;
     Array *fractions;
     if (!PyArg_ParseTuple(arguments, "O&O&", tree_of, &tree, doubles, &fractions)) return NULL;
-    Array *tips = shaped_like(fractions, NPY_INT64), *values = shaped_like(fractions, NPY_FLOAT64);
-    Size size = tips && values ? size_of(fractions) : 0;
+    Array *leaves = shaped_like(fractions, NPY_INT64), *values = shaped_like(fractions, NPY_FLOAT64);
+    Size size = leaves && values ? size_of(fractions) : 0;
     PyThreadState *state = release_gil((double)size * LINE_BYTES);
     for (Size done = 0; done < size; done += SIDE_BY_SIDE)
-        find_tips(&tree, (double *)PyArray_DATA(fractions) + done,
-                  (int)MIN(SIDE_BY_SIDE, size - done), (int64_t *)PyArray_DATA(tips) + done,
+        find_leaves(&tree, (double *)PyArray_DATA(fractions) + done,
+                  (int)MIN(SIDE_BY_SIDE, size - done), (int64_t *)PyArray_DATA(leaves) + done,
                   (double *)PyArray_DATA(values) + done);
     take_gil(state, 1);
-    return both(tips, values);
+    return both(leaves, values);
 }
 
 /* Each term is the highest node that starts at `at` and ends within the range. */
@@ -890,7 +890,7 @@ static PyObject *tree_sums(PyObject *self, PyObject *arguments) {
     PyThreadState *state = release_gil((double)count * LINE_BYTES);
     for (; number < count; number++) {
         int64_t start = load(from + number), stop = load(to + number);
-        if (!is_below(start, tree.num_tips + 1) || !is_below(stop, tree.num_tips + 1)) break;
+        if (!is_below(start, tree.num_leaves + 1) || !is_below(stop, tree.num_leaves + 1)) break;
         ((double *)PyArray_DATA(sums))[number] = sum_range(&tree, start, stop, factors);
     }
     take_gil(state, number == count);
@@ -946,8 +946,8 @@ static PyMethodDef methods[] = {
     LOOP(discounted_sums, "(slab, firsts, lengths, gamma, number of sums or 0) -> totals, sums"),
     LOOP(locate, "(ends, shifts, common length, numbers) -> runs, shifted numbers"),
     LOOP(digitize, "(bounds, values, out)"),
-    LOOP(tree_set, "(nodes, tips, values, gamma)"),
-    LOOP(tree_find, "(nodes, fractions) -> tips, values"),
+    LOOP(tree_set, "(nodes, leaves, values, gamma)"),
+    LOOP(tree_find, "(nodes, fractions) -> leaves, values"),
     LOOP(tree_sums, "(nodes, starts, stops, gamma) -> sums"),
     LOOP(draw, "(bit generator, size, count) -> numbers"),
     {NULL},
