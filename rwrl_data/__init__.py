@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.core.samples import Pair, Step, Transition, Window
+from rwrl_data.core.samples import Chunk, Pair, Step, Transition, Window
 from rwrl_data.core.statistics import Moments
 from rwrl_data.datasets.dataset import Dataset, load, open_dataset
 from rwrl_data.datasets.saving import save
 from rwrl_data.environments.gym.to_gymnasium import register_tasks, to_gymnasium
 from rwrl_data.environments.making import challenge, environment
+from rwrl_data.files.frames.resizing import resize
 from rwrl_data.formats.plugin import Format
 from rwrl_data.loading.batches import batches
 from rwrl_data.loading.devices import DeviceView, to_device
@@ -35,7 +36,7 @@ from rwrl_data.transforms.normalizer import Normalizer
 from rwrl_data.views.augmentations import distracted, paired, random_shift, scaled
 from rwrl_data.views.goals import goals
 from rwrl_data.views.step_rows import join
-from rwrl_data.views.steps import transitions, windows, without_last_steps
+from rwrl_data.views.steps import chunks, transitions, windows, without_last_steps
 from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import Tokens, TokenWindow, tokens
 from rwrl_data.views.view import View
@@ -54,6 +55,7 @@ __version__ = VERSION
 register_tasks()
 
 __all__ = [
+    "Chunk",
     "Collector",
     "DataError",
     "DataWarning",
@@ -83,6 +85,7 @@ __all__ = [
     "Window",
     "batches",
     "challenge",
+    "chunks",
     "distracted",
     "environment",
     "environment_for",
@@ -96,6 +99,7 @@ __all__ = [
     "paired",
     "random_shift",
     "record",
+    "resize",
     "reverb_dataset",
     "save",
     "scaled",

@@ -31,7 +31,9 @@ def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command(_inspect_arguments)
 def inspect(arguments: argparse.Namespace) -> None:
-    """Show a dataset's format, episodes, spec, returns and warnings."""
+    """Show a dataset's format, episodes, spec, cameras, returns and warnings."""
+    if arguments.cache is None:  # Nothing here needs the pixels.
+        arguments.images = arguments.images or "encoded"
     summary = summarize(reader_of(options.dataset(arguments)))
     if arguments.json:
         options.print_json(summary.as_json())
@@ -49,7 +51,13 @@ def inspect(arguments: argparse.Namespace) -> None:
     if summary.metadata:
         text = json.dumps(summary.as_json()["metadata"])
         lines["metadata"] = text if len(text) <= 300 else f"{text[:300]}… (whole with --json)"
-    for name, value in [*lines.items(), *(("warning", text) for text in summary.warnings)]:
+    cameras = (
+        f"{name}: {x.codec}, {x.stored_bytes / 1e6:,.2f} MB stored, "
+        f"{x.decoded_bytes / 1e6:,.2f} MB decoded"
+        for name, x in summary.cameras.items()
+    )
+    repeated = *(("camera", x) for x in cameras), *(("warning", x) for x in summary.warnings)
+    for name, value in [*lines.items(), *repeated]:
         print(f"{name:<13}{printable(value)}")
     spec = nests.unflatten((leaf.path, leaf.describe()) for leaf in summary.layout.leaves)
     print("spec", *_tree(spec, "  "), sep="\n")
@@ -169,7 +177,6 @@ def _serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--n-step", type=int, default=1, help="default: %(default)s")
     parser.add_argument("--gamma", type=float, default=0.99, help="default: %(default)s")
     parser.add_argument("--flat", action="store_true", help="observations as one vector")
-    parser.add_argument("--keys", nargs="+", metavar="KEY", help="observation leaves to keep")
     parser.add_argument(
         "--extras", nargs="+", metavar="NAME", default=(), help="such as next_action"
     )

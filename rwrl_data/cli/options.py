@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.datasets.registry import all_formats
-from rwrl_data.formats.request import LAST_STEPS, ReadOptions, Request
+from rwrl_data.files.frames.resizing import FITS
+from rwrl_data.formats.request import IMAGES, LAST_STEPS, ReadOptions, Request
 
 
 class Command(NamedTuple):
@@ -45,6 +46,10 @@ def add_meaning(parser: argparse.ArgumentParser, format_flag: str = "--format") 
     group.add_argument(
         "--last-step", choices=LAST_STEPS, default="drop", help="make a step of the last row too"
     )
+    group.add_argument("--keys", nargs="+", metavar="KEY", help="observation leaves to read")
+    group.add_argument("--images", choices=IMAGES, help="how frames are held; jpeg needs --cache")
+    group.add_argument("--image-size", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"))
+    group.add_argument("--image-fit", choices=FITS, default="stretch", help="default: %(default)s")
 
 
 def add_dataset(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +68,8 @@ def add_handling(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
-    names = "split", "time_limit", "last_step", "cache", "allow_missing", "skip_damaged"
+    names = ["split", "time_limit", "last_step", "cache", "allow_missing", "skip_damaged"]
+    names += ["keys", "images", "image_size", "image_fit"]
     given = {name: value for name, value in vars(arguments).items() if name in names}
     return ReadOptions(format=arguments.read_as, rename=dict(arguments.rename or ()), **given)
 

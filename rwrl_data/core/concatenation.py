@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rwrl_data.core.presence import mask_path
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.store.allocation import allocate
 from rwrl_data.store.catalog import Catalog
 from rwrl_data.store.fixed import EpisodeStore
@@ -20,7 +21,10 @@ def concatenate(stores: Sequence[EpisodeStore]) -> EpisodeStore:
     for store in stores:
         _copy_rows(store, layout, [slab[start : start + store.num_rows] for slab in slabs])
         start += store.num_rows
-    catalog = Catalog.of(entry for store in stores for entry in store.catalog.entries())
+    frames = {
+        path: [x for store in stores for x in _frames(store, path)] for path in layout.encoded
+    }
+    catalog = Catalog.of((entry for store in stores for entry in store.catalog.entries()), frames)
     numbers = [store.numbers for store in stores if store.numbers is not None]
     are_blocks = len(numbers) == len(stores)
     return EpisodeStore(layout, slabs, catalog, None, np.hstack(numbers) if are_blocks else None)
@@ -35,7 +39,7 @@ def _common_layout(layouts: Sequence[Layout]) -> Layout:
             which = "the second set" if len(layouts) == 2 else f"set {number}"
             raise ValueError(f"Can't join episodes: in {which}, {difference}.")
     masks = {mask_path(path) for path in leaves}
-    for path in sorted(p for p in leaves if any(p not in layout.columns for layout in layouts)):
+    for path in sorted(p for p in leaves if any(not layout.under(*p) for layout in layouts)):
         if path in masks and leaves[path].dtype == bool:
             continue  # A mask needs no mask.
         mask = Leaf(mask_path(path), (), np.dtype(bool), per_observation=False)
@@ -45,17 +49,25 @@ def _common_layout(layouts: Sequence[Layout]) -> Layout:
                 f"name of its mask, {mask.name!r}, is taken. Rename one of them."
             )
     nests.unflatten(leaves.items())  # Refuses a name that is a value here and a dict there.
-    return Layout(leaves.values())
+    encoded = {path: x for layout in reversed(layouts) for path, x in layout.encoded.items()}
+    return Layout(leaves.values(), encoded)
+
+
+def _frames(store: EpisodeStore, path: nests.Path) -> Sequence[Frames]:
+    """A leaf that is encoded in any set stays so, since its pixels may not fit in memory."""
+    if path in store.layout.encoded:
+        return store.catalog.frames[path]
+    return [Frames.of_pixels(store.episode(n)[0][path]) for n in range(len(store.catalog))]
 
 
 def _copy_rows(store: EpisodeStore, layout: Layout, slabs: Sequence[Array]) -> None:
     own, catalog, given = store.layout, store.catalog, store.compact_slabs()
-    if own == layout:
+    if own.packed == layout.packed:
         for slab, rows in zip(slabs, given, strict=True):
             slab[...] = rows
         return
     present = {mask_path(path) for path in own.columns}
-    for leaf in layout.leaves:
+    for leaf in layout.packed:
         rows = layout.view(slabs, leaf)
         if leaf.path in own.columns:
             rows[...] = own.view(given, leaf)

@@ -20,7 +20,7 @@ def episodes_html(store: EpisodeStore, metadata: Mapping[str, Any]) -> str:
         returns, count = store.returns(1), len(store.catalog)
     sizes = (
         f"{counted(count, 'episode')}, {counted(store.num_transitions, 'transition')}, "
-        f"{store.num_rows * store.layout.row_bytes / 1e6:,.2f} MB"
+        f"{store.nbytes / 1e6:,.2f} MB"
     )
     leaves = [(leaf.name, leaf.describe()) for leaf in store.layout.leaves]
     parts = [f"<p><b>Episodes</b>: {sizes}</p>"]

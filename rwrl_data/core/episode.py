@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.store.catalog import Ending, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, whole_number
 from rwrl_data.support.arrays import TEXT, Array, as_array
 from rwrl_data.support.errors import counted, unknown_name, warn
+from rwrl_data.support.memory import check_pixels_fit
 from rwrl_data.support.nests import Nest, Path
 
 
@@ -60,7 +62,11 @@ class Episode:
         for name in ("extras", "info"):
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a dict, not {type(getattr(self, name)).__name__}.")
-        leaves = {path: as_array(v, nests.path_name(path)) for path, v in self.leaves().items()}
+        # Only readers pass `Frames`, and `episode_of` decodes them before a user gets the episode.
+        leaves: dict[Path, Any] = {
+            path: x if isinstance(x, Frames) else as_array(x, nests.path_name(path))
+            for path, x in self.leaves().items()
+        }
         if DISCOUNT in leaves and leaves[DISCOUNT].dtype == bool:
             warn_of_boolean_discount()
         for path in (REWARD, DISCOUNT):
@@ -142,9 +148,13 @@ class Episode:
             >>> rd.Episode(np.zeros((2, 3)), [0], [1], [1]).layout().leaves[0].shape
             (3,)
         """
+        leaves: dict[Path, Any] = self.leaves()
         return Layout(
-            Leaf(path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
-            for path, x in self.leaves().items()
+            (
+                Leaf(path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
+                for path, x in leaves.items()
+            ),
+            {path: x.track.codec for path, x in leaves.items() if isinstance(x, Frames)},
         )
 
     def _check_rows(self, path: Path, array: Array) -> None:
@@ -176,8 +186,21 @@ def raw_episode(episode: Episode) -> RawEpisode:
     return episode.leaves(), Entry(len(episode), *facts, copy_info(episode.info))
 
 
-def episode_of(raw: RawEpisode, **replaced: Nest) -> Episode:
-    """The inverse of `raw_episode`, perhaps with other fields."""
+def episode_of(raw: RawEpisode) -> Episode:
+    """The inverse of `raw_episode`, with its frames decoded."""
+    leaves, entry = raw
+    return encoded_episode_of(({path: decoded(x) for path, x in leaves.items()}, entry))
+
+
+def decoded(values: Array | Frames) -> Array:
+    if isinstance(values, Frames):
+        remedy = "Read it with a smaller image_size= or fewer keys=, or through a view."
+        check_pixels_fit(values.decoded_bytes, values.place, remedy)
+    return np.asarray(values)
+
+
+def encoded_episode_of(raw: RawEpisode, **replaced: Nest) -> Episode:
+    """An episode that may hold `Frames`, and so is not for users; perhaps with other fields."""
     leaves, entry = raw
     return Episode(
         **{**nests.unflatten(leaves.items()), **replaced},

@@ -8,13 +8,13 @@ import numpy as np
 from rwrl_data.core import flat_arrays
 from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
-from rwrl_data.core.episode import Episode, episode_of, raw_episode
+from rwrl_data.core.episode import Episode, encoded_episode_of, episode_of, raw_episode
 from rwrl_data.core.relabelling import relabel, replacements
 from rwrl_data.core.samples import Transition
 from rwrl_data.core.statistics import Moments, moments, statistics
 from rwrl_data.store.catalog import ENDINGS, UNFINISHED, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore
-from rwrl_data.store.layout import Layout, Spec
+from rwrl_data.store.layout import Layout, Names, Spec
 from rwrl_data.store.packing import Packer
 from rwrl_data.store.store import Source
 from rwrl_data.support import nests
@@ -254,12 +254,14 @@ class Episodes(Source):
         """The first observation of each episode that has its beginning."""
         rows = self._store.index.first_rows[self._store.catalog.first_steps == 0]
         leaves = self.layout.under("observation")
-        return nests.unflatten((leaf.path[1:], self._store.leaf(leaf)[rows]) for leaf in leaves)
+        return nests.unflatten(
+            (leaf.path[1:], self._store.values_at(leaf, rows)) for leaf in leaves
+        )
 
     @property
     def nbytes(self) -> int:
-        """The size of the steps in memory."""
-        return self._store.num_rows * self.layout.row_bytes
+        """The size of the steps in memory. Frames that stay in their files don't count."""
+        return self._store.nbytes
 
     def returns(self, *, gamma: float = 1.0) -> Array:
         """Each episode's r[0] + γ·r[1] + γ²·r[2] + …. Stored discounts don't enter it.
@@ -297,8 +299,11 @@ class Episodes(Source):
             "lengths": statistics(self.lengths[complete]),
         }
 
-    def moments(self) -> Moments:
+    def moments(self, *, keys: Names | None = None) -> Moments:
         """The mean and the standard deviation of each dimension of each field but text.
+
+        Args:
+            keys: the observation's leaves to measure. By default all, which decodes every frame.
 
         Returns:
             `Moments`, in float64. Each observation counts once, final ones included.
@@ -310,7 +315,7 @@ class Episodes(Source):
             >>> float(rd.Episodes.example().moments().mean["observation"])
             2.0
         """
-        return moments(self._store)
+        return moments(self._store, keys)
 
     def split(self, validation: float, *, seed: int | None = 0) -> tuple["Episodes", "Episodes"]:
         """Draws whole episodes for a validation set. Both sides keep their order.
@@ -350,6 +355,7 @@ class Episodes(Source):
         Args:
             observation, action, reward: a function for that field. It is called once, with the
                 field's rows of all episodes, and may change the nesting, shapes and dtypes.
+                An encoded leaf that it returns untouched, under any name, stays encoded.
 
         Returns:
             New `Episodes`, with the same endings, info and metadata.
@@ -364,7 +370,8 @@ class Episodes(Source):
         """
         functions = {"observation": observation, "action": action, "reward": reward}
         fields = replacements(self._store, functions)
-        return self._rebuilt(self._episode(index, **x) for index, x in enumerate(fields))
+        episode = self._store.episode
+        return self._rebuilt(encoded_episode_of(episode(n), **x) for n, x in enumerate(fields))
 
     def map(self, function: Callable[[Episode], Episode]) -> "Episodes":
         """A copy with each episode transformed.
@@ -397,6 +404,7 @@ class Episodes(Source):
 
         Each function gets batches of one-step `Transition`s with the stored extras, and returns a
         value for each row. A last step without a next observation has its own in that place.
+        An encoded leaf is decoded only if the function uses its values.
 
         Args:
             reward: gives the new rewards.
@@ -427,15 +435,15 @@ class Episodes(Source):
         """Changed versions of these episodes. The metadata notes what left the environment's."""
         derived = Episodes(store.numbered(self._store.numbers), self.metadata)
         if "environment" in self.metadata:
-            old, new = self[0], derived[0]
+            old, new = (encoded_episode_of(x._store.episode(0)) for x in (self, derived))
             if _values_differ(old.observation, new.observation):
                 derived.metadata[CHANGED_OBSERVATIONS] = True
             if _values_differ(self.returns(), derived.returns()):
                 derived.metadata[CHANGED_REWARDS] = True
         return derived
 
-    def _episode(self, index: int, **replaced: Nest) -> Episode:
-        return episode_of(self._store.episode(index), **replaced)
+    def _episode(self, index: int) -> Episode:
+        return episode_of(self._store.episode(index))
 
 
 def episode_indices(key: Any, size: int) -> Array:

@@ -71,15 +71,15 @@ def pack(
 
 def unpack(store: EpisodeStore) -> dict[str, Nest]:
     """See `Episodes.to_arrays`."""
+    store = store.decoded(store.layout.leaves)
     catalog, layout = store.catalog, store.layout
     rows = store.positions(np.arange(store.num_transitions)).rows
     columns = {}
     for leaf in layout.leaves:
-        stored = store.leaf(leaf)
         if leaf.path != DISCOUNT:
-            columns[leaf.path] = stored[rows]
+            columns[leaf.path] = store.values_at(leaf, rows)
         if leaf.per_observation:
-            columns[(f"next_{leaf.path[0]}", *leaf.path[1:])] = stored[rows + 1]
+            columns[(f"next_{leaf.path[0]}", *leaf.path[1:])] = store.values_at(leaf, rows + 1)
     held = catalog.transition_counts > 0
     ends, endings = catalog.transition_offsets[1:][held] - 1, catalog.endings[held]
     absorbing, last = np.zeros(len(rows), bool), np.zeros(len(rows), bool)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.deferred import DeferredPixels, deferred_values
 from rwrl_data.core.samples import Transition
 from rwrl_data.store.allocation import allocate
 from rwrl_data.store.fixed import EpisodeStore
@@ -23,7 +24,7 @@ def relabel(
     """A copy in which each path of `functions` holds that function's value for each step."""
     store = EpisodeStore(store.layout, store.compact_slabs(), store.catalog)
     rows = ranges(store.index.first_rows, store.index.lengths)
-    size = _BATCH_BYTES // store.layout.row_bytes + 1
+    size = _BATCH_BYTES // store.layout.decoded_row_bytes + 1
     columns: dict[Path, Array] = {}
     for root, function in functions.items():
         parts = [
@@ -32,9 +33,9 @@ def relabel(
         columns |= {path: np.concatenate([part[path] for part in parts]) for path in parts[0]}
     kept = [x for x in store.layout.leaves if not {x.path[:1], x.path[:2]} & functions.keys()]
     added = [Leaf(path, x.shape[1:], x.dtype, per_observation=False) for path, x in columns.items()]
-    layout = Layout([*kept, *added])
+    layout = Layout([*kept, *added], store.layout.encoded)
     slabs = allocate(layout, store.num_rows)
-    for leaf in kept:
+    for leaf in set(kept) & set(layout.packed):
         layout.view(slabs, leaf)[...] = store.leaf(leaf)
     for leaf in added:
         values = layout.view(slabs, leaf)
@@ -63,9 +64,9 @@ def _labels(
 
 def _steps(store: EpisodeStore, rows: Array) -> Transition:
     """One-step transitions. Unlike a view, this includes a last step without a next observation."""
-    fields = nests.unflatten((x.path, store.leaf(x)[rows]) for x in store.layout.leaves)
+    fields = nests.unflatten((x.path, deferred_values(store, x, rows)) for x in store.layout.leaves)
     observed = (leaf for leaf in store.layout.leaves if leaf.per_observation)
-    following = nests.unflatten((x.path, store.leaf(x)[rows + 1]) for x in observed)
+    following = nests.unflatten((x.path, deferred_values(store, x, rows + 1)) for x in observed)
     extras = {f"next_{name}": x for name, x in following.get("extras", {}).items()}
     extras |= fields.pop("extras", {})
     return Transition(**fields, next_observation=following["observation"], extras=extras or ())
@@ -88,9 +89,12 @@ def _mapped(
     leaves = store.layout.under(field)
     rows = store.rows_with(leaves[0])
     bounds = offsets(store.catalog.row_counts(leaves[0].per_observation))
-    given = ((leaf.path[1:], store.leaf(leaf)[rows]) for leaf in leaves)
-    result = {}
+    given = ((leaf.path[1:], deferred_values(store, leaf, rows)) for leaf in leaves)
+    result, encoded = {}, {}
     for path, value in nests.flatten(function(nests.unflatten(given))).items():
+        if isinstance(value, DeferredPixels) and value.is_untouched and value.store is store:
+            encoded[path] = store.catalog.frames[value.leaf.path]
+            continue
         name = nests.path_name((field, *path))
         result[path] = as_array(value, name)
         if result[path].shape[:1] != rows.shape:
@@ -98,4 +102,9 @@ def _mapped(
                 f"The function for {field} was given {counted(len(rows), 'row')}, but returned "
                 f"{name!r} with the shape {list(result[path].shape)}."
             )
-    return lambda i: nests.unflatten((p, x[bounds[i] : bounds[i + 1]]) for p, x in result.items())
+
+    def of_episode(number: int) -> Nest:
+        own = {path: x[bounds[number] : bounds[number + 1]] for path, x in result.items()}
+        return nests.unflatten([*own.items(), *((path, x[number]) for path, x in encoded.items())])
+
+    return of_episode

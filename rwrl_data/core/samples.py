@@ -53,6 +53,25 @@ class Window(NamedTuple):
     extras: Nest = ()
 
 
+class Chunk(NamedTuple):
+    """An observation and a run of actions around it, as `rd.chunks` gives them.
+
+    Attributes:
+        observation, extras: those of one step, as in a `Transition`.
+        action: a nest of [B, horizon, ...].
+        mask: [B, horizon]. It is false outside the episode, where the nearest action repeats.
+
+    Example:
+        >>> rd.chunks(rd.Episodes.example(), 3).sample(2).action.shape
+        (2, 3)
+    """
+
+    observation: Nest
+    action: Nest
+    mask: Any
+    extras: Nest = ()
+
+
 class Pair(NamedTuple):
     """Two independent samples in each row, as `rd.paired` gives them.
 

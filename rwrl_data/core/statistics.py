@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rwrl_data.store.fixed import EpisodeStore
-from rwrl_data.store.layout import Leaf
+from rwrl_data.store.layout import Leaf, Names, select
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.nests import Nest
@@ -40,9 +40,11 @@ def statistics(values: Array) -> dict[str, float]:
     return {k: v.item() for k, v in zip(("min", "median", "mean", "max"), found, strict=True)}
 
 
-def moments(store: EpisodeStore) -> Moments:
+def moments(store: EpisodeStore, keys: Names | None) -> Moments:
     """See `Episodes.moments`."""
-    found = {x.path: leaf_moments(store, x) for x in store.layout.leaves if x.dtype != TEXT}
+    observed = select(store.layout.under("observation"), keys, flat=False)
+    leaves = [x for x in store.layout.leaves if x.path[0] != "observation" or x in observed]
+    found = {x.path: leaf_moments(store, x) for x in leaves if x.dtype != TEXT}
     return Moments(*(nests.unflatten((p, pair[i]) for p, pair in found.items()) for i in (0, 1)))
 
 
@@ -50,15 +52,15 @@ def leaf_moments(store: EpisodeStore, leaf: Leaf) -> tuple[Array, Array]:
     """One leaf's mean and standard deviation (over N, not N − 1), of the rows that hold data."""
     if not len(store.catalog):
         raise ValueError("There are no episodes to take a mean of.")
-    stored, rows = store.leaf(leaf), store.rows_with(leaf)
-    size = max(1, _CHUNK_VALUES // max(1, leaf.width))
+    rows = store.rows_with(leaf)
 
     def deviations(centre: Array) -> Iterator[Array]:
-        for start in range(0, len(rows), size):
-            yield np.subtract(stored[rows[start : start + size]], centre, dtype=np.float64)
+        for values in store.values_of(leaf, _CHUNK_VALUES):
+            yield np.subtract(values, centre, dtype=np.float64)
 
     # Measured from the first row, a constant column has exactly its value and no spread.
-    origin = np.nan_to_num(stored[rows[0], ...].astype(np.float64), posinf=0, neginf=0)
+    first = store.values_at(leaf, rows[:1])[0, ...]
+    origin = np.nan_to_num(first.astype(np.float64), posinf=0, neginf=0)
     with np.errstate(invalid="ignore", over="ignore"):
         mean = origin + sum(x.sum(axis=0) for x in deviations(origin)) / len(rows)
         variance = sum(np.square(x).sum(axis=0) for x in deviations(mean)) / len(rows)

@@ -10,13 +10,14 @@ import numpy as np
 
 from rwrl_data.core.episode import Episode, episode_of
 from rwrl_data.core.episodes import Episodes, episode_indices, validation_mask
+from rwrl_data.datasets.imaging import refuse_too_many_pixels
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.datasets.selection import Selection
 from rwrl_data.files.locations import ChangedError, Location, PathLike
 from rwrl_data.formats.plugin import Format
 from rwrl_data.formats.reader import Reader
-from rwrl_data.formats.request import ReadOptions
-from rwrl_data.store.layout import Spec
+from rwrl_data.formats.request import ImageSize, ReadOptions
+from rwrl_data.store.layout import Names, Spec
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, printable
 
@@ -131,6 +132,7 @@ def obeys_reading_options(function: _Function) -> _Function:
         if not isinstance(source, Dataset):
             return function(*arguments, **keywords)
         written = {k: x for k, x in keywords.items() if hasattr(ReadOptions, k) and x is not None}
+        written.pop("keys", None)  # For most of these functions, it is an option of the samples.
         if not arguments:
             del keywords[first]
         return function(Dataset(reopened(source._reader, **written)), *arguments[1:], **keywords)
@@ -151,6 +153,10 @@ def open_dataset(
     allow_missing: bool = False,
     skip_damaged: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    keys: Names | None = None,
+    images: str | None = None,
+    image_size: ImageSize | None = None,
+    image_fit: str = "stretch",
 ) -> Dataset:
     """Opens a dataset of any format. Without `cache`, it reads little more than the spec.
 
@@ -159,7 +165,7 @@ def open_dataset(
     Args:
         path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`,
             whose options stay unless they are given here.
-        format: 'shards', 'rl_unplugged', 'rlds', 'minari', 'd4rl', 'd3rlpy', 'ogbench',
+        format: 'shards', 'rl_unplugged', 'rlds', 'lerobot', 'minari', 'd4rl', 'd3rlpy', 'ogbench',
             'robomimic', 'libero' or 'npz_episodes'; or an `rd.Format`, or its name. By default the
             files tell.
         cache: a local folder. The first opening packs the episodes there, and later ones map them
@@ -172,6 +178,13 @@ def open_dataset(
         allow_missing: read the shards that are there, though others are missing.
         skip_damaged: leave damaged records out, with a warning.
         storage_options: for the URL's fsspec file system.
+        keys: the observation's leaves to read; ':' separates levels. The others' files may be
+            missing.
+        images: 'decoded' holds pixels. 'encoded' leaves frames in their files, and decodes them for
+            each batch; it is the default for LeRobot. 'jpeg', with `cache`, encodes each frame
+            again at quality 95, which is lossy but far quicker to read than video.
+        image_size: (height, width) for every uint8 image of the observation, or a dict by leaf.
+        image_fit: 'stretch', or 'pad' to keep the aspect, as in `rd.resize`.
 
     Returns:
         The `Dataset`.
@@ -198,6 +211,10 @@ def open_dataset(
         allow_missing=allow_missing,
         skip_damaged=skip_damaged,
         storage_options=storage_options,
+        keys=keys,
+        images=images,
+        image_size=image_size,
+        image_fit=image_fit,
     )
     return Dataset(reader_of(path, **vars(options)))
 
@@ -207,7 +224,7 @@ def load(path: Readable, **options: Any) -> Episodes:
 
     Args:
         path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`.
-        options: those of `open_dataset`, such as `cache`, `split` and `time_limit`. With
+        options: those of `open_dataset`, such as `cache`, `split` and `images`. With
             `skip_damaged`, the result's `metadata["skipped_records"]` counts what was left out.
 
     Returns:
@@ -216,6 +233,7 @@ def load(path: Readable, **options: Any) -> Episodes:
     Raises:
         FileNotFoundError: no dataset is there.
         DataError: a file is damaged, missing from its set, past a limit, or unlike the others.
+        MemoryError: the decoded images can't fit in memory. It is raised before they are read.
 
     Example:
         >>> rd.save(rd.Episodes.example(), "shards")
@@ -223,6 +241,8 @@ def load(path: Readable, **options: Any) -> Episodes:
         [15.0, 15.0]
     """
     reader = reader_of(open_dataset(path, **options))
+    if reader.request.options.cache is None:
+        refuse_too_many_pixels(reader)
     episodes = reader.load()
     if reader.request.options.skip_damaged:
         episodes.metadata["skipped_records"] = reader.request.skipped.records
@@ -244,7 +264,10 @@ def reopened(reader: Reader, **changes: Any) -> Reader:
     differing = {name for name, value in vars(options).items() if value != getattr(before, name)}
     if not differing:
         return reader
-    if reader.selected is not None and (names := differing - {"cache", "storage_options"}):
+    harmless = {"cache", "storage_options"}
+    if not options.skip_damaged and not options.allow_missing:
+        harmless |= {"keys", "images", "image_size", "image_fit"}
+    if reader.selected is not None and (names := differing - harmless):
         raise ValueError(
             f"{min(names)}= may change which episodes there are. Give it to rd.open_dataset "
             "before selecting or splitting."

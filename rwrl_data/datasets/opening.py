@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rwrl_data.datasets.registry import FORMATS, open_reader
+from rwrl_data.datasets.registry import FORMATS, format_of, open_reader
 from rwrl_data.files.atomic import is_partial
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
@@ -21,12 +21,22 @@ def open_path(
     request = _request(path, options)
     prepare(request)
     if options.cache is None:
+        if options.images == "jpeg":
+            raise ValueError(
+                'images="jpeg" encodes every frame again, and needs cache=FOLDER to keep them in.'
+            )
         return open_reader(request)
     if request.arrays is not None:
         raise ValueError("A dict is in memory already, and can't be cached. Leave out cache=.")
     from rwrl_data.datasets.cache import open_cached
 
     return open_cached(request, open_reader)
+
+
+def has_files_by_leaf(path: PathLike | Mapping[str, Any], options: ReadOptions) -> bool:
+    """Whether the path's format keeps some leaves in files of their own."""
+    kind = format_of(_request(path, options))
+    return kind is not None and kind.has_files_by_leaf
 
 
 def _request(path: PathLike | Location | Mapping[str, Any], options: ReadOptions) -> Request:

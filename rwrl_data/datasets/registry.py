@@ -4,10 +4,12 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
+from rwrl_data.datasets.imaging import with_image_options
 from rwrl_data.files.bad_content import kind_of_file
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.formats.d3rlpy import D3rlpy
 from rwrl_data.formats.d4rl.reading import D4rl
+from rwrl_data.formats.lerobot.reading import LeRobot
 from rwrl_data.formats.minari.reading import Minari
 from rwrl_data.formats.npz_episodes import NpzEpisodes
 from rwrl_data.formats.ogbench import Ogbench
@@ -23,6 +25,7 @@ from rwrl_data.support.errors import DataError, unknown_name, warn
 _ENTRY_POINTS = "rwrl_data.formats"
 # The first that claims a path reads it, so a format stands before any that it resembles.
 FORMATS: tuple[type[Reader], ...] = (
+    LeRobot,
     Rlds,
     Minari,
     NpzEpisodes,
@@ -56,7 +59,7 @@ def all_formats() -> tuple[type[Reader], ...]:
 
 
 def open_reader(request: Request) -> Reader:
-    kind = _format_of(request)
+    kind = format_of(request)
     if kind is None:
         raise no_dataset(request, all_formats())
     for option in sorted(request.options.changed().keys() & (_OF_SOME_FORMATS - kind.takes)):
@@ -71,10 +74,10 @@ def open_reader(request: Request) -> Reader:
         request.given.verify()
     if request.is_pattern:
         warn_of_datasets_left_out(reader, all_formats())
-    return reader
+    return with_image_options(reader)
 
 
-def _format_of(request: Request) -> type[Reader] | None:
+def format_of(request: Request) -> type[Reader] | None:
     named, by_name = request.options.format, {kind.name: kind for kind in all_formats()}
     if named is None:
         return next((kind for kind in by_name.values() if kind.claims(request)), None)

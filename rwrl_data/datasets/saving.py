@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import importlib
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from rwrl_data.core.episode import Episode
+from rwrl_data.core.episode import Episode, decoded
 from rwrl_data.core.episodes import Episodes, checked_episodes, episode_store
 from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.datasets.registry import FORMATS, refuse_other_formats
@@ -15,6 +16,7 @@ from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import RawEpisode
+from rwrl_data.store.layout import Layout
 from rwrl_data.support.arguments import flag
 from rwrl_data.support.errors import DataWarning, unknown_name, warn
 from rwrl_data.support.progress import progress
@@ -37,6 +39,7 @@ def save(
     """Writes episodes, in order and in bounded memory. It happens whole or not at all.
 
     Shards hold everything. Any other format gives a `DataWarning` for what it can't hold.
+    Shards and RLDS keep JPEG and PNG frames that are encoded as they are. Video is decoded.
 
     Args:
         episodes: `Episodes`, a `Dataset`, or any iterable of `Episode`s with one spec.
@@ -80,7 +83,27 @@ def write(
     kind = _format_for(target.location, format)
     check = functools.partial(refuse_other_formats, written=kind)
     writer = importlib.import_module(str(kind.writer))
-    return list(writer.write(_content_of(source), dataclasses.replace(target, check_folder=check)))
+    content = _with_frames_decoded(_content_of(source), kind.writes_pictures)
+    return list(writer.write(content, dataclasses.replace(target, check_folder=check)))
+
+
+def _with_frames_decoded(content: Content, keeps_pictures: bool) -> Content:
+    """Only a leaf that begins as JPEG or PNG, at its stored size, may stay encoded."""
+    episodes, layout, *_ = content
+    if not layout.encoded:
+        return content
+    first = list(itertools.islice(episodes, 1))
+    kept = {
+        path: leaves[path].track.codec
+        for leaves, _ in first
+        for path in layout.encoded
+        if keeps_pictures and leaves[path].are_pictures
+    }
+    converted = (
+        ({path: x if path in kept else decoded(x) for path, x in leaves.items()}, entry)
+        for leaves, entry in itertools.chain(first, episodes)
+    )
+    return content._replace(episodes=converted, layout=Layout(layout.leaves, kept))
 
 
 def _format_for(location: Location, name: str | None) -> type[Reader]:

@@ -50,6 +50,12 @@ class Selection(Reader):
         is_mapped = self.request.options.cache is not None
         return self._whole.load()[self.selected] if is_mapped else super().load()
 
+    def least_rows(self) -> int:
+        sizes = self._whole.contents.sizes
+        return (
+            self._whole.least_rows() * int(sizes[self.selected].sum()) // max(int(sizes.sum()), 1)
+        )
+
     def metadata_for_copy(self) -> Mapping[str, Any]:
         return self._whole.metadata_for_copy()
 
@@ -71,4 +77,5 @@ class Selection(Reader):
 def _copied(placed: Placed) -> Placed:
     """An episode's arrays may be slices of much larger ones, which holding them would keep."""
     leaves, entry = placed.episode
-    return placed._replace(episode=({path: x.copy() for path, x in leaves.items()}, entry))
+    own = {path: x.copy() if isinstance(x, np.ndarray) else x for path, x in leaves.items()}
+    return placed._replace(episode=(own, entry))

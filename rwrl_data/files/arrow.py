@@ -2,18 +2,21 @@
 
 import os
 import struct
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from rwrl_data.files.container import check_expansion
 from rwrl_data.support import limits
+from rwrl_data.support.arrays import Array, as_array
 
 _ARROW_MAGIC_BYTES = 8
 _MOST_BATCH_ROWS = 2**16
 _RECORD_BATCH_HEADER, _BUFFERS, _COMPRESSION = 2, 2, 3  # Fields of Arrow's Message.fbs.
 
 
-def read_arrow(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
+def read_arrow(stream: BinaryIO, name: str, is_wanted: Callable[[str], bool]) -> Any:
     import pyarrow
 
     check = _size_check(stream, name)
@@ -24,10 +27,10 @@ def read_arrow(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
     check(sum(map(_inflated_size, pyarrow.ipc.MessageReader.open_stream(messages))))
     table = pyarrow.ipc.open_stream(messages).read_all()
     check(len(table) * _row_bytes(table.schema, name))  # Nulls take no room until they are used.
-    return table.select([key for key in table.column_names if key not in skipped])
+    return table.select([key for key in table.column_names if is_wanted(key)])
 
 
-def read_parquet(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
+def read_parquet(stream: BinaryIO, name: str, is_wanted: Callable[[str], bool]) -> Any:
     import pyarrow.parquet
 
     check = _size_check(stream, name)
@@ -39,13 +42,31 @@ def read_parquet(stream: BinaryIO, name: str, skipped: Collection[str]) -> Any:
     # A dictionary may repeat one long text in every row, which only reading shows.
     texts = [x.total_uncompressed_size for x in chunks if x.physical_type == "BYTE_ARRAY"]
     rows = min(max(limits.RECORD_BYTES.value // max([*texts, 1]), 1), _MOST_BATCH_ROWS)
-    keys = [key for key in file.schema_arrow.names if key not in skipped]
+    keys = [key for key in file.schema_arrow.names if is_wanted(key)]
     batches, size = [], 0
     for batch in file.iter_batches(rows, columns=keys, use_threads=False):
         batches.append(batch)
         size += batch.nbytes
         check(size)
     return pyarrow.Table.from_batches(batches, pyarrow.schema(map(file.schema_arrow.field, keys)))
+
+
+def to_array(values: Any, name: str) -> Array:
+    """A column of numbers, text or equally long lists. Any other raises."""
+    import pyarrow
+
+    kinds = pyarrow.types
+    values = getattr(values, "storage", values)  # Of an extension type.
+    if values.null_count:
+        raise ValueError("A part of a row is missing.")
+    if kinds.is_fixed_size_list(values.type):
+        items = to_array(values.flatten(), name)
+        return items.reshape(len(values), values.type.list_size, *items.shape[1:])
+    if kinds.is_list(values.type) or kinds.is_large_list(values.type):
+        [length] = np.unique(values.value_lengths())
+        items = to_array(values.flatten(), name)
+        return items.reshape(len(values), length, *items.shape[1:])
+    return as_array(values.to_numpy(zero_copy_only=False), name)
 
 
 def _size_check(stream: BinaryIO, name: str) -> Callable[[int], None]:

@@ -12,7 +12,7 @@ from rwrl_data.support.json_values import parse_json
 _LFS = b"version https://git-lfs"
 _OPENINGS = {
     _LFS: "a Git LFS pointer. Run `git lfs pull` to fetch the data",
-    b"PAR1": "a Parquet file, which is read only within a Minari dataset's folder",
+    b"PAR1": "a Parquet file, which is read only within a LeRobot or Minari dataset's folder",
     b"ARROW1": "an Arrow file, which is read only within a Minari dataset's folder",
     b"\x89HDF": "an HDF5 file. Give it a name that ends in .hdf5",
     b"\x93NUMPY": "a single NumPy array. Put all arrays into a dict, and pass that",

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 
@@ -29,6 +30,11 @@ class StoredArray(Protocol):
 def rows_inflated_together(array: StoredArray) -> int:
     """How many rows must be decompressed to read one row; 0 for an uncompressed array."""
     return int(getattr(array, "rows_inflated_together", 0))
+
+
+def frames_of(array: StoredArray) -> Callable[[int, int], Frames] | None:
+    """For images that can be read in place, a function from a range of rows to their `Frames`."""
+    return getattr(array, "frames", None) if getattr(array, "has_frames", False) else None
 
 
 def claimed_bytes(array: StoredArray) -> int:

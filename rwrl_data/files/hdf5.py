@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import math
+import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +13,9 @@ import h5py
 import numpy as np
 
 from rwrl_data.files.container import Container, StoredArray, check_expansion, claimed_bytes
+from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.raw import RAW, ChunkedFrames, RawFrames
+from rwrl_data.files.frames.track import ADDRESS, UINT8
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, as_array
@@ -37,6 +41,7 @@ class _Hdf5(Container):
     def __init__(self, file: Any, location: Location) -> None:
         self._file, self._name, self._size = file, str(location), location.size()
         self._groups = {"": file.id}
+        self._tracks = _Tracks(location) if location.is_local else None
         self._claimed: dict[tuple[str, str], int] = {}
         self._total_claimed = 0
         # HDF5 may follow one link for each name, so a soft link can't lead on to an external one.
@@ -64,7 +69,7 @@ class _Hdf5(Container):
             if isinstance(item, h5py.h5g.GroupID):
                 waiting += [(item, inner, f"{key}/{inner}") for inner in _names(item)]
             elif isinstance(item, h5py.h5d.DatasetID) and item.shape is not None:
-                found[key] = array = _Hdf5Array(item, self._name, key)
+                found[key] = array = _Hdf5Array(item, self._name, key, self._tracks)
                 self._total_claimed += claimed_bytes(array) - self._claimed.get((group, key), 0)
                 self._claimed[group, key] = claimed_bytes(array)
         check_expansion(self._name, self._total_claimed, self._size)
@@ -97,9 +102,35 @@ class _Hdf5(Container):
         return h5py.h5o.open(parent, encoded, lapl=self._one_link)
 
 
+class _Tracks:
+    """A local file's tracks. All arrays of one kind share one, so a batch opens the file once."""
+
+    def __init__(self, location: Location) -> None:
+        self._raw = functools.cache(lambda shape: RawFrames(location, RAW, shape, UINT8))
+        self._chunked = functools.cache(
+            lambda codec, shape: ChunkedFrames(location, codec, shape, UINT8)
+        )
+
+    def frames_of(self, dataset: Any, codec: str, start: int, stop: int) -> Frames:
+        rows, shape = np.arange(start, stop), dataset.shape[1:]
+        addresses = np.zeros(len(rows), ADDRESS)
+        if (offset := dataset.get_offset()) is not None and dataset.get_storage_size():
+            addresses["start"], addresses["size"] = (
+                offset + rows * math.prod(shape),
+                math.prod(shape),
+            )
+            return Frames(self._raw(shape), addresses)
+        track, name = self._chunked(codec, shape), os.fsdecode(h5py.h5i.get_name(dataset))
+        if name not in track.arrays[-2:]:  # A flat file's observations and next observations.
+            track.arrays.append(name)
+        addresses["start"], addresses["size"] = rows, dataset.get_storage_size() // dataset.shape[0]
+        addresses["checksum"] = len(track.arrays) - 1 - (track.arrays[-1] != name)
+        return Frames(track, addresses)
+
+
 class _Hdf5Array:
-    def __init__(self, dataset: Any, file_name: str, key: str) -> None:
-        self._dataset, self.rows_inflated_together = dataset, 0
+    def __init__(self, dataset: Any, file_name: str, key: str, tracks: _Tracks | None) -> None:
+        self._dataset, self._tracks, self.rows_inflated_together = dataset, tracks, 0
         self.shape: tuple[int, ...] = dataset.shape
         self.dtype: np.dtype[Any] = dataset.dtype
         creation = dataset.get_create_plist()
@@ -119,6 +150,16 @@ class _Hdf5Array:
         values = np.empty(self.shape, self.dtype)
         self._dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
         return values
+
+    @property
+    def has_frames(self) -> bool:
+        is_image = self.dtype == UINT8 and len(self.shape) >= 3 and 0 not in self.shape
+        return is_image and self._tracks is not None
+
+    def frames(self, start: int, stop: int) -> Frames:
+        assert self._tracks
+        codec = "compressed" if self.rows_inflated_together else RAW
+        return self._tracks.frames_of(self._dataset, codec, start, min(stop, self.shape[0]))
 
     @functools.cached_property
     def _sliceable(self) -> Any:

@@ -3,12 +3,14 @@
 import abc
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.locations import ChangedError
+from rwrl_data.files.tfrecord.records import Origin
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.renaming import rename_keys
 from rwrl_data.formats.request import OnFault
@@ -24,6 +26,7 @@ class Encoded(NamedTuple):
     number: int
     place: str
     content: Any  # What `decode` needs to read the episode.
+    origin: Origin | None = None  # Of a record.
 
 
 class DecodedReader(Reader):
@@ -47,6 +50,10 @@ class DecodedReader(Reader):
     def contents(self) -> Contents:
         # Only decoding tells which episodes are damaged.
         return super().contents if self.request.on_fault else self.undamaged_contents()
+
+    def least_rows(self) -> int:
+        some = itertools.islice(self._episodes(None, lambda _: None), 2)
+        return self.num_stored * min(len(episode) for _, episode in some)
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         if numbers is not None:
@@ -72,7 +79,7 @@ class DecodedReader(Reader):
         raise faults[0] if faults else empty
 
     def _checked(self, numbers: Array | None) -> Iterator[Placed]:
-        for (number, place, _), episode in self._episodes(numbers, self.fault):
+        for (number, place, *_), episode in self._episodes(numbers, self.fault):
             if difference := self.layout.difference(episode.layout()):
                 self.fault(self.unlike_first(place, difference))
             else:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import RawEpisode
@@ -71,6 +72,10 @@ class Reader(abc.ABC):
         written_suffixes: the endings of file names by which `rd.save` knows to write it.
         yields_to: formats that may be written into its folder, and are then read in its place.
         takes: which of `split`, `rename`, `time_limit` and `last_step` it obeys.
+        writes_pictures: its writer keeps JPEG and PNG bytes as they are.
+        has_files_by_leaf: some leaves are in files of their own, which `keys=` lets be missing.
+        default_images: what `images=` is if it isn't given. If that is 'decoded', the format gives
+            `Frames` only where the request `takes_frames`.
         files: that hold the steps. They are `pinned` before any of them is read.
         sidecars: all other files that the result depends on, also ones that may yet appear.
         boundaries: where episodes are cut, in a few words: "one a record".
@@ -86,6 +91,9 @@ class Reader(abc.ABC):
     written_suffixes: ClassVar[tuple[str, ...]] = ()
     yields_to: ClassVar[tuple[str, ...]] = ()
     takes: ClassVar[frozenset[str]] = frozenset()
+    writes_pictures: ClassVar[bool] = False
+    has_files_by_leaf: ClassVar[bool] = False
+    default_images: ClassVar[str] = "decoded"
 
     title: str
     files: Sequence[Location]
@@ -141,6 +149,10 @@ class Reader(abc.ABC):
         """A guess at the number of rows in memory. One too high costs nothing."""
         return 0
 
+    def least_rows(self) -> int:
+        """About the number of rows, and rather too few. It reads no more than a few episodes."""
+        return int(self.contents.sizes.sum()) // self.layout.row_bytes
+
     def load(self) -> Episodes:
         packer = Packer(self.layout, self.expected_rows())
         packer.extend(self.raw_episodes())
@@ -158,7 +170,8 @@ class Reader(abc.ABC):
         sizes = self.contents.sizes
         count = min(len(sizes), num_episodes)
         some = np.unique(np.linspace(0, len(sizes) - 1, count).astype(np.int64))
-        values = (x for leaves, _ in self.episodes_at(some) for _, x in sorted(leaves.items()))
+        found = (x for leaves, _ in self.episodes_at(some) for _, x in sorted(leaves.items()))
+        values = (x.signature() if isinstance(x, Frames) else x for x in found)
         leaves = [(leaf.path, leaf.describe()) for leaf in self.layout.leaves]
         return fingerprint((leaves, fingerprint("sizes", [sizes])), values)
 
@@ -216,8 +229,8 @@ class Reader(abc.ABC):
         return map(operator.attrgetter("episode"), self.placed_at(positions))
 
     def pieces(self) -> Iterator[Episodes]:
-        """All episodes in order, a few tens of megabytes at a time."""
-        rows = max(1, PIECE_BYTES // self.layout.row_bytes)
+        """All episodes in order, a few tens of megabytes of decoded steps at a time."""
+        rows = max(1, PIECE_BYTES // self.layout.decoded_row_bytes)
         packer = Packer(self.layout, rows)
         for leaves, entry in self.raw_episodes():
             if packer.rows and packer.rows + entry.length >= rows:
@@ -229,4 +242,5 @@ class Reader(abc.ABC):
     def _size_of(self, episode: RawEpisode) -> int:
         leaves, entry = episode
         text = sum(len(item) for x in leaves.values() if x.dtype == TEXT for item in x.flat)
-        return (entry.length + 1) * self.layout.row_bytes + text
+        frames = sum(leaves[path].nbytes for path in self.layout.encoded)
+        return int((entry.length + 1) * self.layout.row_bytes + text + frames)

@@ -2,19 +2,25 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from rwrl_data.files.atomic import is_partial
+from rwrl_data.files.frames.resizing import FITS, Resize
 from rwrl_data.files.locations import Location, PathLike
+from rwrl_data.store.layout import Names, as_names, select_paths
+from rwrl_data.support import nests
 from rwrl_data.support.arguments import flag, optional_whole_number, settle
 from rwrl_data.support.errors import DataError, DataWarning, counted, printable, unknown_name, warn
 
 Found = TypeVar("Found")
 OnFault = Callable[[DataError], None]
 
+ImageSize: TypeAlias = tuple[int, int] | Mapping[str, tuple[int, int]]
+
 LAST_STEPS = ("drop", "keep")
+IMAGES = ("decoded", "encoded", "jpeg")
 CACHE_ENTRY = re.compile(r"\w*-[0-9a-f]{16}(\.lock)?")
 
 
@@ -32,10 +38,18 @@ class ReadOptions:
     skip_damaged: bool = False
     storage_options: Mapping[str, Any] | None = None
     num_shards: int | None = None
+    keys: Names | None = None
+    images: str | None = None
+    image_size: ImageSize | None = None
+    image_fit: str = "stretch"
 
     def __post_init__(self) -> None:
         if self.last_step not in LAST_STEPS:
             raise unknown_name("last_step", self.last_step, LAST_STEPS)
+        if self.images is not None and self.images not in IMAGES:
+            raise unknown_name("images", self.images, IMAGES)
+        if self.image_fit not in FITS:
+            raise unknown_name("image_fit", self.image_fit, FITS)
         rename = {} if self.rename is None else self.rename
         if not isinstance(rename, Mapping) or not all(
             isinstance(name, str) for pair in rename.items() for name in pair
@@ -50,7 +64,16 @@ class ReadOptions:
             time_limit=optional_whole_number("time_limit", self.time_limit),
             allow_missing=flag("allow_missing", self.allow_missing),
             skip_damaged=flag("skip_damaged", self.skip_damaged),
+            keys=None if self.keys is None else as_names("keys", self.keys),
+            image_size=self._checked_size(self.image_size),
         )
+
+    def _checked_size(self, size: Any) -> Any:
+        if isinstance(size, Mapping):
+            return {
+                name: self._checked_size(size[name]) for name in as_names("image_size", [*size])
+            }
+        return None if size is None else Resize.of("image_size", size, self.image_fit)[:2]
 
     def changed(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
@@ -88,6 +111,7 @@ class Request:
         files: the file itself, the folder's content, or what the pattern matches.
         arrays: the dict, if one was given in place of a path.
         on_fault: if set, a damaged episode is reported to this and left out.
+        is_validating: the files are only being checked, so advice on speed is no fault.
         warnings: all that were given so far.
     """
 
@@ -103,6 +127,7 @@ class Request:
         self.skipped = Skipped()
         self.on_fault: OnFault | None = self.skipped if options.skip_damaged else None
         self.on_warning: Callable[[str], None] = _warn
+        self.is_validating = False
         self.warnings: list[str] = []
         self._found: dict[object, Any] = {}
 
@@ -130,6 +155,19 @@ class Request:
     @property
     def is_pattern(self) -> bool:
         return self.once("is_pattern", lambda: bool(self.files) and not self.given.exists())
+
+    @property
+    def takes_frames(self) -> bool:
+        """Whether a format that decodes its images by default is to give `Frames` instead."""
+        return self.options.images in ("encoded", "jpeg") or self.options.image_size is not None
+
+    def unread(self, paths: Collection[nests.Path]) -> set[nests.Path]:
+        """Those of a step's leaves that `keys=` leaves out, so that a format can pass over them."""
+        observed = {path for path in paths if path[0] == "observation"}
+        try:
+            return observed - select_paths(observed, self.options.keys)
+        except ValueError:  # It is raised again once all leaves are known.
+            return set()
 
     def once(self, key: object, find: Callable[[], Found]) -> Found:
         """Calls `find` only once for each key. Several formats look at a file's keys, say."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.container import Container, StoredArray, claimed_bytes
+from rwrl_data.files.frames.frames import joined
 from rwrl_data.formats.arrays.columns import Columns, breaks_in, take_finals
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
 from rwrl_data.formats.arrays.names import standard_name
@@ -147,7 +148,8 @@ class _Demonstrations(GroupedEpisodes):
         if (stated := info.pop("num_samples", rows)) != rows:
             raise ValueError(f"'num_samples' is {stated!r}, but the arrays have {rows:,} rows.")
         leaves = columns.read(arrays, 0, rows)
-        if len(breaks_in(leaves)):
+        # Only for a warning, images that stay in the file aren't worth reading.
+        if len(breaks_in({path: x for path, x in leaves.items() if isinstance(x, np.ndarray)})):
             self.request.warn(
                 f"{self.name}: 'next_obs' is not always the next row of 'obs', which is what "
                 "transitions get. To keep it as an extra, pass rename={'next_obs': "
@@ -160,7 +162,7 @@ class _Demonstrations(GroupedEpisodes):
         if self.spare_rows:
             leaves = {path: _realigned(path, values) for path, values in leaves.items()}
         else:
-            leaves |= {path: np.concatenate([leaves[path], x]) for path, x in finals.items()}
+            leaves |= {path: joined(leaves[path], x) for path, x in finals.items()}
         info |= {**self._varying_arrays(episode), **self._info}
         info["demo"] = group.name.removeprefix("data/")
         has_final, ending = bool(finals or self.spare_rows), ending_of(leaves[DISCOUNT])
@@ -172,7 +174,8 @@ class _Demonstrations(GroupedEpisodes):
         """robomimic's D4RL converter sets the last `dones`, and repeats the last observation."""
         if not finals or leaves[DISCOUNT][-1] or is_named(self.request, "dones"):
             return
-        if not any(rows_differ(leaves[path][-1:], final).any() for path, final in finals.items()):
+        pairs = ((np.asarray(leaves[path][-1:]), np.asarray(x)) for path, x in finals.items())
+        if not any(rows_differ(*pair).any() for pair in pairs):
             self.request.warn(
                 f"{self.name}: a demonstration's last 'dones' is 1 while its 'next_obs' equals its "
                 "'obs', as in files converted from D4RL. It is taken to terminate, but may be a "

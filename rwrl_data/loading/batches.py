@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from rwrl_data.loading.loader import (
     Loader,
     PositionedLoader,
+    Threads,
     check_state,
     read_batches,
     sample_bytes,
 )
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
+from rwrl_data.support.arguments import optional_whole_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Job, ReadAhead, fork_safe_lock
 from rwrl_data.views.view import (
@@ -32,6 +35,7 @@ _CHUNK_BYTES = 640_000
 # On data too large for the CPU's caches, a gather mostly waits for memory, so two threads help.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
+_AHEAD_BYTES = 2**30  # With more cores than this holds batches, several decode each batch.
 
 
 def batches(
@@ -43,6 +47,7 @@ def batches(
     epochs: int | None = None,
     shard: tuple[int, int] = (0, 1),
     drop_remainder: bool = False,
+    threads: int | None = None,
 ) -> Loader[Sample]:
     """An iterator of batches. Each epoch is a fresh permutation of all the reader's samples.
 
@@ -57,6 +62,8 @@ def batches(
         epochs: how often each sample comes, the last batch short. None is endless.
         shard: (i, n) gives reader i of n every n-th sample, whatever the seeds.
         drop_remainder: only full batches, and equally many for every reader.
+        threads: how many decode frames and read ahead; 0 leaves that to the caller's own. By
+            default as many as the process may use. The batches don't depend on it.
 
     Returns:
         A `Loader`, which can save and resume its position.
@@ -73,10 +80,11 @@ def batches(
     if isinstance(view, Prioritized):
         raise TypeError("For batches by priority, use rd.mix([sampler], [1], batch_size).")
     order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    optional_whole_number("threads", threads, minimum=0)
     is_endless_shuffle = order.shuffle and order.epochs is None and order.shard[1] == 1
     if not checked_view(view).is_fixed and is_endless_shuffle:
         return Draws(view, order)
-    return Batches(view, order)
+    return Batches(view, order, threads)
 
 
 class ViewLoader(PositionedLoader[Sample]):
@@ -133,7 +141,7 @@ class Draws(ViewLoader[Any]):
 class Batches(ViewLoader[Sample]):
     """Passes over a view. See `batches`."""
 
-    def __init__(self, view: View[Sample], order: Order) -> None:
+    def __init__(self, view: View[Sample], order: Order, threads: int | None = None) -> None:
         super().__init__(view, order)
         reader, readers = order.shard
         self._version, self._share = view.version, len(range(reader, len(view), readers))
@@ -149,9 +157,15 @@ class Batches(ViewLoader[Sample]):
         is_large = view.is_fixed and size * len(view) > _LARGE_VIEW_BYTES
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
-        threaded = is_large and (os.cpu_count() or 1) > 1
-        self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(threads=2 if threaded else 0, depth=3)
-        self._orders: ReadAhead[Array] = ReadAhead(threads=1 if threaded else 0, depth=1)
+        useful = (
+            sys.maxsize if view._decodes else 2 if is_large and (os.cpu_count() or 1) > 1 else 0
+        )
+        chunk_bytes = self._batches_per_chunk * order.batch_size * size
+        most_ahead = max(_AHEAD_BYTES // chunk_bytes, 2) if view.is_fixed else 0
+        self._threads = Threads.of(threads, useful, most_ahead)
+        ahead = self._threads.ahead
+        self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(ahead, depth=ahead + 1)
+        self._orders: ReadAhead[Array] = ReadAhead(int(ahead > 0 and not view._decodes), depth=1)
         self._ready: dict[int, Sample] = {}  # By position.
         self._epoch: tuple[int, Array] | None = None
 
@@ -187,7 +201,7 @@ class Batches(ViewLoader[Sample]):
             return None
         indices = self._indices(number * size, count)
         entropy = self._order.entropy(DRAWS, number)
-        return functools.partial(read_batches, self._view, indices, self._order.batch_size, entropy)
+        return self._threads.job(read_batches, self._view, indices, self._order.batch_size, entropy)
 
     def _indices(self, start: int, count: int) -> Array:
         parts = []

@@ -63,8 +63,9 @@ def _sizes(source: Reader, records: Array) -> Array:
     if not len(records):
         return records
     layout, lengths = source.layout, source.contents.sizes[records]
-    [(_, entry)] = source.episodes_at(records[[lengths.argmax()]])
+    [(leaves, entry)] = source.episodes_at(records[[lengths.argmax()]])
     rows = np.ceil(lengths * (entry.length + 1) / lengths.max()).astype(np.int64) + 1
     strings = sum(leaf.width for leaf in layout.leaves if leaf.dtype == TEXT)
     text = lengths + rows * strings * 64 if strings else 0
-    return rows * (layout.row_bytes + _STEP_BYTES) + _EPISODE_BYTES + text
+    frames = sum(leaves[path].nbytes for path in layout.encoded) // entry.length
+    return rows * (layout.row_bytes + frames + _STEP_BYTES) + _EPISODE_BYTES + text

@@ -4,7 +4,7 @@ import abc
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,15 +20,16 @@ from rwrl_data.transforms.tensors import JaxBackend, JaxDraws, TorchBackend, Tor
 from rwrl_data.views.keys import ChosenKeys, Starts
 from rwrl_data.views.plans import StartRule
 from rwrl_data.views.record import ViewReader, ViewRecord
-from rwrl_data.views.view import View, record_of
+from rwrl_data.views.view import RecordView, View, record_of
 
 
 def to_device(view: View[Any], framework: str, *, device: Any = None) -> "DeviceView":
     """Puts a view's packed rows on a device, each observation once, and reads samples there.
 
     Args:
-        view: transitions or windows, with any of `subset`, `goals`, `random_shift`, `scaled`, and
-            a `map` whose function takes the framework's arrays. A buffer is copied as it is now.
+        view: transitions, windows or chunks, with any of `subset`, `goals`, `random_shift`,
+            `scaled`, and a `map` whose function takes the framework's arrays. A buffer is copied
+            as it is now, and encoded frames are decoded.
         framework: "jax" or "torch".
         device: the framework's. By default JAX's own, or PyTorch's CPU.
 
@@ -49,6 +50,7 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
     kinds: dict[str, Any] = {"jax": _OnJax, "torch": _OnTorch}
     if framework not in kinds:
         raise unknown_name("framework", framework, kinds)
+    view = _decoded(view)
     record = record_of(view)
     program, arrays = _Program.of(view)
     on_device: DeviceView = kinds[framework].put(program, arrays, device)
@@ -62,6 +64,15 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
                 f"operators or that framework's functions. {type(error).__name__}: {error}"
             ) from error
     return on_device
+
+
+def _decoded(view: View[Any]) -> View[Any]:
+    """The view on a copy of its source that holds the pixels which it reads."""
+    record = record_of(view)
+    if not (view._decodes and view._sample_spec):
+        return view
+    store = episode_store(record.source).decoded(view._sample_spec.leaves)
+    return RecordView(record._replace(source=Episodes(store)))
 
 
 class _Program:
@@ -84,7 +95,9 @@ class _Program:
         """The program, and the arrays to put on the device."""
         record = record_of(view)
         if record.span is None:
-            raise TypeError(f"{record.source!r} can't go to a device; transitions and windows can.")
+            raise TypeError(
+                f"{record.source!r} can't go to a device; transitions, windows and chunks can."
+            )
         for transform in record.transforms:
             if not transform.runs_on_devices:
                 raise TypeError(
@@ -109,9 +122,10 @@ class _Program:
 
         space, samples = self._reader.space, self._reader.samples
         whole = episode_store(source if isinstance(source, Episodes) else source.episodes())
-        store = EpisodeStore(
+        compact = EpisodeStore(
             whole.layout, whole.compact_slabs(), whole.catalog, None, whole.numbers
         )
+        store = cast(EpisodeStore, samples.span.store_for(compact))
         if "return_to_go" in samples.fields.computed_extras:
             store.returns_by_step(samples.options.gamma)
         self._store = store.moved(store.backend, listed, samples.slabs)

@@ -2,17 +2,24 @@
 
 import abc
 import contextlib
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rwrl_data.loading.order import Order
 from rwrl_data.support import nests
+from rwrl_data.support.arguments import optional_whole_number
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.threads import Lock
+from rwrl_data.support.threads import Job, Lock, decoding_on, usable_cores
 from rwrl_data.views.view import Sample, View, checked_draw, example_batch
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _Self = TypeVar("_Self")
 
@@ -75,6 +82,45 @@ class Loader(Iterator[Sample]):
             3
         """
 
+    def to_tf(self) -> "tf.data.Dataset":
+        """These batches as a `tf.data.Dataset`, for Keras and Acme. Frames are not copied.
+
+        Each pass over it starts where the loader stands now, or where `set_state` puts it later.
+        The loader follows the pass, so its state is that of the last batch that tf.data took.
+
+        Returns:
+            A dataset of batches with the same structure. Text becomes `tf.string`. It calls Python,
+            so it can't be serialized, and a fault of the data arrives as TensorFlow's own error.
+
+        Example:
+            >>> chunks = rd.batches(rd.chunks(rd.Episodes.example(), 3), 4).to_tf()
+            >>> next(iter(chunks)).action.shape.as_list()
+            [4, 3]
+        """
+        from rwrl_data.loading.to_tf import as_tf_dataset
+
+        return as_tf_dataset(self._passes(), self._example_batch(), self._fixed_batch_size())
+
+    def _passes(self) -> Callable[[], Iterator[Sample]]:
+        """A function that starts a pass from the present position."""
+        state = self.get_state()
+
+        def start() -> Iterator[Sample]:
+            self.set_state(state)
+            return self
+
+        return start
+
+    def _example_batch(self) -> Sample:
+        """Any batch. It leaves the position as it is."""
+        start = self._passes()
+        batch = next(start())
+        start()
+        return batch
+
+    def _fixed_batch_size(self) -> int | None:
+        return None
+
     def __enter__(self: _Self) -> _Self:
         return self
 
@@ -90,6 +136,7 @@ class PositionedLoader(Loader[Sample]):
     """
 
     _position: Any
+    _order: Order
     _turn: Lock = contextlib.nullcontext()  # Guards the position, where threads may share a loader.
 
     @abc.abstractmethod
@@ -99,6 +146,29 @@ class PositionedLoader(Loader[Sample]):
     def _finish(self, taken: Any) -> Sample:
         """Makes the batch. It runs after `_turn` is released, so it may wait for a buffer."""
         return taken
+
+    def _fixed_batch_size(self) -> int | None:
+        order = self._order
+        return order.batch_size if order.epochs is None or order.drop_remainder else None
+
+    def _passes(self) -> Callable[[], Iterator[Sample]]:
+        first = left_at = self._position
+        turn = threading.Lock()  # Several passes may run at once, each at its own position.
+
+        def one_pass() -> Iterator[Sample]:
+            nonlocal first, left_at
+            with turn:
+                position = first = first if self._position == left_at else self._position
+            while True:
+                with turn:
+                    self._position = left_at = position
+                    batch = next(self, None)
+                    position = left_at = self._position
+                if batch is None:
+                    return
+                yield batch
+
+        return one_pass
 
     def __next__(self) -> Sample:
         start = end = None
@@ -140,6 +210,31 @@ def sample_bytes(view: View[Any]) -> int:
     """The size of a sample, and at least 64 for the cost of its index."""
     leaves = nests.leaves_in(example_batch(view))
     return max(sum(x.itemsize * math.prod(x.shape[1:]) for x in leaves), 64)
+
+
+class Threads(NamedTuple):
+    """How a loader spends its threads.
+
+    Attributes:
+        ahead: threads that each read whole batches, before they are asked for.
+        decoding: on how many threads each of those decodes its batch. 0 leaves it to the cores.
+    """
+
+    ahead: int
+    decoding: int
+
+    @classmethod
+    def of(cls, threads: int | None, useful: int, most_ahead: int) -> "Threads":
+        """Without `threads`, as many as are `useful` read ahead, within the process's cores."""
+        allowed = optional_whole_number("threads", threads, minimum=0)
+        total = usable_cores() if allowed is None and useful else allowed
+        ahead = min(total or 0, most_ahead, useful if allowed is None else most_ahead)
+        return cls(ahead, 0 if total is None else max(total // max(ahead, 1), 1))
+
+    def job(self, function: Callable[..., Sample], *arguments: Any) -> Job[Sample]:
+        return functools.partial(
+            decoding_on, self.decoding, functools.partial(function, *arguments)
+        )
 
 
 def read_batches(

@@ -36,6 +36,7 @@ def mix(
     shard: tuple[int, int] = (0, 1),
     label: str | None = None,
     beta: float | Callable[[int], float] = 0.4,
+    threads: int | None = None,
 ) -> Loader[Any]:
     """Batches with rows from each source, in the sources' order.
 
@@ -59,6 +60,7 @@ def mix(
         label: adds an extra of this name, which has the number of each row's source.
         beta: β of a prioritized source's weights; or a function that gives it from the number of
             batches drawn from that source so far.
+        threads: for each view, as in `batches`. A stream has its own.
 
     Returns:
         A `Loader`, which can save and resume its position.
@@ -85,7 +87,7 @@ def mix(
         )
     seeds = np.random.SeedSequence(order.seed).generate_state(len(views)).tolist()
     loaders = {
-        number: _loader(views[number], max(counts[number], 1), seeds[number], order, beta)
+        number: _loader(views[number], max(counts[number], 1), seeds[number], order, beta, threads)
         for number in np.flatnonzero(shares).tolist()
     }
     no_rows = _widest_types({number: x._example_batch() for number, x in loaders.items()})
@@ -113,7 +115,7 @@ def _nearest_counts(shares: Array, total: int) -> Array:
 
 
 def _loader(
-    source: Any, batch_size: int, seed: int, order: Order, beta: Any
+    source: Any, batch_size: int, seed: int, order: Order, beta: Any, threads: int | None
 ) -> ViewLoader[Any] | Stream:
     if isinstance(source, Stream):
         if order.shard not in ((0, 1), source._order.shard):
@@ -121,7 +123,7 @@ def _loader(
         return source
     own = Order(batch_size, seed, is_seed_drawn=order.is_seed_drawn)
     if not isinstance(source, Prioritized) and checked_view(source).is_fixed:
-        return Batches(source, dataclasses.replace(own, shard=order.shard))
+        return Batches(source, dataclasses.replace(own, shard=order.shard), threads)
     # Every reader draws from all of it, each with a seed of its own.
     own = dataclasses.replace(own, seed=seed + (order.shard[0] << 32))
     return _ByPriority(source, own, beta) if isinstance(source, Prioritized) else Draws(source, own)
@@ -284,6 +286,12 @@ class Mixture(PositionedLoader[Any]):
                     raise
                 self._order, self._delivered = order, delivered
 
+    def _example_batch(self) -> Any:
+        examples = [part.loader._example_batch() for part in self._parts]
+        batch = nests.map_leaves(lambda rows: rows[:0], concatenated(examples))
+        added = self._keys_and_weights([[]] * len(examples), np.zeros(len(examples), int))
+        return self._with_extras(batch, added if self._has_priorities else {}, self._numbers)
+
     def _set_parts(self, states: Sequence[Any]) -> None:
         for part, state in zip(self._parts, states, strict=True):
             part.set_state(state)
@@ -311,10 +319,14 @@ class Mixture(PositionedLoader[Any]):
             loader, count = cast(Draws, self._parts[number].loader), counts.item(number)
             taken[number] = [loader._draw(taken[number], count)] if count else []
         added = self._keys_and_weights(taken, counts) if self._has_priorities else {}
-        if self._label is not None:
-            added[self._label] = self._numbers.repeat(counts)
         pieces = [piece for own in taken for piece in own]
         batch = concatenated(pieces if self._no_rows is None else [self._no_rows, *pieces])
+        labels = None if self._label is None else self._numbers.repeat(counts)
+        return self._with_extras(batch, added, labels)
+
+    def _with_extras(self, batch: Any, added: dict[str, Array], labels: Any) -> Any:
+        if self._label is not None:
+            added[self._label] = labels
         if not added:
             return batch
         if isinstance(batch, dict):

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,13 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Readable, obeys_reading_options, reader_of
+from rwrl_data.datasets.dataset import Dataset, Readable, obeys_reading_options, reader_of
+from rwrl_data.datasets.opening import has_files_by_leaf
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
+from rwrl_data.formats.request import ImageSize, ReadOptions
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.loader import (
     Loader,
     PositionedLoader,
+    Threads,
     check_state,
     read_batches,
     sample_bytes,
@@ -65,6 +69,10 @@ def stream(
     split: str | None = None,
     allow_missing: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    images: str | None = None,
+    image_size: ImageSize | None = None,
+    image_fit: str = "stretch",
+    threads: int | None = None,
 ) -> Loader[Any]:
     """An iterator of batches from a dataset of any format, within a budget of `memory`.
 
@@ -75,9 +83,10 @@ def stream(
         path: a folder, a file, a glob, an fsspec URL or a `Dataset`.
         batch_size: samples in each of this reader's batches.
         memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
-        view: a function from `Episodes` to any view of them, in place of the options from `n_step`
-            to `before`. It is called for each block, and once on a single episode, so compute
-            figures of the whole dataset outside it: `Normalizer.fit` takes the path.
+        view: a function from `Episodes` to any view of them, such as `rd.chunks`, in place of the
+            options from `n_step` to `before`; `keys` then says which leaves are read. It is called
+            for each block, and once on a single episode, so compute figures of the whole dataset
+            outside it: `Normalizer.fit` takes the path.
         n_step: each transition sums the rewards of so many steps, as `transitions` defines it.
         gamma: γ of that sum, and of the extra `return_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
@@ -101,6 +110,10 @@ def stream(
         split: which set of shards to read, where a folder holds several.
         allow_missing: read the shards that are there, though others are missing.
         storage_options: for the URL's fsspec file system.
+        images, image_size, image_fit: as in `open_dataset`. Frames that stay in their files take
+            none of `memory`, so a block then holds far more episodes.
+        threads: how many decode frames and read ahead; 0 leaves that to the caller's own. By
+            default as many as the process may use. The batches don't depend on it.
 
     Returns:
         A `Loader`, which can save and resume its position.
@@ -131,7 +144,7 @@ def stream(
     if length is not None and n_step != 1:
         raise ValueError("n_step is for transitions. Leave out either it or length.")
     span = TransitionSpan() if length is None else WindowSpan(length, stride, pad, before)
-    if view is not None and (options, span) != (SampleOptions(), TransitionSpan()):
+    if view is not None and (options, span) != (SampleOptions(keys=keys), TransitionSpan()):
         raise ValueError("With view=, give the samples' options within that function.")
     if view is not None and (isinstance(view, View) or not callable(view)):
         raise TypeError(
@@ -139,8 +152,19 @@ def stream(
         )
     make_view = view or functools.partial(_view_of_steps, span, options)
     budget = parse_bytes(memory)
-    reading = {"split": split, "allow_missing": allow_missing, "storage_options": storage_options}
-    return Stream(reader_of(path, cache=cache, **reading), make_view, order, budget)
+    reading: dict[str, Any] = {"cache": cache, "split": split, "allow_missing": allow_missing}
+    reading |= {"storage_options": storage_options, "images": images, "image_size": image_size}
+    # Leaves that aren't read make the blocks larger, and so change the order. Saved states of
+    # streams with `keys` alone rest on reading them all.
+    if keys is not None and (view or images or image_size or _has_files_by_leaf(path, reading)):
+        reading["keys"] = keys
+    return Stream(
+        reader_of(path, image_fit=image_fit, **reading), make_view, order, budget, threads
+    )
+
+
+def _has_files_by_leaf(path: Readable, reading: Mapping[str, Any]) -> bool:
+    return not isinstance(path, Dataset) and has_files_by_leaf(path, ReadOptions(**reading))
 
 
 def _view_of_steps(span: Span, options: SampleOptions, episodes: Episodes) -> View[Any]:
@@ -155,7 +179,12 @@ class Stream(PositionedLoader[Any]):
     _held: "_Block | None"
 
     def __init__(
-        self, reader: Reader, make_view: Callable[[Episodes], View[Any]], order: Order, memory: int
+        self,
+        reader: Reader,
+        make_view: Callable[[Episodes], View[Any]],
+        order: Order,
+        memory: int,
+        threads: int | None = None,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
         self._reader = reader
@@ -170,6 +199,12 @@ class Stream(PositionedLoader[Any]):
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size
         self._dealer = BlockDealer(self._reader, order, memory, self._batch_bytes)
+        # The blocks leave a fifth of the budget, of which the caller's chunk is one part.
+        most_ahead = max(memory // 5 // (batches_per_chunk * self._batch_bytes) - 2, 1)
+        self._threads = Threads.of(
+            threads, sys.maxsize if self._example._decodes else 0, most_ahead
+        )
+        self._chunks: ReadAhead[Iterator[Any]] = ReadAhead(self._threads.ahead, self._threads.ahead)
         if self._dealer.rereads_files:
             warn(
                 f"{reader.request.name} can be read only from the start of each file, as gzip data "
@@ -183,6 +218,7 @@ class Stream(PositionedLoader[Any]):
     def close(self) -> None:
         self._packers: dict[int, Packer] = {}
         self._held, self._ready = None, {}
+        self._chunks.close()
         self._blocks.close()
 
     def get_state(self) -> dict[str, Any]:
@@ -230,14 +266,16 @@ class Stream(PositionedLoader[Any]):
             left = samples - delivered
             if left >= size and not parts:
                 # A random view draws by the chunk, so a resumed stream must begin the same one.
-                start = delivered - delivered // size % (self._chunk // size) * size
-                count = min(self._chunk, (samples - start) // size * size)
-                positions = ((number, at) for at in itertools.count(start, size))
-                self._ready = dict(zip(positions, self._read(start, count, size), strict=False))
+                chunk, shift = delivered // self._chunk, delivered % size
+                read = self._chunks.result(chunk, functools.partial(self._chunk_job, shift))
+                positions = (
+                    (number, at) for at in itertools.count(chunk * self._chunk + shift, size)
+                )
+                self._ready = dict(zip(positions, read or (), strict=False))
                 return self._take((number, delivered))
             if left > 0:
                 count = min(left, missing)
-                parts += self._read(delivered, count, count)
+                parts += self._read_job(delivered, count, count)()
                 delivered, missing = delivered + count, missing - count
                 continue
             empty_blocks = 0 if samples else empty_blocks + 1
@@ -256,6 +294,7 @@ class Stream(PositionedLoader[Any]):
             # A single block is the reader's whole share, and serves every epoch.
             view = self._held.view if self._held and self._dealer.blocks_per_epoch == 1 else None
             self._held = None
+            self._chunks.close()
             if view is None:
                 view = self._blocks.result(number, functools.partial(self._job, number))
                 assert view is not None
@@ -263,11 +302,19 @@ class Stream(PositionedLoader[Any]):
             self._held = _Block(number, view, self._order.permutation(len(view), *key))
         return len(self._held.order)
 
-    def _read(self, start: int, count: int, batch_size: int) -> Iterator[Any]:
+    def _chunk_job(self, shift: int, chunk: int) -> Job[Iterator[Any]] | None:
+        """The held block's full batches begin at `shift`, since one may have spanned two blocks."""
+        assert self._held
+        start, size = chunk * self._chunk + shift, self._order.batch_size
+        count = min(self._chunk, (len(self._held.order) - start) // size * size)
+        return self._read_job(start, count, size) if count > 0 else None
+
+    def _read_job(self, start: int, count: int, batch_size: int) -> Job[Iterator[Any]]:
         assert self._held
         number, view, order = self._held
         entropy = self._order.entropy(DRAWS, number, start)
-        return read_batches(view, order[start : start + count], batch_size, entropy)
+        indices = order[start : start + count]
+        return self._threads.job(read_batches, view, indices, batch_size, entropy)
 
     def _is_due(self, number: int) -> bool:
         epochs = self._order.epochs

@@ -74,7 +74,7 @@ class ReplayBuffer(Source):
         autoreset: Any = DISABLED,
     ) -> None:
         first, self._tracker = example_transition, EpisodeTracker(num_envs, autoreset)
-        layout = first.layout if isinstance(first, Episodes) else _layout_of(first)
+        layout = Layout(first.layout.leaves) if isinstance(first, Episodes) else _layout_of(first)
         capacity = whole_number("capacity", capacity, minimum=self._tracker.width)
         self._store = Ring(layout, capacity, self._tracker.width)
         self.metadata = dict(first.metadata) if isinstance(first, Episodes) else {}
@@ -379,6 +379,7 @@ class ReplayBuffer(Source):
         overflowing, kept = lanes[evicted > 0], np.flatnonzero(evicted < counts)
         if len(kept) < len(counts):  # Episodes that would be evicted at once aren't worth casting.
             store = store.select(kept)
+        store = store.decoded(self.layout.leaves)
         slabs, catalog, are_cut = extending.fitted_slabs(store, self.layout), store.catalog, False
         self._named_environments = environments  # Nothing is refused from here on.
         if len(overflowing):

@@ -64,7 +64,7 @@ def evicted_at_once(counts: Array, lanes: Array, capacities: Array) -> Array:
 
 def fitted_slabs(store: EpisodeStore, layout: Layout) -> Sequence[Array]:
     """The episodes' rows in `layout`. Extras that it lacks are left out."""
-    if store.layout == layout:
+    if store.layout.packed == layout.packed:
         return store.compact_slabs()
     given = {leaf.path: leaf for leaf in store.layout.leaves}
     wanted = [leaf.path for leaf in layout.leaves]

@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.store.layout import Layout
-from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.arrays import ALIGNMENT, TEXT, Array
 from rwrl_data.support.threads import Job, ReadAhead
-
-ALIGNMENT = 64  # A cache line, and what TensorFlow asks of memory that it shares.
 
 _PIECE_BYTES = 2**22
 _LEAST_BYTES = 8 * _PIECE_BYTES  # Less doesn't repay a thread.

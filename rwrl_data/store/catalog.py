@@ -3,11 +3,12 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.support.arrays import Array, offsets, read_only
 from rwrl_data.support.nests import Path
 
@@ -47,18 +48,20 @@ class Entry(NamedTuple):
 
 
 # An episode as files and stores hand it on: its arrays by their paths, unchecked, and its entry.
-RawEpisode: TypeAlias = tuple[Mapping[Path, Array], Entry]
+# For a leaf that the layout has as encoded, there are `Frames` in place of an array.
+RawEpisode: TypeAlias = tuple[Mapping[Path, Any], Entry]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Catalog:
-    """Entries as columns. `endings` index ENDINGS."""
+    """Entries as columns. `endings` index ENDINGS. `frames` has a column for each encoded leaf."""
 
     lengths: Array
     endings: Array
     first_steps: Array
     has_final_observation: Array
     info: tuple[Mapping[str, Any], ...]
+    frames: Mapping[Path, Sequence[Frames]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name in ("lengths", "first_steps"):  # Users get these.
@@ -68,7 +71,9 @@ class Catalog:
         return Catalog, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "Catalog":
+    def of(
+        cls, entries: Iterable[Entry], frames: Mapping[Path, Sequence[Frames]] = {}
+    ) -> "Catalog":
         listed = list(entries)
         return cls(
             np.array([entry.length for entry in listed], np.int64),
@@ -76,6 +81,7 @@ class Catalog:
             np.array([entry.first_step for entry in listed], np.int64),
             np.array([entry.has_final_observation for entry in listed], bool),
             tuple(dict(entry.info) for entry in listed),
+            dict(frames),
         )
 
     def __len__(self) -> int:
@@ -100,6 +106,7 @@ class Catalog:
             self.first_steps[indices],
             self.has_final_observation[indices],
             tuple(self.info[index] for index in indices),
+            {path: [column[x] for x in indices] for path, column in self.frames.items()},
         )
 
     def row_counts(self, per_observation: bool) -> Array:

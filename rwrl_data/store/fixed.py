@@ -1,22 +1,27 @@
 """Stores whose content never changes. Each episode is a run of consecutive rows."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import decode
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import allocate
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
-from rwrl_data.store.catalog import UNFINISHED, Catalog, Entry, RawEpisode
+from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.store import Positions, Store
-from rwrl_data.support.arrays import Array, ranges, read_only
+from rwrl_data.support.arrays import Array, aligned_empty, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
+from rwrl_data.support.memory import check_pixels_fit
 
-_DIGESTED_BYTES = 2**20
+_DIGESTED_BYTES, _DECODED_BYTES = 2**20, 2**27
 _GAMMAS_KEPT = 16  # Each costs four bytes a step.
+
+_Fixed = TypeVar("_Fixed", bound="FixedStore")
 
 
 class EpisodeIndex(NamedTuple):
@@ -37,8 +42,12 @@ class FixedStore(Store):
     def __init__(
         self, backend: Backend, layout: Layout, slabs: Sequence[Tensor], index: EpisodeIndex
     ) -> None:
-        self.backend, self.layout, self.slabs, self.index = backend, layout, tuple(slabs), index
-        self.transitions = Runs.of(backend, index.transition_counts, index.first_rows)
+        self.backend, self.layout, self.slabs = backend, layout, tuple(slabs)
+        self._number_transitions(index)
+
+    def _number_transitions(self, index: EpisodeIndex) -> None:
+        self.index = index
+        self.transitions = Runs.of(self.backend, index.transition_counts, index.first_rows)
         self.last_rows = index.first_rows + index.transition_counts  # Each last next observation.
         self._returns: dict[float, tuple[Tensor, Tensor]] = {}  # By γ. Replaced, never changed.
 
@@ -49,6 +58,13 @@ class FixedStore(Store):
     @property
     def transition_counts(self) -> Tensor:
         return self.index.transition_counts
+
+    def with_every_step(self: _Fixed) -> _Fixed:
+        store = object.__new__(type(self))
+        vars(store).update(vars(self))
+        vars(store).pop("num_transitions", None)
+        store._number_transitions(self.index._replace(transition_counts=self.index.lengths))
+        return store
 
     def positions(self, keys: Tensor) -> Positions:
         return _FixedPositions(self, *self.backend.locate(self.transitions, keys))
@@ -159,7 +175,7 @@ class EpisodeStore(FixedStore):
 
     @classmethod
     def empty(cls, layout: Layout) -> "EpisodeStore":
-        return cls(layout, allocate(layout, 0), Catalog.of([]))
+        return cls(layout, allocate(layout, 0), Catalog.of([], dict.fromkeys(layout.encoded, ())))
 
     @staticmethod
     def copied_from(store: Store, rows: Array, catalog: Catalog) -> "EpisodeStore":
@@ -200,8 +216,59 @@ class EpisodeStore(FixedStore):
             return self.copy().slabs
         return tuple(slab[first : first + self.num_rows] for slab in self.slabs)
 
+    @property
+    def nbytes(self) -> int:
+        held = sum(frames.nbytes for column in self.catalog.frames.values() for frames in column)
+        return self.num_rows * self.layout.row_bytes + held
+
     def leaf(self, leaf: Leaf) -> Array:
         return self._leaves[leaf]
+
+    def values_at(self, leaf: Leaf, rows: Array) -> Array:
+        """A copy of some rows of any leaf, decoded."""
+        if leaf.path in self.layout.encoded:
+            return self.pixels_at([(leaf, rows)])[0]
+        return self.leaf(leaf)[rows]
+
+    def pixels_at(self, wanted: Sequence[tuple[Leaf, Array]]) -> list[Array]:
+        """Decodes these rows of these encoded leaves, all at once. A row of -1 gives zeros."""
+        results, requests = [], []
+        episodes, first_rows = self._episodes_by_row
+        for leaf, rows in wanted:
+            flat, column = rows.reshape(-1), self.catalog.frames[leaf.path]
+            pixels = aligned_empty((len(flat), *leaf.shape), leaf.dtype)
+            at = first_rows.searchsorted(flat, "right") - 1
+            # A closing row without a final observation has the one before it.
+            steps = np.minimum(
+                flat - first_rows[at], self.index.observation_counts[episodes[at]] - 1
+            )
+            for episode, step, output in zip(
+                episodes[at].tolist(), steps.tolist(), pixels, strict=True
+            ):
+                if step < 0:
+                    output[...] = 0
+                else:
+                    requests.append((column[episode], step, output))
+            results.append(pixels.reshape(*rows.shape, *leaf.shape))
+        decode(requests)
+        return results
+
+    def decoded(self, leaves: Iterable[Leaf]) -> "EpisodeStore":
+        """The episodes with these leaves in slabs. It is a copy only if one of them is encoded."""
+        encoded, rows = dict(self.layout.encoded), self._all_rows()
+        if not [leaf for leaf in leaves if encoded.pop(leaf.path, None)]:
+            return self
+        layout = Layout(self.layout.leaves, encoded)
+        remedy = "Load them with a smaller image_size= or fewer keys=, or select fewer episodes."
+        check_pixels_fit(len(rows) * layout.row_bytes, "These episodes", remedy)
+        slabs = allocate(layout, len(rows))
+        for leaf in layout.packed:
+            own, size = layout.view(slabs, leaf), _rows_decoded_together(leaf)
+            for start in range(0, len(rows), size):
+                own[start : start + size] = self.values_at(leaf, rows[start : start + size])
+        frames = {path: self.catalog.frames[path] for path in encoded}
+        catalog = dataclasses.replace(self.catalog, frames=frames)
+        return EpisodeStore(layout, slabs, catalog, None, self.numbers)
 
     def rows_with(self, leaf: Leaf) -> Array:
         """The rows in which a leaf holds data, which leaves out most closing rows."""
@@ -210,11 +277,16 @@ class EpisodeStore(FixedStore):
     def values_of(self, leaf: Leaf, at_once: int) -> Iterator[Array]:
         """The leaf's data, in copies of about `at_once` values each."""
         rows, size = self.rows_with(leaf), max(1, at_once // max(1, leaf.width))
-        return (self.leaf(leaf)[rows[start : start + size]] for start in range(0, len(rows), size))
+        together = size * (
+            _rows_decoded_together(leaf) // size + 1 if leaf.path in self.layout.encoded else 1
+        )
+        for start in range(0, len(rows), together):
+            values = self.values_at(leaf, rows[start : start + together])
+            yield from (values[at : at + size] for at in range(0, len(values), size))
 
     def episode(self, number: int) -> RawEpisode:
         start = int(self.index.first_rows[number])
-        return episode_in(self._leaves, start, self.catalog.entry(number))
+        return episode_in(self._leaves, start, self.catalog, number)
 
     def returns(self, gamma: float) -> Array:
         index = self.index
@@ -229,7 +301,13 @@ class EpisodeStore(FixedStore):
 
     @functools.cached_property
     def _leaves(self) -> dict[Leaf, Array]:
-        return {x: read_only(self.layout.view(self.slabs, x)) for x in self.layout.leaves}
+        return {x: read_only(self.layout.view(self.slabs, x)) for x in self.layout.packed}
+
+    @functools.cached_property
+    def _episodes_by_row(self) -> tuple[Array, Array]:
+        """The episodes in the order in which they lie in the slabs, and their first rows."""
+        episodes = np.argsort(self.index.first_rows, kind="stable")
+        return episodes, self.index.first_rows[episodes]
 
     def _all_rows(self) -> Array:
         return ranges(self.index.first_rows, self.catalog.lengths + 1)
@@ -248,18 +326,25 @@ class EpisodeStore(FixedStore):
         return Pieces(slabs[0].dtype, shape, pieces())
 
 
-def episode_in(rows: Mapping[Leaf, Array], start: int, entry: Entry) -> RawEpisode:
+def _rows_decoded_together(leaf: Leaf) -> int:
+    """Enough that the frames of a video share their decoding."""
+    return max(_DECODED_BYTES // max(leaf.nbytes, 1), 1)
+
+
+def episode_in(rows: Mapping[Leaf, Array], start: int, catalog: Catalog, number: int) -> RawEpisode:
     """The episode that starts at this row of each leaf, without a copy."""
+    entry = catalog.entry(number)
     stop = start + entry.length
     leaves = {
         leaf.path: values[start : stop + (leaf.per_observation and entry.has_final_observation)]
         for leaf, values in rows.items()
     }
-    return leaves, entry
+    return {**leaves, **{path: column[number] for path, column in catalog.frames.items()}}, entry
 
 
 def digest_of(layout: Layout, catalog: Catalog, rows_of: Callable[[Sequence[int]], Pieces]) -> str:
     """The fingerprint of episodes. `rows_of` gives their rows in a group of slabs."""
     leaves = [(leaf.path, leaf.describe()) for leaf in layout.leaves]
     columns = catalog.lengths, catalog.endings, catalog.first_steps, catalog.transition_counts
-    return fingerprint(leaves, [*columns, *map(rows_of, layout.digested_slabs())])
+    frames = (x.signature() for path in layout.encoded for x in catalog.frames[path])
+    return fingerprint(leaves, [*columns, *map(rows_of, layout.digested_slabs()), *frames])

@@ -3,13 +3,14 @@
 A *slab* is a matrix with a row for each step. Small leaves of one dtype share a slab, side by side,
 so that a step is one contiguous read. A wide leaf has a slab to itself, and extras keep out of the
 slabs that every sample reads. Rewards and discounts have their own, since sums read many in a row.
+An *encoded* leaf is in no slab: the catalog has each episode's `Frames` of it.
 """
 
 import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -50,6 +51,10 @@ class Leaf:
     @functools.cached_property
     def width(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.width * self.dtype.itemsize
 
     @property
     def is_image(self) -> bool:
@@ -95,16 +100,25 @@ class Spec(NamedTuple):
 
 
 class Layout:
-    """A step's leaves, and their columns."""
+    """A step's leaves, and their columns. Two are equal if their decoded steps look the same.
 
-    def __init__(self, leaves: Iterable[Leaf]) -> None:
+    Args:
+        encoded: the observation's leaves that stay encoded, each with the name of its codec.
+    """
+
+    def __init__(self, leaves: Iterable[Leaf], encoded: Mapping[Path, str] = {}) -> None:
         self.leaves = tuple(sorted(leaves, key=lambda x: (FIELDS.index(x.path[0]), x.path)))
+        self.encoded = {x.path: encoded[x.path] for x in self.leaves if x.path in encoded}
         self.columns: dict[Path, Column] = {}
         self.dtypes: list[np.dtype[Any]] = []  # Of each slab.
         self.widths: list[int] = []
         self._slabs: dict[object, int] = {}
         self._under: dict[Path, list[Leaf]] = {}
         for leaf in self.leaves:
+            for depth in range(len(leaf.path) + 1):
+                self._under.setdefault(leaf.path[:depth], []).append(leaf)
+            if leaf.path in encoded:
+                continue
             slab = self._slabs.setdefault(_group(leaf), len(self._slabs))
             if slab == len(self.widths):
                 self.dtypes.append(leaf.dtype)
@@ -112,8 +126,7 @@ class Layout:
             start = self.widths[slab]
             self.widths[slab] += leaf.width
             self.columns[leaf.path] = Column(slab, start, start + leaf.width)
-            for depth in range(len(leaf.path) + 1):
-                self._under.setdefault(leaf.path[:depth], []).append(leaf)
+        self.packed = tuple(leaf for leaf in self.leaves if leaf.path in self.columns)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.leaves == other.leaves
@@ -123,7 +136,12 @@ class Layout:
 
     @functools.cached_property
     def row_bytes(self) -> int:
-        return sum(leaf.width * leaf.dtype.itemsize for leaf in self.leaves)
+        """Of the slabs."""
+        return sum(leaf.nbytes for leaf in self.packed)
+
+    @functools.cached_property
+    def decoded_row_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves)
 
     @property
     def reward_slab(self) -> int:
@@ -174,7 +192,7 @@ def _group(leaf: Leaf) -> object:
     """A key that is equal for leaves that share a slab."""
     if leaf.path in (REWARD, DISCOUNT):
         return "rewards"
-    if leaf.width * leaf.dtype.itemsize > _WIDE_BYTES:
+    if leaf.nbytes > _WIDE_BYTES:
         return leaf
     return "extras" if leaf.path[0] == "extras" else "steps", leaf.dtype
 
@@ -191,23 +209,29 @@ def as_names(option: str, names: Names) -> tuple[str, ...]:
 
 
 def select(leaves: Sequence[Leaf], keys: Names | None, flat: bool) -> list[Leaf]:
-    """The observation leaves that `keys` names, in dm-tree's order. A dict's name takes it all."""
-    chosen = list(leaves)
-    if keys is not None:
-        by_name: dict[str, set[Leaf]] = {}
-        for leaf in leaves:
-            for depth in range(2, len(leaf.path) + 1):
-                by_name.setdefault(path_name(leaf.path[1:depth]), set()).add(leaf)
-        if not by_name:
-            raise ValueError("keys= picks from a dict, but the observation is a bare array.")
-        names = as_names("keys", keys)
-        if not names:
-            raise ValueError("keys= is empty. Name at least one leaf, or pass None for all.")
-        for name in names:
-            if name not in by_name:
-                raise unknown_name("observation key", name, by_name)
-        chosen = list(set().union(*(by_name[name] for name in names)))
+    """The observation leaves that `keys` names, in dm-tree's order."""
+    paths = select_paths([leaf.path for leaf in leaves], keys)
+    chosen = [leaf for leaf in leaves if leaf.path in paths]
     for leaf in chosen:
         if flat and leaf.dtype == TEXT:
             raise ValueError(f"{leaf.name!r} is text, which can't be flat. Leave it out by keys=.")
     return sorted(chosen, key=lambda leaf: leaf.path)
+
+
+def select_paths(paths: Collection[Path], keys: Names | None, option: str = "keys") -> set[Path]:
+    """Those of the observation's paths that `keys` names. A dict's name takes it all."""
+    if keys is None:
+        return set(paths)
+    by_name: dict[str, set[Path]] = {}
+    for path in paths:
+        for depth in range(2, len(path) + 1):
+            by_name.setdefault(path_name(path[1:depth]), set()).add(path)
+    if not by_name:
+        raise ValueError(f"{option}= picks from a dict, but the observation is a bare array.")
+    names = as_names(option, keys)
+    if not names:
+        raise ValueError(f"{option}= is empty. Name at least one leaf, or pass None for all.")
+    for name in names:
+        if name not in by_name:
+            raise unknown_name("observation key", name, by_name)
+    return set().union(*(by_name[name] for name in names))

@@ -15,11 +15,12 @@ import numpy as np
 
 from rwrl_data.files import atomic
 from rwrl_data.store import kernel
-from rwrl_data.store.allocation import ALIGNMENT, map_file
+from rwrl_data.store.allocation import map_file
 from rwrl_data.store.catalog import Catalog, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore, digest_of, episode_in
+from rwrl_data.store.frame_files import FrameWriter, read_frames
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.arrays import ALIGNMENT, TEXT, Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 from rwrl_data.support.json_values import from_json, to_json
@@ -42,10 +43,11 @@ def write_slab_files(
     catalogs, paths = [], [folder / f"slab{number}" for number in range(len(layout.widths))]
     for path in paths:
         path.touch()
-    with open(folder / _TEXTS, "wb") as text_file:
+    with open(folder / _TEXTS, "wb") as text_file, FrameWriter(folder, layout.encoded) as frames:
         texts = _TextWriter(text_file)
         for piece in pieces:
-            catalogs.append(piece.catalog)
+            frames.add(piece.catalog.frames)
+            catalogs.append(dataclasses.replace(piece.catalog, frames={}))
             for path, slab in zip(paths, piece.compact_slabs(), strict=True):
                 if slab.dtype == TEXT:
                     slab = np.fromiter(map(texts.span_of, slab.flat), _TEXT_SPAN, slab.size)
@@ -58,6 +60,8 @@ def write_slab_files(
         "leaves": [{**dataclasses.asdict(x), "dtype": x.dtype.str} for x in layout.leaves],
         **{name: [x for c in catalogs for x in getattr(c, name).tolist()] for name in _COLUMNS},
         "infos": [to_json(x, f"Episode {n}'s info") for n, x in enumerate(infos)],
+        "encoded": [[path, codec] for path, codec in layout.encoded.items()],
+        "frames": frames.description,
         "starts": starts,
         "sizes": {name: os.path.getsize(folder / name) for name in os.listdir(folder)},
         "notes": notes(),
@@ -108,12 +112,18 @@ class SlabFiles:
         self.folder, header = folder, header or _read_header(folder)
         self.notes, self.fingerprint = header["notes"], str(header["fingerprint"])
         self.layout = Layout(
-            Leaf(tuple(x["path"]), tuple(x["shape"]), np.dtype(x["dtype"]), x["per_observation"])
-            for x in header["leaves"]
+            (
+                Leaf(
+                    tuple(x["path"]), tuple(x["shape"]), np.dtype(x["dtype"]), x["per_observation"]
+                )
+                for x in header["leaves"]
+            ),
+            {tuple(path): codec for path, codec in header["encoded"]},
         )
         columns = {name: np.array(header[name], dtype) for name, dtype in _COLUMNS.items()}
         infos: tuple[Any, ...] = tuple(from_json(info) if info else {} for info in header["infos"])
-        self.catalog = Catalog(**columns, info=infos)
+        frames = read_frames(folder, header["frames"], self.layout.encoded)
+        self.catalog = Catalog(**columns, info=infos, frames=frames)
         self._rows, self._starts = int(self.catalog.row_offsets[-1]), header["starts"]
         self._dtypes = [_TEXT_SPAN if dtype == TEXT else dtype for dtype in self.layout.dtypes]
         self._descriptors: dict[str, int] = {}  # By the file's name.
@@ -129,7 +139,7 @@ class SlabFiles:
 
     def mapped(self) -> list[Array]:
         """The slabs. Only those of text take memory of the process's own."""
-        maps = {name: map_file(file) for name, file in self._descriptors.items() if name != _TEXTS}
+        maps = {name: map_file(file) for name, file in self._descriptors.items() if "slab" in name}
         slabs = []
         for slab, (width, dtype) in enumerate(zip(self.layout.widths, self._dtypes, strict=True)):
             size = self._rows * width * dtype.itemsize
@@ -141,8 +151,8 @@ class SlabFiles:
         """A copy of one episode. Unlike a map, it leaves no pages in the process."""
         start, stop = self.catalog.row_offsets[number : number + 2].tolist()
         slabs = [self._read_rows(slab, start, stop) for slab in range(len(self._dtypes))]
-        leaves = {leaf: self.layout.view(slabs, leaf) for leaf in self.layout.leaves}
-        return episode_in(leaves, 0, self.catalog.entry(number))
+        leaves = {leaf: self.layout.view(slabs, leaf) for leaf in self.layout.packed}
+        return episode_in(leaves, 0, self.catalog, number)
 
     def digest(self) -> str:
         """The fingerprint that the same episodes have in memory."""

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import FreshPages, SlabMemory
 from rwrl_data.store.catalog import Catalog, Entry, RawEpisode
@@ -22,8 +24,8 @@ class RowWriter:
     """Writes the leaves of a layout into slabs."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._paths = layout, [leaf.path for leaf in layout.leaves]
-        self._copies = Gather((Output.of_leaf(layout, x, 0) for x in layout.leaves), layout.dtypes)
+        self._layout, self._paths = layout, [leaf.path for leaf in layout.packed]
+        self._copies = Gather((Output.of_leaf(layout, x, 0) for x in layout.packed), layout.dtypes)
 
     def write(self, slabs: tuple[Array, ...], rows: Array, leaves: Mapping[Path, Array]) -> None:
         """A leaf with fewer values than there are `rows` goes into the first ones."""
@@ -33,7 +35,7 @@ class RowWriter:
         self, slabs: Sequence[Array], last_rows: Array, closing_rows: Array, is_observed: Array
     ) -> None:
         """Fills closing rows, apart from the final observations that `is_observed` marks."""
-        for leaf in self._layout.leaves:
+        for leaf in self._layout.packed:
             rows = self._layout.view(slabs, leaf)
             if leaf.closing is Closing.BLANK:
                 rows[closing_rows] = blank(leaf.dtype)
@@ -51,11 +53,14 @@ class Packer:
         self._memory = SlabMemory(layout, expected_rows)
         self.rows = self._touched_rows = 0
         self._entries: list[Entry] = []
+        self._frames: dict[Path, list[Frames]] = {path: [] for path in layout.encoded}
         self._pages: FreshPages | None = None
 
-    def append(self, leaves: Mapping[Path, Array], entry: Entry) -> None:
+    def append(self, leaves: Mapping[Path, Any], entry: Entry) -> None:
         """Adds an episode whose leaves fit the layout, and have the rows that `Episode` asks."""
         start = self._make_room([entry])
+        for path, column in self._frames.items():
+            column.append(leaves[path])
         self._writer.write(self._memory.slabs, np.arange(start, self.rows, dtype=np.int64), leaves)
 
     def append_steps(
@@ -109,7 +114,7 @@ class Packer:
         self._touched_rows = max(self._touched_rows, self.rows)
         if self._memory.is_lent():
             self._memory, self._touched_rows = SlabMemory(self.layout, self._memory.rows), 0
-        self.rows, self._entries = 0, []
+        self.rows, self._entries, self._frames = 0, [], {path: [] for path in self._frames}
         self.extend(episodes)
         return self._store(numbers)
 
@@ -126,7 +131,7 @@ class Packer:
         return start
 
     def _store(self, numbers: Array | None) -> EpisodeStore:
-        slabs, catalog = self._memory.lend(self.rows), Catalog.of(self._entries)
+        slabs, catalog = self._memory.lend(self.rows), Catalog.of(self._entries, self._frames)
         closing_rows = catalog.row_offsets[1:] - 1
         self._writer.close(slabs, closing_rows - 1, closing_rows, catalog.has_final_observation)
         return EpisodeStore(self.layout, slabs, catalog, numbers=numbers)

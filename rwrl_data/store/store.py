@@ -87,6 +87,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def positions(self, keys: Tensor) -> Positions: ...
 
+    def with_every_step(self) -> "Store":
+        """The same rows, with a key also for a last step that has no next observation."""
+        return self
+
     def holds(self, keys: Array) -> Array:
         """A mask of the keys that are not evicted. All must be keys that the store once gave."""
         return np.ones(keys.shape, bool)

@@ -1,5 +1,6 @@
 """What counts as a leaf's array."""
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 
 TEXT = np.dtype(object)
+ALIGNMENT = 64  # A cache line, and what TensorFlow asks of memory that it shares.
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -73,6 +75,13 @@ def text_bytes(array: Array) -> list[bytes]:
 def blank(dtype: np.dtype[Any]) -> str | int:
     """What fills a place that holds no data."""
     return "" if dtype == TEXT else 0
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """`np.empty` in memory that TensorFlow takes over without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def read_only(array: Array) -> Array:

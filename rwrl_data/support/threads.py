@@ -1,9 +1,11 @@
 """Work on other threads, and locks that survive a fork."""
 
 import contextlib
+import contextvars
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -24,6 +26,34 @@ Lock: TypeAlias = contextlib.AbstractContextManager[Any]
 _LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
 _REGISTRY = threading.RLock()
 _held_for_fork: list[Any] = []
+_DECODING_THREADS = contextvars.ContextVar[int | None]("decoding threads", default=None)
+
+
+def usable_cores() -> int:
+    """How many cores this process may keep busy."""
+    # The other workers of PyTorch's DataLoader have the other cores.
+    data = sys.modules.get("torch.utils.data")
+    worker = data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
+    return max(_cores_of(os.getpid()) // (worker.num_workers if worker else 1), 1)
+
+
+@functools.cache
+def _cores_of(process: int) -> int:
+    import loky
+
+    return int(loky.cpu_count())  # It knows of affinity, and of a container's quota.
+
+
+def decoding_threads() -> int:
+    """On how many threads the caller may decode one batch."""
+    return _DECODING_THREADS.get() or usable_cores()
+
+
+def decoding_on(threads: int | None, job: Job[Result]) -> Result:
+    """Runs a job that decodes on at most so many threads."""
+    context = contextvars.copy_context()
+    context.run(_DECODING_THREADS.set, threads)
+    return context.run(job)
 
 
 class _Workers:

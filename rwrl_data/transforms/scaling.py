@@ -196,7 +196,8 @@ def _is_goal(name: str, batch: Mapping[str, Any]) -> bool:
         return False
     first = len(extras[f"{name}_steps"].shape)  # 0 in a single sample.
     own = {path: tuple(x.shape[first:]) for path, x in nests.flatten(extras[name]).items()}
-    observation, first = nests.flatten(batch.get("observation", {})), first + ("mask" in batch)
+    is_window = "mask" in batch and "reward" in batch  # A chunk has one observation.
+    observation, first = nests.flatten(batch.get("observation", {})), first + is_window
     return own == {path: tuple(x.shape[first:]) for path, x in observation.items()}
 
 

@@ -36,7 +36,8 @@ class SampleSpec(NamedTuple):
         if isinstance(batch, Pair):
             return Pair(*(self.map_observations(function, part) for part in batch))
         mask = batch.mask if self.pad is True else None
-        fields = {x: function(getattr(batch, x), mask) for x in ("observation", "next_observation")}
+        names = (x for x in ("observation", "next_observation") if hasattr(batch, x))
+        fields = {name: function(getattr(batch, name), mask) for name in names}
         if self.goals:
             goals = {name: function(batch.extras[name], None) for name in self.goals}
             fields["extras"] = {**batch.extras, **goals}

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rwrl_data.core.samples import Step, Transition, Window
+from rwrl_data.core.samples import Chunk, Step, Transition, Window
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.store import Positions, Store
 from rwrl_data.support.arguments import flag, fraction, settle, whole_number
@@ -62,7 +62,7 @@ class Role(enum.IntEnum):
     """Which part of a sample a set of rows is read for. Each has its own padding mask."""
 
     NOW = 0  # The observation, and by default all else of the step.
-    TAKEN = enum.auto()  # NOW's rows, for fields that need padding where NOW doesn't.
+    TAKEN = enum.auto()  # A chunk's actions. Elsewhere NOW's rows, with padding that NOW lacks.
     NEXT = enum.auto()  # The next observation.
     FRAMES = enum.auto()  # A stack that ends at NOW.
     NEXT_FRAMES = enum.auto()  # A stack that ends at NEXT.
@@ -76,6 +76,8 @@ class Plan:
         offsets: from there to each step of the sample: 0, or [B, length].
         steps: from each step to its next observation: 1, or an array.
         masks: for the roles that have padding; false there.
+        now, taken: the rows of `Role.NOW` and `Role.TAKEN`.
+        mask: the sample's field of that name. None if all its steps are real.
     """
 
     def __init__(
@@ -89,6 +91,7 @@ class Plan:
         self.store, self.positions, self.masks = store, positions, masks
         self.offsets, self.steps = offsets, steps
         self.now = positions.rows if type(offsets) is int else positions.rows_at(offsets)
+        self.taken, self.mask = self.now, masks.get(Role.TAKEN) if masks else None
 
     def rows(self, frames: int | None) -> tuple[Tensor, ...]:
         """The rows for each `Role` in turn. Without `frames` there are no stacks."""
@@ -98,9 +101,10 @@ class Plan:
         else:
             following = self.positions.rows_at(steps if type(offsets) is int else offsets + steps)
         if frames is None:
-            return now, now, following
+            return now, self.taken, following
         newest = offsets + now * 0
-        return now, now, following, self._stack(newest, frames), self._stack(newest + steps, frames)
+        stacks = self._stack(newest, frames), self._stack(newest + steps, frames)
+        return now, self.taken, following, *stacks
 
     def computed_extra(self, name: str, gamma: float) -> Tensor:
         positions, offsets = self.positions, self.offsets
@@ -130,6 +134,14 @@ class Span(abc.ABC):
     sample_class: ClassVar[Any]
     step_role: ClassVar[Role] = Role.NOW  # For what belongs to the step, not to its observation.
     length: int
+
+    def store_for(self, store: Store) -> Store:
+        """The store whose keys name the samples."""
+        return store
+
+    @property
+    def action_role(self) -> Role:
+        return self.step_role
 
     @property
     def reward_role(self) -> Role:
@@ -225,11 +237,45 @@ class WindowSpan(Span):
         wanted = backend.arange(self.length)[None] - self.before
         if not self.pad:
             return Plan(store, positions, wanted)
-        offsets = backend.minimum(wanted, positions.left[:, None] - 1)
-        if self.before:
-            offsets = backend.maximum(offsets, -positions.before[:, None])
+        offsets = _within_episode(backend, positions, wanted, self.before)
         blanked = [Role.TAKEN] if self.pad == "edge" else Role
         return Plan(store, positions, offsets, masks=dict.fromkeys(blanked, offsets == wanted))
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkSpan(Span):
+    """See `rd.chunks`."""
+
+    name, sample_class, noun = "chunks", Chunk, "chunks"
+    length, action_role = 1, Role.TAKEN
+    horizon: int
+    before: int = 0
+    stride: int = 1
+
+    def __post_init__(self) -> None:
+        horizon, stride = whole_number("horizon", self.horizon), whole_number("stride", self.stride)
+        before = whole_number("before", self.before, minimum=0)
+        settle(self, horizon=horizon, before=before, stride=stride)
+
+    def store_for(self, store: Store) -> Store:
+        return store.with_every_step()
+
+    @property
+    def starts(self) -> StartRule:
+        return StartRule(stride=self.stride)
+
+    def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan:
+        wanted = store.backend.arange(self.horizon)[None] - self.before
+        offsets = _within_episode(store.backend, positions, wanted, self.before)
+        plan = Plan(store, positions)
+        plan.taken, plan.mask = positions.rows_at(offsets), offsets == wanted
+        return plan
+
+
+def _within_episode(backend: Backend, positions: Positions, offsets: Tensor, before: int) -> Tensor:
+    """For each of the offsets, which begin at -`before`, that of the nearest step that is held."""
+    offsets = backend.minimum(offsets, positions.left[:, None] - 1)
+    return backend.maximum(offsets, -positions.before[:, None]) if before else offsets
 
 
 @dataclasses.dataclass(frozen=True)

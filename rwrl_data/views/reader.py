@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rwrl_data.store.backend import Tensor, aligned
-from rwrl_data.store.gather import Gather, Output
-from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
+from rwrl_data.store.gather import FLOAT32, Gather, Output
+from rwrl_data.store.layout import DISCOUNT, REWARD, Column, Layout, Leaf
 from rwrl_data.store.store import Positions, Store
 from rwrl_data.support import nests
 from rwrl_data.support.nests import Nest
+from rwrl_data.transforms.transform import SampleSpec
 from rwrl_data.views.options import Fields, SampleOptions
 from rwrl_data.views.plans import GoalRule, Plan, Role, Span
 
@@ -32,6 +33,7 @@ class _Reader:
         self._outputs: list[Output] = []
         self._flat_stacks: list[int] = []
         self._left_as_rows: list[tuple[int, Role]] = []
+        self.encoded = [leaf for leaf in self.fields.observation if leaf.path in layout.encoded]
 
     def _gathered(self, plan: Plan) -> list[Tensor]:
         store, rows = plan.store, plan.rows(self._stacked)
@@ -48,7 +50,7 @@ class _Reader:
 
     def _observation(self, role: Role, role_of_stacks: Role) -> Nest:
         leaves, options = self.fields.observation, self.options
-        if options.flat:
+        if options.flat and not self.encoded:
             if options.history:
                 self._flat_stacks.append(len(self._outputs))
             at = role_of_stacks if options.history else role
@@ -57,11 +59,10 @@ class _Reader:
         def position(leaf: Leaf) -> int:
             is_stacked = options.history or (options.frame_stack and leaf.is_image)
             at = role_of_stacks if is_stacked else role
-            if leaf not in self._deferred:
+            if leaf not in self._deferred and leaf not in self.encoded:
                 return self._add(Output.of_leaf(self.layout, leaf, at))
             self._left_as_rows.append((len(self._outputs), at))
-            nothing = self.layout.columns[leaf.path]._replace(start=0, stop=0)
-            return self._add(Output(at, (nothing,), (0,), leaf.dtype))
+            return self._add(Output(at, (Column(self.layout.reward_slab, 0, 0),), (0,), FLOAT32))
 
         return nests.unflatten((leaf.path[1:], position(leaf)) for leaf in leaves)
 
@@ -86,7 +87,7 @@ class _GoalReader(_Reader):
 
 
 class SampleReader(_Reader):
-    """Reads whole samples.
+    """Reads whole samples. An encoded leaf comes as row numbers, which `decoding.py` replaces.
 
     Args:
         goals: `read_keys` adds these.
@@ -107,7 +108,7 @@ class SampleReader(_Reader):
         self.span, wanted = span, span.sample_class._fields
         sample = {
             "observation": self._observation(Role.NOW, Role.FRAMES),
-            "action": self._nest(self.fields.action, 1, span.step_role),
+            "action": self._nest(self.fields.action, 1, span.action_role),
         }
         if "next_observation" in wanted:
             sample["next_observation"] = self._observation(Role.NEXT, Role.NEXT_FRAMES)
@@ -116,15 +117,28 @@ class SampleReader(_Reader):
             for name, x in self.fields.stored_extras.items()
         }
         # `read` appends what is folded and what is computed to what is gathered.
-        sample["reward"], sample["discount"] = len(self._outputs), len(self._outputs) + 1
-        if options.n_step == 1:
-            for path in (REWARD, DISCOUNT):
+        appended = len(self._outputs)
+        if "reward" in wanted:
+            sample["reward"], sample["discount"], appended = appended, appended + 1, appended + 2
+            for path in (REWARD, DISCOUNT) if options.n_step == 1 else ():
                 self._nest(layout.under(*path), 1, span.reward_role)
         marks = [name for name in ("mask", "start_of_episode") if name in wanted]
         self._computed = [*self.fields.computed_extras, *marks]
-        for number, name in enumerate(self._computed, sample["discount"] + 1):
+        for number, name in enumerate(self._computed, appended):
             (sample if name in marks else extras)[name] = number
         self._finish(span.sample_class(**sample, extras=extras or ()))
+
+    @property
+    def spec(self) -> SampleSpec:
+        return SampleSpec(
+            leaves=self.fields.observation,
+            flat=self.options.flat,
+            history=self.options.history,
+            n_step=self.options.n_step,
+            gamma=self.options.gamma,
+            pad=getattr(self.span, "pad", False),
+            goals=tuple(rule.name for rule, _ in self._goals),
+        )
 
     @property
     def sample_bytes(self) -> int:
@@ -134,12 +148,14 @@ class SampleReader(_Reader):
             math.prod(shape) * dtype.itemsize * (stacked if at >= Role.FRAMES else 1)
             for at, _, shape, dtype in self._outputs
         )
-        return self.span.length * (sum(sizes) + 8 * (1 + len(self._computed)))
+        frames = 2 * stacked * sum(leaf.nbytes for leaf in self.encoded)
+        return self.span.length * (sum(sizes) + frames + 8 * (1 + len(self._computed)))
 
     @property
     def slabs(self) -> set[int]:
         """The numbers of the slabs that it reads."""
-        return {self.layout.columns[leaf.path].slab for leaf in self.fields.leaves}
+        columns = self.layout.columns
+        return {columns[leaf.path].slab for leaf in self.fields.leaves if leaf.path in columns}
 
     def read_keys(self, store: Store, keys: Tensor, rng: Any) -> Any:
         """The samples at these transitions, with their goals."""
@@ -164,7 +180,7 @@ class SampleReader(_Reader):
     def _compute(self, plan: Plan, name: str) -> Tensor:
         masks = plan.masks or {}
         if name == "mask":
-            return masks[Role.TAKEN] if masks else plan.now >= 0
+            return plan.now >= 0 if plan.mask is None else plan.mask
         name = "is_first" if name == "start_of_episode" else name
         values = plan.computed_extra(name, self.options.gamma)
         mask = masks.get(Role.NOW if name in _EXTRAS_OF_OBSERVATIONS else self.span.step_role)

@@ -1,17 +1,19 @@
 """The record that defines a view, and how a batch is read from it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf
 from rwrl_data.store.store import store_of
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.transforms.images import Shift
 from rwrl_data.transforms.transform import Pairing, SampleSpec, Transform, UsersFunction
+from rwrl_data.views.decoding import decode_batch
 from rwrl_data.views.keys import ChosenKeys, KeySpace, starts_in
 from rwrl_data.views.options import SampleOptions
 from rwrl_data.views.plans import GoalRule, Span
@@ -63,6 +65,7 @@ class ViewReader:
 
     Attributes:
         space: the view's samples.
+        decodes: whether a batch has frames to decode.
         spec: describes them after all transforms. None if the record has no span.
     """
 
@@ -72,6 +75,7 @@ class ViewReader:
         self._shifted_slabs: dict[Leaf, Array] = {}
         if record.span is None:
             self._whole: KeySpace = record.source._space
+            self.decodes: bool = record.source._decodes
         else:
             self._prepare_steps(record.span, on_host)
         self.space = self._space_of(record.chosen_keys)
@@ -90,6 +94,10 @@ class ViewReader:
         if not self._has_span:
             return self._record.source._fetch(keys, rng)
         batch = self.samples.read_keys(self.store, keys, rng)
+        if self.decodes:  # Only fixed stores have encoded leaves, so this holds up no writer.
+            pixels_at = cast(EpisodeStore, self.store).pixels_at
+            encoded = self.samples.encoded
+            batch = decode_batch(batch, self._gathered_spec, encoded, pixels_at, kernel.host)
         if self._shift is None:
             return batch
         shift, spec = self._shift
@@ -120,23 +128,17 @@ class ViewReader:
 
     def _prepare_steps(self, span: Span, on_host: bool) -> None:
         source, _, options, goals, _, transforms = self._record
-        self.store = store_of(source)
+        self.store = span.store_for(store_of(source))
         self._whole, layout = starts_in(self.store, span.starts), self.store.layout
         # A shift that comes first moves each image while copying it from its slab: one pass less.
         if on_host and transforms and isinstance(transforms[0], Shift):
             for leaf in transforms[0].images:
-                if layout.widths[slab := layout.columns[leaf.path].slab] == leaf.width:
-                    self._shifted_slabs[leaf] = self.store.slabs[slab]
+                column = layout.columns.get(leaf.path)
+                if column and layout.widths[column.slab] == leaf.width:
+                    self._shifted_slabs[leaf] = self.store.slabs[column.slab]
         self.samples = SampleReader(layout, options, span, goals, self._shifted_slabs)
-        self.spec = SampleSpec(
-            leaves=self.samples.fields.observation,
-            flat=options.flat,
-            history=options.history,
-            n_step=options.n_step,
-            gamma=options.gamma,
-            pad=getattr(span, "pad", False),
-            goals=tuple(rule.name for rule in goals),
-        )
+        self.spec = self._gathered_spec = self.samples.spec
+        self.decodes = bool(self.samples.encoded)
 
     def _space_of(self, keys: Array | None) -> KeySpace:
         return self._whole if keys is None else ChosenKeys(self._whole, keys)

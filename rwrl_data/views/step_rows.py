@@ -44,8 +44,9 @@ class StepRows:
     """The rows of `join`, made a few at a time."""
 
     def __init__(self, episodes: Episodes, gamma: float, keys: Names | None) -> None:
-        self.store, self.gamma = episode_store(episodes), fraction("gamma", gamma)
+        store, self.gamma = episode_store(episodes), fraction("gamma", gamma)
         self.observation = select(episodes.layout.under("observation"), keys, flat=True)
+        self.store = store.decoded(self.observation)
         self._action = episodes.layout.under("action")
         for leaf in self._action:
             if leaf.dtype == TEXT:

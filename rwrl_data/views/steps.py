@@ -1,10 +1,10 @@
-"""Views of a store's steps: transitions, and windows of them."""
+"""Views of a store's steps: transitions, windows of them, and chunks of actions."""
 
-from rwrl_data.core.samples import Transition, Window
+from rwrl_data.core.samples import Chunk, Transition, Window
 from rwrl_data.store.layout import Names
 from rwrl_data.store.store import Source
 from rwrl_data.views.options import SampleOptions
-from rwrl_data.views.plans import NotLastTransitionSpan, TransitionSpan, WindowSpan
+from rwrl_data.views.plans import ChunkSpan, NotLastTransitionSpan, TransitionSpan, WindowSpan
 from rwrl_data.views.record import ViewRecord
 from rwrl_data.views.view import RecordView, View, record_of
 
@@ -114,6 +114,53 @@ def windows(
         gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
     return RecordView(ViewRecord(source, WindowSpan(length, stride, pad, before), options))
+
+
+def chunks(
+    source: Source,
+    horizon: int,
+    *,
+    before: int = 0,
+    history: int | None = None,
+    flat: bool = False,
+    keys: Names | None = None,
+    extras: Names = (),
+    stride: int = 1,
+    gamma: float = 0.99,
+) -> View[Chunk]:
+    """A view of `Chunk`s, for imitation: the observation at step t, and `horizon` actions.
+
+        action[k] = the episode's action[t − before + k],   k = 0 … horizon − 1
+
+    Outside the episode the nearest action repeats, and `mask` is false. A chunk has neither a
+    reward nor a next observation, so a demonstration's last step has one too.
+
+    Args:
+        source: `Episodes`, or a `ReplayBuffer`, whose later steps the view then has too.
+        horizon: the number of actions in a chunk.
+        before: how many of them come before step t.
+        history: gives each leaf of the observation an axis of so many steps, the newest last. The
+            first that is held repeats. With `flat`, their vectors follow each other.
+        flat: makes the observation's leaves one float32 vector, in sorted order.
+        keys: the observation's leaves to keep; ':' separates levels. By default all.
+        extras: of step t; any that `transitions` takes, such as a LeRobot set's `task`.
+        stride: there is a chunk at every `stride`-th step of an episode, from its first.
+        gamma: γ of the extra `return_to_go`.
+
+    Returns:
+        A `View`, in time order.
+
+    Raises:
+        TypeError: `source` is neither `Episodes` nor a buffer.
+        ValueError: an option is out of its range, or names what the data lacks.
+
+    Example:
+        >>> chunk = rd.chunks(rd.Episodes.example(), 3)[2]  # The actions are 0, 1, 0, 1.
+        >>> chunk.action.tolist(), chunk.mask.tolist()
+        ([0, 1, 1], [True, True, False])
+    """
+    options = SampleOptions(gamma=gamma, flat=flat, keys=keys, extras=extras, history=history)
+    return RecordView(ViewRecord(source, ChunkSpan(horizon, before, stride), options))
 
 
 def without_last_steps(view: View[Transition]) -> View[Transition]:

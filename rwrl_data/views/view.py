@@ -243,6 +243,7 @@ class View(abc.ABC, Generic[Sample]):
 
     _space: KeySpace = cast(KeySpace, _SpaceOfIndices())
     _sample_spec: SampleSpec | None = None
+    _decodes = False
 
     def _fetch(self, keys: Array, rng: np.random.Generator) -> Any:
         return checked_draw(self, keys, rng)
@@ -295,7 +296,7 @@ class RecordView(KeyedView[Any]):
     def __init__(self, record: ViewRecord) -> None:
         self._record, self._reader = record, ViewReader(record)
         super().__init__(self._reader.space)
-        self._sample_spec = self._reader.spec
+        self._sample_spec, self._decodes = self._reader.spec, self._reader.decodes
         # Bound directly: forwarding methods would slow a small batch by 1%.
         self._fetch = self._reader.gather  # type: ignore[method-assign]
         self._after_lock = self._reader.transform  # type: ignore[method-assign]

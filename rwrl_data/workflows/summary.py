@@ -6,13 +6,38 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.episodes import episode_store
 from rwrl_data.core.statistics import statistics
+from rwrl_data.files.frames.raw import RAW
 from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Ending
-from rwrl_data.store.layout import Layout
+from rwrl_data.store.fixed import EpisodeStore
+from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.json_values import to_json
+
+
+@dataclasses.dataclass
+class Camera:
+    """An image leaf, over all episodes."""
+
+    codecs: dict[str, None] = dataclasses.field(default_factory=dict)
+    stored_bytes: int = 0
+    decoded_bytes: int = 0
+
+    @property
+    def codec(self) -> str:
+        return ", ".join(self.codecs)
+
+    def include(self, store: EpisodeStore, leaf: Leaf) -> None:
+        size = int(store.catalog.row_counts(per_observation=True).sum()) * leaf.nbytes
+        self.decoded_bytes += size
+        if leaf.path not in store.layout.encoded:
+            self.codecs[RAW], self.stored_bytes = None, self.stored_bytes + size
+        for frames in store.catalog.frames.get(leaf.path, ()):
+            self.codecs[frames.track.codec] = None
+            self.stored_bytes += frames.stored_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +51,7 @@ class Summary:
     bytes: int
     layout: Layout
     metadata: Mapping[str, Any]
+    cameras: Mapping[str, Camera]
     transitions: int
     lengths: Array
     returns: Array
@@ -52,12 +78,25 @@ class Summary:
             "lengths": _finite(statistics(self.lengths)),
             "returns": _finite(statistics(self.returns)),
             "spec": nests.unflatten(leaves),
+            "cameras": {
+                name: {
+                    "codec": x.codec,
+                    "stored_bytes": x.stored_bytes,
+                    "decoded_bytes": x.decoded_bytes,
+                }
+                for name, x in self.cameras.items()
+            },
             "metadata": to_json(self.metadata, "metadata"),
         }
 
 
 def summarize(dataset: Reader) -> Summary:
-    pieces = [(p.num_transitions, p.lengths, p.returns(), p.endings) for p in dataset.pieces()]
+    cameras = {leaf: Camera() for leaf in dataset.layout.under("observation") if leaf.is_image}
+    pieces = []
+    for piece in dataset.pieces():
+        pieces.append((piece.num_transitions, piece.lengths, piece.returns(), piece.endings))
+        for leaf, camera in cameras.items():
+            camera.include(episode_store(piece), leaf)
     transitions, *columns = zip(*pieces, strict=True)
     return Summary(
         dataset.title,
@@ -67,6 +106,7 @@ def summarize(dataset: Reader) -> Summary:
         sum(file.size() for file in dataset.files),
         dataset.layout,
         dataset.metadata,
+        {nests.path_name(leaf.path[1:]) or leaf.name: x for leaf, x in cameras.items()},
         sum(transitions),
         *map(np.concatenate, columns),
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from rwrl_data.datasets.dataset import Dataset, Readable, obeys_reading_options, reader_of, reopened
 from rwrl_data.datasets.opening import open_path
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.tfrecord.shard_names import missing_shards
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions, Request
@@ -23,7 +24,8 @@ def validate(path: Readable, **options: Any) -> list[str]:
     """Reads a dataset's files, and lists every fault and every `DataWarning`.
 
     It finds missing shards, wrong checksums and shapes, NaN and infinity, discounts outside [0, 1],
-    and episode breaks that no flag marks. It goes on past a damaged record.
+    and episode breaks that no flag marks. It decodes every frame, and holds each video against its
+    rows. It goes on past a damaged record.
 
     Args:
         path: a path, a dict of flat arrays or a `Dataset`. Of a selection, only its episodes are
@@ -56,7 +58,7 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
             on_fault(text)
 
     def listen(request: Request) -> None:
-        request.on_fault, request.on_warning = report, report
+        request.on_fault, request.on_warning, request.is_validating = report, report, True
 
     def opened() -> Reader:
         source: Any = path
@@ -64,10 +66,11 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
         if isinstance(path, Dataset):
             reader = reader_of(path)
             if reader.selected is not None:  # Going on past damage would shift its positions.
-                return reopened(reader, cache=None)
+                return reopened(reader, **_from_the_files(reader.request.options))
             source = reader.request.source
             asked = dataclasses.replace(reader.request.options, **options.changed())
-        return open_path(source, dataclasses.replace(asked, allow_missing=True, cache=None), listen)
+        asked = dataclasses.replace(asked, allow_missing=True, **_from_the_files(asked))
+        return open_path(source, asked, listen)
 
     count = 0
     try:
@@ -79,6 +82,8 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
             count += 1
             for cause in _faulty_values(episode, reader.allows_inner_terminals):
                 report(f"{place}: {cause}")
+            for path_of_leaf in reader.layout.encoded:
+                _decode_all(episode[0][path_of_leaf], report)
         for fault in (*reader.tolerated_faults(), *reader.request.warnings):
             report(fault)
     except DataError as error:
@@ -86,10 +91,26 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
     return count
 
 
+def _from_the_files(options: ReadOptions) -> dict[str, Any]:
+    return {"cache": None, "images": "encoded" if options.images == "jpeg" else options.images}
+
+
+def _decode_all(frames: Frames, report: Callable[[object], None]) -> None:
+    try:
+        for _ in dataclasses.replace(frames, resize=None).in_pieces():
+            pass
+    except DataError as error:
+        report(error)
+
+
 def _faulty_values(episode: RawEpisode, allows_inner_terminals: bool) -> Iterator[str]:
     leaves, _ = episode
     for path, values in leaves.items():
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if (
+            isinstance(values, np.ndarray)
+            and values.dtype.kind == "f"
+            and not np.isfinite(values).all()
+        ):
             for kind, found in (("NaN", np.isnan(values)), ("infinite", np.isinf(values))):
                 yield from _at_steps(f"{nests.path_name(path)!r} is {kind}", found)
     discounts = leaves[DISCOUNT]

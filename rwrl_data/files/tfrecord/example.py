@@ -7,12 +7,13 @@ feature's floats in one piece, which NumPy reads in place.
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError
 
+from rwrl_data.files.tfrecord.records import Origin
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
@@ -31,6 +32,7 @@ class Features(dict[str, Feature]):
     """`note` is what the record has beside them, for this library alone."""
 
     note = b""
+    record, origin = b"", cast(Origin | None, None)  # For reading its pictures in place.
 
 
 def _example_class(package: str, float_type: Any) -> Any:
@@ -68,8 +70,15 @@ _Standard = _example_class("rwrl_data_standard", _Field.TYPE_FLOAT)
 _Packed = _example_class("rwrl_data_packed", _Field.TYPE_BYTES)
 
 
-def decode_example(record: bytes) -> Features:
+def decode_example(record: bytes, origin: Origin | None = None) -> Features:
     """The features of a serialized example. The arrays are read-only."""
+    features = _decoded(record)
+    if origin:
+        features.record, features.origin = record, origin
+    return features
+
+
+def _decoded(record: bytes) -> Features:
     try:
         if len(record) > _SMALL_RECORD_BYTES:
             check_feature_count(record)

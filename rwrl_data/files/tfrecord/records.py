@@ -5,7 +5,7 @@ import gzip
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, NamedTuple, TypeVar, cast
 
 import google_crc32c
 
@@ -22,6 +22,17 @@ FRAME_BYTES = _HEADER.size + _FOOTER.size
 
 _MAX_RECORD_BYTES = 2**31 - 1  # Protobuf's own limit.
 _REFETCH = "Fetch or copy the file again."
+
+
+class Origin(NamedTuple):
+    """Where a record's bytes lie, in a file that they can be read from in place."""
+
+    file: Location
+    offset: int
+
+    @classmethod
+    def of(cls, file: Location, is_gzipped: bool, frame_start: int) -> "Origin | None":
+        return cls(file, frame_start + _HEADER.size) if file.is_local and not is_gzipped else None
 
 
 def write_record(file: BinaryIO, record: bytes) -> bytes:
@@ -45,7 +56,7 @@ class RecordFile(contextlib.ExitStack):
 
     def __init__(self, location: Location, **open_options: Any) -> None:
         super().__init__()
-        self.name, self.size = str(location), location.size()
+        self._location, self.name, self.size = location, str(location), location.size()
         self.number = 0  # Of the next record.
         self.is_broken = False  # Whether the rest of the file can't be read.
         self._most_bytes = limits.RECORD_BYTES.value
@@ -91,6 +102,10 @@ class RecordFile(contextlib.ExitStack):
     def bytes_read(self) -> int:
         """How far into the file, as stored, reading has come."""
         return self._raw.tell()
+
+    def origin_of(self, record: bytes) -> Origin | None:
+        """For the record that was read last."""
+        return Origin.of(self._location, self.gzipped, self.bytes_read - len(record) - FRAME_BYTES)
 
     def begins_with_a_record(self) -> bool:
         return self.gzipped or _is_header(self._opening)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.files.container import StoredArray, claimed_bytes
+from rwrl_data.files.container import StoredArray, claimed_bytes, frames_of
+from rwrl_data.files.frames.raw import RAW
 from rwrl_data.formats.arrays.names import is_state, standard_name
 from rwrl_data.formats.ending_keys import may_bear_on_endings
 from rwrl_data.formats.renaming import rename_advice, rename_keys, renamed
@@ -37,6 +38,7 @@ class Columns:
         rows: how many each array of steps has.
         paths: for the stored keys of the leaves and the next observations, where they go.
         by_role: the stored keys of all other arrays that have a role.
+        in_place: the stored keys of the images that `read` gives as `Frames`.
         facts: the stored keys of the arrays that have neither a role nor a row for each step.
     """
 
@@ -73,6 +75,21 @@ class Columns:
                 self.paths[key] = ("extras", "infos", *path[1:])
         self._examples = {path: _no_rows(arrays[key], key) for key, path in self.paths.items()}
         self._check_next_observations()
+        observed = {key: x[1:] for key, x in self.paths.items() if x[0] in ("observation", NEXT)}
+        decoded = {
+            x
+            for key, x in observed.items()
+            if not (request.takes_frames and frames_of(arrays[key]))
+        }
+        self.in_place = {key for key, inner in observed.items() if inner not in decoded}
+
+    def leave_out_unread(self) -> None:
+        """Obeys `keys=`."""
+        unread = {path[1:] for path in self._request.unread(self.paths.values())}
+        for key, path in list(self.paths.items()):
+            if path[0] in ("observation", NEXT) and path[1:] in unread:
+                del self.paths[key], self._examples[path]
+                self.in_place.discard(key)
 
     @property
     def has_next_observations(self) -> bool:
@@ -97,11 +114,15 @@ class Columns:
             if path[0] in ("observation", "action", "extras")
         ]
         nests.unflatten((leaf.path, leaf) for leaf in leaves)  # It refuses a value that is a dict.
-        return Layout([*leaves, *(Leaf(path, (), _FLOAT, False) for path in _SCALARS.values())])
+        scalars = [Leaf(path, (), _FLOAT, False) for path in _SCALARS.values()]
+        return Layout([*leaves, *scalars], {self.paths[key]: RAW for key in self.in_place})
 
-    def read(self, arrays: Mapping[str, StoredArray], start: int, stop: int) -> dict[Path, Array]:
+    def read(self, arrays: Mapping[str, StoredArray], start: int, stop: int) -> dict[Path, Any]:
         """These rows of all `paths`. Rewards that aren't stored are 0, and discounts 1."""
-        rows = {path: as_array(arrays[key][start:stop], key) for key, path in self.paths.items()}
+        rows: dict[Path, Any] = {}
+        for key, path in self.paths.items():
+            frames = frames_of(arrays[key]) if key in self.in_place else None
+            rows[path] = frames(start, stop) if frames else as_array(arrays[key][start:stop], key)
         for path, default in ((REWARD, 0), (DISCOUNT, 1)):
             if path in rows:
                 rows[path] = rows[path].reshape(-1).astype(_FLOAT, copy=False)
@@ -218,7 +239,7 @@ def breaks_in(rows: Mapping[Path, Array]) -> Array:
         if path[0] == NEXT:
             own = rows[("observation", *path[1:])]
             narrower = min(own.dtype, following.dtype, key=lambda dtype: dtype.itemsize)
-            pair = (x.astype(narrower, copy=False) for x in (following[:-1], own[1:]))
+            pair = (np.asarray(x, narrower) for x in (following[:-1], own[1:]))
             differs = differs | rows_differ(*pair)
     return np.flatnonzero(differs)
 
@@ -228,7 +249,8 @@ def take_finals(rows: dict[Path, Array], last_rows: Array | slice) -> dict[Path,
     finals = {}
     for path in [path for path in rows if path[0] == NEXT]:
         own = ("observation", *path[1:])
-        finals[own] = rows.pop(path)[last_rows].astype(rows[own].dtype, copy=False)
+        final = rows.pop(path)[last_rows]
+        finals[own] = final if final.dtype == rows[own].dtype else final.astype(rows[own].dtype)
     return finals
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.files.container import StoredArray, rows_inflated_together
+from rwrl_data.files.frames.frames import joined
 from rwrl_data.formats.arrays import ambiguities
 from rwrl_data.formats.arrays.columns import NEXT, Columns, breaks_in, take_finals
 from rwrl_data.formats.arrays.flags import Cuts
@@ -74,6 +75,8 @@ class FlatFile(Part):
         self._has_final_row = alignment is not Alignment.STEPS
         if self._has_next and self._has_final_row:
             raise DataError(f"{source.name} has next observations, which its format never has.")
+        if not self._has_next:  # Otherwise any leaf may show where an episode breaks off.
+            columns.leave_out_unread()
         self.name, self.layout, self.losses = source.name, columns.layout(), columns.losses
         self.metadata: dict[str, Any] = columns.read_facts(arrays)
         self._inflated = max(rows_inflated_together(arrays[key]) for key in columns.paths)
@@ -103,6 +106,9 @@ class FlatFile(Part):
     def lengths(self) -> Array:
         return self.cuts.row_counts() - self._has_final_row
 
+    def least_rows(self) -> int:
+        return self._columns.rows
+
     def __len__(self) -> int:
         return len(self.cuts.last_rows)
 
@@ -122,7 +128,7 @@ class FlatFile(Part):
                     for path, values in piece.rows.items()
                 }
                 for path, values in finals.items():
-                    leaves[path] = np.concatenate([leaves[path], values[index : index + 1]])
+                    leaves[path] = joined(leaves[path], values[index : index + 1])
                 place = f"{self.name}, the episode from row {piece.start + first}"
                 yield Placed(number, place, (leaves, entry))
 
@@ -179,7 +185,8 @@ class FlatFile(Part):
     @property
     def _piece_rows(self) -> int:
         """Compressed chunks are dear to read twice, so their pieces are larger."""
-        return max((PIECE_BYTES if self._inflated else _CACHED_BYTES) // self.layout.row_bytes, 2)
+        size = PIECE_BYTES if self._inflated else _CACHED_BYTES
+        return max(size // self.layout.decoded_row_bytes, 2)
 
     def _reading(self, numbers: Array, longest_gap: int = 0) -> Iterator[_Piece]:
         cuts = self.cuts.take(numbers)

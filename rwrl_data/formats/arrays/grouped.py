@@ -25,6 +25,7 @@ from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
 from rwrl_data.support.progress import progress
 
+_SAMPLED_EPISODES = 8
 _MOST_TRIED = 100  # If so many episodes are faulty, the cause is hardly damage.
 
 
@@ -113,6 +114,10 @@ class GroupedEpisodes(Part):
             lengths[number] = episode.rows - self.spare_rows
         return lengths
 
+    def least_rows(self) -> int:
+        some = np.unique(np.linspace(0, len(self) - 1, _SAMPLED_EPISODES).astype(int)).tolist()
+        return sum(episode.rows for _, episode in self._opened(some)) * len(self) // len(some)
+
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         if numbers is not None:
             yield from self._placed(numbers.tolist())
@@ -154,7 +159,6 @@ class GroupedEpisodes(Part):
         return Opened(group, container, arrays, columns, rows)
 
     def _columns(self, group: Group, arrays: Mapping[str, StoredArray]) -> tuple[Columns, Layout]:
-        limits.RECORD_BYTES.check(sum(map(claimed_bytes, arrays.values())), group.place)
         # Only which arrays have as many rows as each other matters, and not how many.
         row_counts = [array.shape[:1] for array in arrays.values()]
         signature = tuple(
@@ -163,8 +167,12 @@ class GroupedEpisodes(Part):
         )
         if signature not in self._known:
             columns = self.columns_of(arrays, group.place)
+            columns.leave_out_unread()
             self._known[signature] = columns, self.layout_of(columns)
-        return self._known[signature]
+        columns, layout = self._known[signature]
+        read = {*columns.paths, *columns.by_role.values(), *columns.facts} - columns.in_place
+        limits.RECORD_BYTES.check(sum(claimed_bytes(arrays[key]) for key in read), group.place)
+        return columns, layout
 
     @contextlib.contextmanager
     def _skipping(self) -> Iterator[None]:

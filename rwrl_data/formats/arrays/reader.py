@@ -45,6 +45,10 @@ class Part(abc.ABC):
     def is_sequential(self) -> bool:
         return False
 
+    @abc.abstractmethod
+    def least_rows(self) -> int:
+        """As `Reader.least_rows`."""
+
     def pack(self, packer: Packer) -> None:
         for _, _, episode in self.stored(None):
             packer.append(*episode)
@@ -131,6 +135,9 @@ class ArrayReader(Reader):
 
     def expected_rows(self) -> int:
         return sum(part.expected_rows for part in self._parts)
+
+    def least_rows(self) -> int:
+        return sum(part.least_rows() for part in self._parts)
 
     def load(self) -> Episodes:
         packer = Packer(self.layout, self.expected_rows())

@@ -24,7 +24,7 @@ from rwrl_data.formats.minari.storage import (
     Storage,
 )
 from rwrl_data.support import limits
-from rwrl_data.support.arrays import Array, as_array, blank
+from rwrl_data.support.arrays import blank
 from rwrl_data.support.errors import DataError, counted, require
 from rwrl_data.support.nests import Path
 
@@ -89,7 +89,7 @@ class ArrowStorage(Storage, OpenStorage):
             refuse_lfs_pointer(file.name, stream.read(64))
             read = arrow.read_parquet if self._kind == "parquet" else arrow.read_arrow
             with wrap_errors(file.name):
-                table = read(stream, file.name, skipped)
+                table = read(stream, file.name, lambda key: key not in skipped)
                 table.validate(full=True)  # Wrong offsets would lead outside the buffers.
                 return table
 
@@ -108,7 +108,7 @@ def _columns(path: Path, field: Any, values: Any) -> Iterator[tuple[Path, Column
     pictures = values.to_pylist if kinds.is_binary(values.type) else None
     present = np.asarray(values.is_valid()) if values.null_count else None
     try:
-        array = _array(values.drop_null(), "/".join(path))
+        array = arrow.to_array(values.drop_null(), "/".join(path))
         if (shape := (field.metadata or {}).get(b"shape")) is not None:
             array = array.reshape(len(array), *(int(size) for size in shape.split(b",") if size))
     except (TypeError, ValueError):
@@ -120,19 +120,3 @@ def _columns(path: Path, field: Any, values: Any) -> Iterator[tuple[Path, Column
         whole[present] = array
         array = whole
     yield path, Column(array.shape, array.dtype, lambda: array, pictures, present)
-
-
-def _array(values: Any, name: str) -> Array:
-    import pyarrow
-
-    kinds = pyarrow.types
-    if values.null_count:
-        raise ValueError("A part of a row is missing.")
-    if kinds.is_fixed_size_list(values.type):
-        items = _array(values.flatten(), name)
-        return items.reshape(len(values), values.type.list_size, *items.shape[1:])
-    if kinds.is_list(values.type):
-        [length] = np.unique(values.value_lengths())
-        items = _array(values.flatten(), name)
-        return items.reshape(len(values), length, *items.shape[1:])
-    return as_array(values.to_numpy(zero_copy_only=False), name)

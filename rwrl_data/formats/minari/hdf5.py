@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.files.bad_content import refuse_lfs_pointer, wrap_errors
-from rwrl_data.files.container import Container, StoredArray
+from rwrl_data.files.container import Container, StoredArray, frames_of
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.minari.storage import HDF5, Column, OpenStorage, Storage
 from rwrl_data.support import nests
@@ -74,6 +74,7 @@ def _column(key: str, array: StoredArray) -> Column:
         return Column(shape, TEXT, values)
     if dtype.kind in "biuf" and dtype.itemsize <= 8:
         is_bytes = dtype == np.uint8 and len(shape) == 2  # If all images are equally long.
-        return Column(shape, dtype.newbyteorder("="), values, pictures if is_bytes else None)
+        column = Column(shape, dtype.newbyteorder("="), values, pictures if is_bytes else None)
+        return column._replace(frames=frames_of(array))
     is_bytes = h5py.check_vlen_dtype(dtype) == np.uint8
     return Column(shape, None, values, pictures if is_bytes else None)

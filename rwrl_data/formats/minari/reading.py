@@ -1,6 +1,5 @@
 """Minari datasets: data/metadata.json, beside one HDF5 file or a folder for each episode."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,8 +10,10 @@ from rwrl_data.core.episode import Episode
 from rwrl_data.core.presence import mask_path
 from rwrl_data.files.bad_content import read_object, wrap_errors
 from rwrl_data.files.container import check_expansion
+from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.pictures import decode_picture
+from rwrl_data.files.frames.track import UINT8
 from rwrl_data.files.locations import Location
-from rwrl_data.files.pictures import decode_picture
 from rwrl_data.formats import ending_keys
 from rwrl_data.formats.decoded import DecodedReader, Encoded, renamed_paths
 from rwrl_data.formats.minari.arrow import ArrowStorage
@@ -83,7 +84,7 @@ class Minari(DecodedReader):
                 f"{file} states {counted(self.num_stored, 'episode')}, but {present:,} are stored."
             )
         self._survey, self._faults = Survey(), list[DataError]()
-        for number, place, storage in self.encoded(None, self._faults.append):
+        for number, place, storage, _ in self.encoded(None, self._faults.append):
             with self.reporting(place, self._faults.append):
                 self._survey.include(number, storage.columns(number, is_survey=True))
         size = sum(file.size() for file in self.files)
@@ -107,12 +108,22 @@ class Minari(DecodedReader):
         for key in (OBSERVATIONS, ACTIONS):
             if not any(self._is_part_of(key, path) for path in columns):
                 raise DataError(f"{key!r} is missing.")
-        claimed = sum(self._claimed_bytes(path, column) for path, column in columns.items())
+        paths = {
+            x: self._noted_path(x) or self._space(x).path
+            for x in columns
+            if x[0] in (OBSERVATIONS, ACTIONS)
+        }
+        unread = self.request.unread(paths.values())
+        columns = {x: column for x, column in columns.items() if paths.get(x) not in unread}
+        encoded = {
+            x for x in paths.keys() & columns if self._stays_encoded(x, paths[x], columns[x])
+        }
+        claimed = sum(self._claimed_bytes(x, columns[x]) for x in columns.keys() - encoded)
         limits.RECORD_BYTES.check(claimed, "the episode")
         leaves = {
-            self._noted_path(path) or self._space(path).path: self._space_values(path, column)
-            for path, column in columns.items()
-            if path[0] in (OBSERVATIONS, ACTIONS)
+            paths[x]: self._space_values(x, column, x in encoded)
+            for x, column in columns.items()
+            if x in paths
         }
         infos = self._infos(columns, steps)
         rewards, terminated, truncated = (_scalars(columns, key) for key in SCALARS)
@@ -145,6 +156,8 @@ class Minari(DecodedReader):
 
     def expected_rows(self) -> int:
         return sum(self._survey.steps.values()) + len(self._survey.steps)
+
+    least_rows = expected_rows
 
     def tolerated_faults(self) -> Iterator[str]:
         return iter(list(self._inner_flags))
@@ -232,13 +245,25 @@ class Minari(DecodedReader):
             return column.shape[0] * math.prod(space.shape)
         return column.claimed_bytes
 
-    def _space_values(self, stored: Path, column: Column) -> Array:
+    def _stays_encoded(self, stored: Path, path: Path, column: Column) -> bool:
+        if not self.request.takes_frames or path[0] != "observation":
+            return False
+        return bool(column.frames or (column.pictures and self._space(stored).may_be_image))
+
+    def _space_values(self, stored: Path, column: Column, stays_encoded: bool) -> Any:
         space = self._space(stored)
+        if stays_encoded and column.frames:
+            return column.frames(0, column.shape[0])
         # The content tells, since Minari's earlier releases don't state `jpeg_encoding`.
         if column.pictures and space.may_be_image:
-            decode = functools.partial(decode_picture, shape=space.shape, dtype=np.dtype(np.uint8))
+            pixels: Any
             with wrap_errors(repr("/".join(stored))):
-                pixels = np.stack([decode(content) for content in column.pictures()])
+                if stays_encoded:
+                    pixels = Frames.of_pictures(column.pictures(), space.shape, UINT8)
+                else:
+                    pixels = np.stack(
+                        [decode_picture(x, space.shape, UINT8) for x in column.pictures()]
+                    )
             if not is_image(space.shape, np.uint8) or space.is_narrow:
                 self._warn(
                     f"{'/'.join(stored)!r} is no image, but Minari stored it as JPEG, so its "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.nests import Path
@@ -25,6 +26,7 @@ class Column(NamedTuple):
         dtype: of numbers or TEXT. None for any other kind, such as lists of unequal lengths.
         pictures: gives each row as a string of bytes, if the rows may be encoded images.
         present: which rows have a value, if some have none.
+        frames: gives a range of rows, if they are pixels that can be read in place.
     """
 
     shape: tuple[int, ...]
@@ -32,6 +34,7 @@ class Column(NamedTuple):
     read: Callable[[], Array]
     pictures: Callable[[], Sequence[bytes]] | None = None
     present: Array | None = None
+    frames: Callable[[int, int], Frames] | None = None
 
     @property
     def claimed_bytes(self) -> int:

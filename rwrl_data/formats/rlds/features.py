@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rwrl_data.files.pictures import decode_picture
+from rwrl_data.files.frames.pictures import PNG, decode_picture
 from rwrl_data.files.tfrecord.example import Feature, kind_of
 from rwrl_data.formats.rlds import library
 from rwrl_data.support import limits
@@ -48,6 +48,7 @@ class Field:
         shape, dtype: of an item.
         encoding: 'none', or how an item is one string of bytes: 'bytes', 'zlib' or 'image'.
         finish: what is left to do to each item.
+        codec: of the images that are written.
     """
 
     path: Path
@@ -56,6 +57,7 @@ class Field:
     dtype: np.dtype[Any]
     encoding: str = "none"
     finish: Callable[[Any], Any] | None = None
+    codec: str = PNG
 
     @property
     def key(self) -> str:
@@ -64,6 +66,11 @@ class Field:
     @property
     def varies_within_a_row(self) -> bool:
         return None in self.lengths[1:] or (None in self.shape and self.encoding in _TENSOR_BYTES)
+
+    @property
+    def is_camera(self) -> bool:
+        """Whether it has one picture in each row, and so can stay encoded."""
+        return self.encoding == "image" and len(self.lengths) == 1 and len(self.shape) in (2, 3)
 
     def is_in(self, record: Record) -> bool:
         return self._values_key in record
@@ -169,7 +176,8 @@ class Field:
             size += array.nbytes
             # Items of one shape tell the whole size at once.
             claimed = size if None in self.shape else array.nbytes * count
-            limits.RECORD_BYTES.check(claimed, f"{self.key!r}, once decoded,")
+            instead = ' in place of images="encoded"' if self.is_camera else ""
+            limits.RECORD_BYTES.check(claimed, f"{self.key!r}, once decoded{instead},")
         return np.stack(arrays) if len({x.shape for x in arrays}) == 1 else list(arrays)
 
     def _grouped(self, values: Ragged, lengths: list[int]) -> Ragged:

@@ -1,12 +1,13 @@
 """RLDS folders of TensorFlow Datasets: which files there are, and their records by number."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rwrl_data.core.episode import Episode
+from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.files.bad_content import read_object, wrap_errors
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.files.tfrecord.example import decode_example
@@ -32,7 +33,7 @@ _SHARD_WITHOUT_TOTAL = re.compile(r"\w+-\w+\.tfrecord-\d{5}")
 class Rlds(DecodedReader):
     name, title, boundaries = "rlds", "RLDS", "one a record"
     looks_like = f"a folder with {INFO}"
-    writer = f"{__package__}.writing"
+    writer, writes_pictures = f"{__package__}.writing", True
     takes = frozenset({"split", "rename", "last_step"})
 
     @classmethod
@@ -89,10 +90,11 @@ class Rlds(DecodedReader):
         else:
             records = self._index.records(numbers)
             for number, (shard, own, content) in zip(numbers.tolist(), records, strict=True):
-                yield Encoded(number, record_place(str(shard.location), own), content)
+                place = record_place(str(shard.location), own)
+                yield Encoded(number, place, content, self._index.origin_of(number))
 
     def decode(self, stored: Encoded) -> Episode | None:
-        record = decode_example(stored.content)
+        record = decode_example(stored.content, stored.origin)
         is_episode = self._decoder.gives_episode(record)
         return self._decoder.episode(record, stored.place) if is_episode else None
 
@@ -101,9 +103,16 @@ class Rlds(DecodedReader):
         numbers = np.arange(self.num_stored) if self._notes else self._episode_numbers()
         columns = (index.lengths, index.shard_of, index.is_gzipped)
         stored, files, is_gzipped = (column[numbers] for column in columns)
-        # Encoded images take far more memory than their records do.
+        # Decoded images take far more memory than their records do, and encoded ones far less.
         sizes = np.ceil(stored * self._inflation).astype(np.int64)
         return Contents(numbers, sizes, files, is_gzipped)
+
+    def least_rows(self) -> int:
+        rows = size = 0
+        for stored, episode in itertools.islice(self._episodes(None, _left_for_reading), 2):
+            rows, size = rows + len(episode), size + len(stored.content)
+        # Two thirds, since other episodes' pictures may well take more bytes.
+        return sum(file.size() for file in self.files) * rows // size * 2 // 3
 
     def tolerated_faults(self) -> Iterator[str]:
         return iter(list(self._decoder.inner_flags))
@@ -111,7 +120,7 @@ class Rlds(DecodedReader):
     def _own_notes(self, metadata: Location) -> DatasetNotes | None:
         notes = metadata.stamp and DatasetNotes.within(read_object(metadata), str(metadata))
         # A program that makes new records may have copied the metadata from ours.
-        for _, place, record in self._in_one_pass(_left_for_reading) if notes else ():
+        for _, place, record, _ in self._in_one_pass(_left_for_reading) if notes else ():
             with self.reporting(place, _left_for_reading):
                 return notes if NOTES in decode_example(record) else None
         return None
@@ -126,7 +135,7 @@ class Rlds(DecodedReader):
         except DataError as error:
             raise DataError(f"{features}: {error}") from None
         if decoder.extents:  # Only a pass finds the longest of each sequence.
-            for _, place, record in self._in_one_pass(_left_for_reading):
+            for _, place, record, _ in self._in_one_pass(_left_for_reading):
                 with self.reporting(place, _left_for_reading):
                     decoder.survey(decode_example(record))
         decoder.warn_of_fields()
@@ -135,7 +144,7 @@ class Rlds(DecodedReader):
     def _episode_numbers(self) -> Array:
         """The numbers of the records that give episodes. It decodes no image."""
         numbers = []
-        for number, place, record in self._in_one_pass(self.fault):
+        for number, place, record, _ in self._in_one_pass(self.fault):
             with self.reporting(place, self.fault):
                 if self._decoder.gives_episode(decode_example(record)):
                     numbers.append(number)
@@ -145,6 +154,8 @@ class Rlds(DecodedReader):
     def _inflation(self) -> float:
         """The first episode's bytes in memory, over those of its record."""
         for stored, episode in self._episodes(None, self.fault):
+            if self.layout.encoded:
+                return self._size_of(raw_episode(episode)) / len(stored.content)
             in_memory = (len(episode) + 1) * self.layout.row_bytes
             return max(1.0, in_memory / len(stored.content))
         return 1.0
@@ -163,7 +174,8 @@ class Rlds(DecodedReader):
             with RecordFile(location) as file:
                 for record in file.records(on_fault):
                     if (own := file.number - 1) < count:
-                        yield Encoded(first + own, record_place(file.name, own), record)
+                        place = record_place(file.name, own)
+                        yield Encoded(first + own, place, record, file.origin_of(record))
             if not file.is_broken and file.number != count:
                 on_fault(_miscounted(location, file.number, count))
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from rwrl_data.core.episode import Episode
 from rwrl_data.core.presence import mask_path
+from rwrl_data.files.tfrecord.pictures import frames_in
 from rwrl_data.formats import ending_keys
 from rwrl_data.formats.decoded import renamed_paths
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes
@@ -56,6 +57,13 @@ class StepDecoder:
         if not steps or () in steps:
             raise DataError(f"there is no sequence of {STEPS!r}, so this is not RLDS.")
         self._steps, self._others = _renamed(steps, others, dict(request.options.rename or {}))
+        unread = request.unread([self._leaf_path(path) for path in self._steps])
+        self._steps = {p: x for p, x in self._steps.items() if self._leaf_path(p) not in unread}
+        self._encoded = {
+            path
+            for path, x in self._steps.items()
+            if request.takes_frames and x.is_camera and self._leaf_path(path)[0] == "observation"
+        }
         self._names = {path[0] for path in self._steps}
         for name in {"observation", "action"} - self._names:
             raise DataError(
@@ -180,9 +188,12 @@ class StepDecoder:
                 raise DataError(f"{key!r} has {counted(count, 'row')}, but others have {usual:,}.")
         return usual
 
-    def _columns(self, record: Record, rows: int) -> dict[Path, Array]:
-        columns = {}
+    def _columns(self, record: Record, rows: int) -> dict[Path, Any]:
+        columns: dict[Path, Any] = {}
         for path, field in self._steps.items():
+            if path in self._encoded:
+                columns[path] = frames_in(record, field.key, rows, field.shape, field.dtype)
+                continue
             values = field.read(record, rows)
             if (extent := self.extents.get(path)) and extent.last_varying >= 0:
                 columns[path], columns[mask_path(path)] = extent.padded(values, field.key)

@@ -1,6 +1,7 @@
 """Writing an RLDS folder that TensorFlow Datasets reads, without that package."""
 
 import collections
+import dataclasses
 import itertools
 import json
 import re
@@ -9,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.files.frames.pictures import encode_png
 from rwrl_data.files.locations import Location
-from rwrl_data.files.pictures import encode_png
 from rwrl_data.files.tfrecord.example import Feature, check_key_depths, encode_example
 from rwrl_data.files.tfrecord.records import write_record
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes, storable_paths
@@ -113,6 +114,10 @@ class _Encoder:
             leaf.path: _field((STEPS, *self._paths[leaf.path]), leaf.shape, leaf.dtype, (None,))
             for leaf in layout.leaves
         }
+        for path, codec in layout.encoded.items():
+            self._steps[path] = dataclasses.replace(
+                self._steps[path], encoding="image", codec=codec
+            )
         self._flags = {x: _field((STEPS, x), (), np.dtype(bool), (None,)) for x in _FLAGS}
         self._shared_info: dict[Path, Field] | None = None  # What all episodes so far have.
         self._info_keys: set[str] = set()
@@ -131,6 +136,12 @@ class _Encoder:
         record: dict[str, Feature] = {}
         for leaf in self._layout.leaves:
             values = leaves[leaf.path]
+            if leaf.path in self._layout.encoded:
+                contents = values.as_pictures()
+                record[self._steps[leaf.path].key] = contents + contents[-1:] * (
+                    rows - len(contents)
+                )
+                continue
             limits.RECORD_BYTES.check(values.nbytes, f"Can't save an episode: its {leaf.name!r}")
             if len(values) < rows:
                 filler = np.full_like(values[-1:], blank(leaf.dtype))
@@ -257,5 +268,8 @@ def _described(nest: Field | Mapping[str, Any]) -> dict[str, Any]:
         "dtype": "string" if nest.dtype == TEXT else nest.dtype.name,
     }
     if nest.encoding == "image":
-        return {"pythonClassName": CLASSES["Image"], "image": {**stated, "encodingFormat": "png"}}
+        return {
+            "pythonClassName": CLASSES["Image"],
+            "image": {**stated, "encodingFormat": nest.codec},
+        }
     return {"pythonClassName": CLASSES["Tensor"], "tensor": {**stated, "encoding": nest.encoding}}

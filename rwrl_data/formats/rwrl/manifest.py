@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.files.documents import versioned_document
+from rwrl_data.files.frames.pictures import JPEG, PNG
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.rwrl.record import needs_escapes
 from rwrl_data.store.catalog import Ending, Entry
@@ -21,7 +22,7 @@ from rwrl_data.support.json_values import from_json, parse_dtype, to_json
 MANIFEST = "rwrl_data.json"
 HEAD_LINES = 4  # Up to the checksum.
 _FORMAT = "rwrl_data.shards"
-_PLAIN_KEYS, _ESCAPED_KEYS = 1, 2  # The versions.
+_PLAIN_KEYS, _ESCAPED_KEYS, _PICTURES = 1, 2, 3  # The versions. The lowest that fits is written.
 _MOST_DIMENSIONS = 63 if np.lib.NumpyVersion(np.__version__) >= "2.0.0" else 31  # Beside time.
 _MOST_COUNTED = 2**31 - 1  # No record has more bytes, so no episode has more steps.
 
@@ -46,9 +47,10 @@ class Manifest:
         return [None if self.entries is None else self.entries[a:b] for a, b in bounds]
 
     def encode(self) -> bytes:
+        version = _ESCAPED_KEYS if needs_escapes(self.layout) else _PLAIN_KEYS
         document = {
             "format": _FORMAT,
-            "version": _ESCAPED_KEYS if needs_escapes(self.layout) else _PLAIN_KEYS,
+            "version": _PICTURES if self.layout.encoded else version,
             **({"checksum": self.checksum} if self.checksum else {}),
             "metadata": to_json(self.metadata, "metadata"),
             "leaves": _layout_to_json(self.layout),
@@ -64,7 +66,7 @@ class Manifest:
     def decode(cls, content: bytes, name: str) -> "Manifest":
         remedy = "Restore it from where the dataset came."
         limits.RECORD_BYTES.check(len(content), name)
-        with versioned_document(content, name, _FORMAT, _ESCAPED_KEYS, remedy) as document:
+        with versioned_document(content, name, _FORMAT, _PICTURES, remedy) as document:
             limits.SHARDS.check(len(document["episodes_per_shard"]), name)
             counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
             listed = document["episodes"]
@@ -94,7 +96,11 @@ def head_of(manifest: Location) -> list[bytes] | None:
 
 
 def _layout_to_json(layout: Layout) -> list[dict[str, Any]]:
-    return [{**dataclasses.asdict(leaf), "dtype": leaf.dtype.name} for leaf in layout.leaves]
+    codecs = {path: {"codec": codec} for path, codec in layout.encoded.items()}
+    return [
+        {**dataclasses.asdict(leaf), "dtype": leaf.dtype.name, **codecs.get(leaf.path, {})}
+        for leaf in layout.leaves
+    ]
 
 
 def _layout_from_json(listed: Any, name: str) -> Layout:
@@ -124,8 +130,16 @@ def _layout_from_json(listed: Any, name: str) -> Layout:
             raise ValueError(f"{path[0]!r} is not a float32 scalar")
     if not {"observation", "action"} <= fields.keys():
         raise ValueError("the observation or the action is missing")
-    layout = Layout(leaves)
-    limits.RECORD_BYTES.check(layout.row_bytes, f"{name}: one step")
+    encoded = {leaf: x["codec"] for leaf, x in zip(leaves, listed, strict=True) if "codec" in x}
+    for leaf, codec in encoded.items():
+        if (
+            codec not in (JPEG, PNG)
+            or leaf.path[0] != "observation"
+            or len(leaf.shape) not in (2, 3)
+        ):
+            raise ValueError(f"{leaf.name!r} can't be stored as {codec!r}")
+    layout = Layout(leaves, {leaf.path: codec for leaf, codec in encoded.items()})
+    limits.RECORD_BYTES.check(layout.decoded_row_bytes, f"{name}: one step")
     return layout
 
 

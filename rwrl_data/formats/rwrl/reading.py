@@ -25,7 +25,7 @@ class RwrlShards(ShardedReader):
 
     name, title = "shards", "RWRL"
     looks_like, stands_for_folder = "TFRecord shards", MANIFEST
-    writer = f"{__package__}.writing"
+    writer, writes_pictures, default_images = f"{__package__}.writing", True, "encoded"
 
     @classmethod
     def claims(cls, request: Request) -> bool:

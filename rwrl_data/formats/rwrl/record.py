@@ -3,15 +3,18 @@
 Row t of a record holds observation t, and the action, reward and discount that *led to* it. So
 step t is in row t + 1, and row 0 is free. An episode whose last step has no next observation
 has no row for that step, so that no reader can make a transition of it: the step goes in row 0.
+An encoded leaf is a bytes list with a JPEG or PNG for each row.
 """
 
 import re
 import urllib.parse
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from rwrl_data.files.tfrecord.example import Feature, check_key_depths, kind_of
+from rwrl_data.files.tfrecord.pictures import frames_in
 from rwrl_data.store.catalog import Ending, Entry
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import limits, nests
@@ -37,7 +40,8 @@ class RecordCodec:
         is_escaped = needs_escapes(layout)
         self.keys = {leaf.path: _key(leaf, is_escaped) for leaf in layout.leaves} | dict(keys or {})
         self._known = {STEP_TYPE, *self.keys.values()}
-        self._described = [(x, x.path, self.keys[x.path], x.width, x.dtype) for x in layout.leaves]
+        self._described = [(x, x.path, self.keys[x.path], x.width, x.dtype) for x in layout.packed]
+        self._encoded = [leaf for leaf in layout.leaves if leaf.path in layout.encoded]
 
     @classmethod
     def for_writing(cls, layout: Layout) -> "RecordCodec":
@@ -65,10 +69,13 @@ class RecordCodec:
             raise DataError(str(error)) from None
         return cls(Layout(leaves.values()), {leaf.path: key for key, leaf in leaves.items()})
 
-    def encode(self, leaves: Mapping[Path, Array], entry: Entry) -> dict[str, Feature]:
+    def encode(self, leaves: Mapping[Path, Any], entry: Entry) -> dict[str, Feature]:
         rows = entry.num_transitions + 1
         features: dict[str, Feature] = {}
-        for leaf in self.layout.leaves:
+        for leaf in self._encoded:
+            contents = leaves[leaf.path].as_pictures()
+            features[self.keys[leaf.path]] = contents + contents[-1:] * (rows - len(contents))
+        for leaf in self.layout.packed:
             values = leaves[leaf.path]
             if len(values) < rows:
                 filler = np.full_like(values[:1], blank(leaf.dtype))
@@ -116,8 +123,12 @@ class RecordCodec:
             )
         return stored, entry
 
-    def stored_rows(self, features: Mapping[str, Feature], rows: int) -> dict[Path, Array]:
-        stored = {}
+    def stored_rows(self, features: Mapping[str, Feature], rows: int) -> dict[Path, Any]:
+        stored: dict[Path, Any] = {}
+        for leaf in self._encoded:
+            stored[leaf.path] = frames_in(
+                features, self.keys[leaf.path], rows, leaf.shape, leaf.dtype
+            )
         for leaf, path, key, width, dtype in self._described:
             values = features.get(key)
             # A stream's one reading thread comes here for every leaf, so the usual case is first.

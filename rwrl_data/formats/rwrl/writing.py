@@ -118,7 +118,9 @@ def _by_size(episodes: Iterator[RawEpisode], layout: Layout) -> Iterator[Iterabl
 
     def shard_of(episode: RawEpisode) -> int:
         nonlocal size
-        before, size = size, size + (episode[1].length + 1) * layout.row_bytes
+        leaves, entry = episode
+        pictures = sum(leaves[path].stored_bytes for path in layout.encoded)
+        before, size = size, size + (entry.length + 1) * layout.row_bytes + pictures
         return before // SHARD_BYTES
 
     for _, group in itertools.groupby(episodes, shard_of):

@@ -11,7 +11,7 @@ import numpy as np
 from rwrl_data.files.atomic import is_partial
 from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.files.tfrecord.example import Feature, decode_example
-from rwrl_data.files.tfrecord.records import RecordFile
+from rwrl_data.files.tfrecord.records import Origin, RecordFile
 from rwrl_data.files.tfrecord.shard_names import (
     ShardName,
     choose_shards,
@@ -53,9 +53,11 @@ class ShardedReader(Reader):
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:
         """One record's episode, or a `DataError` with the cause. `entry` is from a manifest."""
 
-    def decode(self, shard: Shard, number: int, record: bytes) -> RawEpisode:
+    def decode(
+        self, shard: Shard, number: int, record: bytes, origin: Origin | None = None
+    ) -> RawEpisode:
         with in_record(str(shard.location), number):
-            return self.episode(decode_example(record), shard.entry(number))
+            return self.episode(decode_example(record, origin), shard.entry(number))
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         if numbers is None or self.request.on_fault:  # Past damage, only a pass finds the records.
@@ -64,7 +66,8 @@ class ShardedReader(Reader):
         records = self._index.records(numbers)
         for number, (shard, own, content) in zip(numbers.tolist(), records, strict=True):
             place = record_place(str(shard.location), own)
-            yield Placed(number, place, self.decode(shard, own, content))
+            origin = self._index.origin_of(number) if self.layout.encoded else None
+            yield Placed(number, place, self.decode(shard, own, content, origin))
 
     @functools.cached_property
     def contents(self) -> Contents:
@@ -95,7 +98,8 @@ class ShardedReader(Reader):
 
             for record in file.records(framing_fault):
                 try:
-                    episode = self.decode(shard, file.number - 1, record)
+                    origin = file.origin_of(record) if self.layout.encoded else None
+                    episode = self.decode(shard, file.number - 1, record, origin)
                 except DataError as error:
                     self.fault(error)
                     continue
@@ -111,6 +115,10 @@ class ShardedReader(Reader):
 
     def expected_rows(self) -> int:
         return sum(shard.size for shard in self.shards) // self.layout.row_bytes
+
+    def least_rows(self) -> int:
+        listed = sum(entry.length for shard in self.shards for entry in shard.entries or ())
+        return listed or sum(shard.size for shard in self.shards) // self.layout.decoded_row_bytes
 
     @functools.cached_property
     def _index(self) -> RecordIndex:

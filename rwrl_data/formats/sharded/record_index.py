@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from rwrl_data.files.locations import ChangedError, Location
-from rwrl_data.files.tfrecord.records import FRAME_BYTES, RecordFile, unframed
+from rwrl_data.files.tfrecord.records import FRAME_BYTES, Origin, RecordFile, unframed
 from rwrl_data.store.catalog import Entry
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError, counted, in_record
@@ -90,6 +90,11 @@ class RecordIndex:
             except (DataError, FileNotFoundError):
                 shard.location.verify()  # Another file in its place is no damage.
                 raise
+
+    def origin_of(self, record: int) -> Origin | None:
+        shard = self.shard_of[record]
+        start = self._bytes_between(int(self._first_records[shard]), record)
+        return Origin.of(self._shards[shard].location, self.is_gzipped[record], start)
 
     def _records_of(
         self, shard: Shard, first: int, records: Iterable[int]

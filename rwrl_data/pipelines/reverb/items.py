@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import tree
 
@@ -12,10 +11,11 @@ from rwrl_data.core.episodes import Episodes, no_episodes
 from rwrl_data.core.samples import Transition
 from rwrl_data.datasets.dataset import Dataset, obeys_reading_options, reader_of
 from rwrl_data.files.locations import PathLike
+from rwrl_data.loading.to_tf import for_tensorflow
 from rwrl_data.pipelines.reverb_import import require_reverb
 from rwrl_data.pipelines.tfdata.source import GraphSource
 from rwrl_data.support.arguments import real_number
-from rwrl_data.support.arrays import TEXT, Array, text_bytes
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.progress import progress
 from rwrl_data.views.steps import transitions
@@ -171,12 +171,8 @@ def _columns(source: Episodes | Dataset, options: dict[str, Any]) -> Iterator[li
             batch = view[start : start + _ITEMS_AT_ONCE]
             if "episode_index" in batch.extras:
                 batch.extras["episode_index"] += episodes_before
-            yield [_for_tensorflow(leaf) for leaf in tree.flatten(batch)]
+            yield [for_tensorflow(leaf) for leaf in tree.flatten(batch)]
         episodes_before += len(piece)
-
-
-def _for_tensorflow(leaf: Array) -> Array:
-    return np.array(text_bytes(leaf), object).reshape(leaf.shape) if leaf.dtype == TEXT else leaf
 
 
 def _difference(ours: Any, theirs: Any) -> str | None:

@@ -1,6 +1,7 @@
 """From a source to shuffled chunks of samples: the engine's sampler, plan and gather as a graph."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,13 @@ from rwrl_data.pipelines.tfdata.graph import derive, permutation, root_seed, tra
 from rwrl_data.pipelines.tfdata.parsing import Block
 from rwrl_data.pipelines.tfdata.shard_blocks import shard_blocks
 from rwrl_data.store import kernel
-from rwrl_data.store.allocation import ALIGNMENT
 from rwrl_data.store.backend import Runs, Tensor
 from rwrl_data.store.fixed import EpisodeIndex, EpisodeStore, FixedStore
-from rwrl_data.store.layout import Layout
-from rwrl_data.support.arrays import TEXT, Array, text_bytes
+from rwrl_data.store.layout import Layout, Leaf
+from rwrl_data.support.arrays import ALIGNMENT, TEXT, Array, text_bytes
 from rwrl_data.support.errors import warn
+from rwrl_data.support.threads import decoding_on, usable_cores
+from rwrl_data.views.decoding import decode_batch
 from rwrl_data.views.options import Fields, SampleOptions
 from rwrl_data.views.plans import Span
 from rwrl_data.views.reader import SampleReader
@@ -65,9 +67,14 @@ def chunks(
         def chunk(start: Tensor) -> Any:
             indices = tf.cast(picks[start : start + chunk_size], tf.int64)
             positions = store.positions_in(*rule.locate(TENSORFLOW, samples, indices))
-            return arrange(reader.read(store, positions))
+            batch = reader.read(store, positions)
+            if reader.encoded:
+                pixels_at = functools.partial(_pixels_at, share)
+                batch = decode_batch(batch, reader.spec, reader.encoded, pixels_at, TENSORFLOW)
+            return arrange(batch)
 
-        return tf.data.Dataset.range(0, tf.cast(size, tf.int64), chunk_size).map(chunk)
+        starts = tf.data.Dataset.range(0, tf.cast(size, tf.int64), chunk_size)
+        return starts.map(chunk, usable_cores() if reader.encoded else None)
 
     if isinstance(source, RwrlShards):
         blocks, per_block = shard_blocks(source, reader, order, budget)
@@ -79,7 +86,8 @@ def chunks(
     count = int(rule.counts(kernel.host, share.transition_counts).sum())
     order.refuse_empty_share(count, span.noun)
     with tf.init_scope(), tf.device("CPU"):
-        whole = store_of(_block_in_memory(share, store.index.numbers[mine], reader, budget))
+        share, block = _block_in_memory(share, store.index.numbers[mine], reader, budget)
+        whole = store_of(block)
     seed = root_seed(order)
     dataset = units(order, 1).flat_map(traced(lambda epoch: cut(whole, derive(seed, epoch))))
     # To optimize a graph, TensorFlow copies its tensors, but not those of a dataset that is an
@@ -90,10 +98,22 @@ def chunks(
     return Chunks(dataset, min(chunk_size, count))
 
 
+def _pixels_at(store: EpisodeStore, wanted: Sequence[tuple[Leaf, Tensor]]) -> list[Tensor]:
+    """The graph's one call of Python, since TensorFlow decodes no video."""
+    leaves = [leaf for leaf, _ in wanted]
+
+    def decode(*rows: Array) -> list[Array]:
+        return decoding_on(1, lambda: store.pixels_at(list(zip(leaves, rows, strict=True))))
+
+    found = tf.numpy_function(decode, [rows for _, rows in wanted], [x.dtype for x in leaves])
+    pairs = zip(tf.nest.flatten(found), wanted, strict=True)
+    return [tf.ensure_shape(pixels, [*rows.shape, *leaf.shape]) for pixels, (leaf, rows) in pairs]
+
+
 def _block_in_memory(
     store: EpisodeStore, numbers: Array, reader: SampleReader, budget: Budget
-) -> Block:
-    """The store's own memory as tensors. Only what TensorFlow can't share is copied."""
+) -> tuple[EpisodeStore, Block]:
+    """The store, and its own memory as tensors. Only what TensorFlow can't share is copied."""
     needed = reader.slabs
     slabs = [store.slabs[number] for number in needed]
     copied = sum(x[:1].nbytes for x in slabs if not _is_shareable(x)) * store.num_rows
@@ -107,7 +127,8 @@ def _block_in_memory(
     tensors = tuple(
         _tensor(x) if number in needed else None for number, x in enumerate(store.slabs)
     )
-    return Block(EpisodeIndex(*map(tf.constant, store.index._replace(numbers=numbers))), tensors)
+    index = EpisodeIndex(*map(tf.constant, store.index._replace(numbers=numbers)))
+    return store, Block(index, tensors)
 
 
 def _is_shareable(slab: Array) -> bool:

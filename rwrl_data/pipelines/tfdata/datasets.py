@@ -40,6 +40,8 @@ def tf_dataset(
 ) -> tf.data.Dataset:
     """Batches of `ReplaySample(info, Transition)`, made by TensorFlow ops alone.
 
+    The one exception is frames that stay encoded, which Python decodes within the graph.
+
     Args:
         source: a path of any format, a URL that TensorFlow reads, or a `Dataset`; or `Episodes`,
             which are shuffled whole.

@@ -1,6 +1,7 @@
 """What a graph reads from: episodes in memory or in a cache, or shards that it parses itself."""
 
 import atexit
+import functools
 import itertools
 import os
 import shutil
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.datasets.dataset import Dataset, reader_of, reopened
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.reading import RwrlShards
@@ -38,14 +39,16 @@ def open_source(
     if not isinstance(source, Dataset | Location) and not is_cached:
         source = tensorflow_location(source)
     reader = reader_of(source, **options)
+    if reader.layout.encoded and reader.request.options.cache is None:
+        return _held_or_cached(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
     if needs_copy(reader):
         return _held_or_copied(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
     return reader if isinstance(reader, RwrlShards) else reader.load()
 
 
 def needs_copy(reader: Reader) -> bool:
-    """Whether a graph can neither map its cache nor parse its files."""
-    if reader.request.options.cache is not None:
+    """Whether a graph can't map its cache, parse its files or decode them in place."""
+    if reader.request.options.cache is not None or reader.layout.encoded:
         return False
     is_parsed = isinstance(reader, RwrlShards) and not reader.request.on_fault
     return not (is_parsed and is_read_by_tensorflow(reader.files[0]))
@@ -60,6 +63,24 @@ def copy_as_shards(episodes: Iterator[RawEpisode], layout: Layout, folder: str) 
     return copied
 
 
+def _held_or_cached(reader: Reader, most_bytes: int) -> Episodes:
+    """Frames stay encoded. If the rest is large too, it is mapped from a temporary cache."""
+    if reader.contents.sizes.sum() <= most_bytes:
+        return reader.load()
+    return reopened(reader, cache=_temporary_cache(os.getpid())).load()
+
+
+@functools.cache
+def _temporary_cache(process: int) -> str:
+    return _temporary_folder()
+
+
+def _temporary_folder() -> str:
+    folder = tempfile.mkdtemp(prefix="rwrl_data-")
+    atexit.register(_remove, folder, os.getpid())
+    return folder
+
+
 def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
     """Loads small data. Larger data is copied to shards that last as long as the process."""
     if (key := _content_key(reader)) in _copies:
@@ -72,8 +93,7 @@ def _held_or_copied(reader: Reader, most_bytes: int) -> Episodes | RwrlShards:
             break
     else:
         return Episodes(packer.finish(), reader.metadata)
-    held, folder = packer.finish(), tempfile.mkdtemp(prefix="rwrl_data-")
-    atexit.register(_remove, folder, os.getpid())
+    held, folder = packer.finish(), _temporary_folder()
     episodes = itertools.chain(map(held.episode, range(len(held.catalog))), rest)
     copy = copy_as_shards(episodes, layout, folder)
     if reader.request.arrays is None:  # A dict's arrays may change unseen.

@@ -165,8 +165,8 @@ def _thinned(
         steps = np.linspace(0, len(rows) - 1, count).round().astype(np.int64)
         if is_picture(leaf):
             stride = -(-max(leaf.shape[:2]) // MOST_PIXELS)
-            values = rows[steps, ::stride, ::stride]
+            values = np.asarray(rows[steps])[:, ::stride, ::stride].copy()
         else:
-            values = rows.reshape(len(rows), leaf.width)[steps, : curves.get(leaf, leaf.width)]
+            values = np.asarray(rows[steps]).reshape(count, -1)[:, : curves.get(leaf)].copy()
         kept[leaf] = steps + entry.first_step, values
     return kept

@@ -1,0 +1,52 @@
+"""Frames that are stored as their pixels: in a run of bytes each, or in HDF5's chunks."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+
+from rwrl_data.files.frames.track import Address, Track
+from rwrl_data.files.locations import Location
+from rwrl_data.support.arrays import Array
+
+RAW = "raw"
+
+
+class RawFrames(Track):
+    def decode(
+        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+    ) -> Iterator[Array]:
+        for (start, size, _), buffer in zip(addresses, buffers, strict=True):
+            pixels = np.empty(self.shape, self.dtype) if buffer is None else buffer
+            file.seek(start)
+            if file.readinto(pixels.data) != size:  # type: ignore[attr-defined]
+                raise ValueError("the file is cut short.")
+            yield pixels
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ChunkedFrames(Track):
+    """Arrays that only HDF5 can read, since they are compressed, or cut across their frames.
+
+    An address has the frame's row as its `start`, and the array's index in `arrays` in place of a
+    checksum. Its `size` is the frame's share of the array's bytes.
+    """
+
+    arrays: list[str] = dataclasses.field(default_factory=list)
+
+    def decode(
+        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+    ) -> Iterator[Array]:
+        import h5py
+
+        assert isinstance(self.source, Location)
+        with h5py.File(self.source.path, "r") as opened:
+            # An array that stays open keeps its inflated chunks for the neighbouring frames.
+            array_at = functools.lru_cache(maxsize=8)(lambda index: opened[self.arrays[index]])
+            for row, _, index in addresses:
+                yield array_at(index)[row]
+
+    def signature(self, addresses: Array) -> Array:
+        return addresses["size"]

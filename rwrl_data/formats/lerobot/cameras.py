@@ -1,0 +1,135 @@
+"""Pairing an episode's rows with the frames of a video.
+
+Row t has frame t, by counting. The rows' timestamps are often the wall clock, so they aren't used.
+Where the metadata and the video leave a doubt about a row's frame, the episode is refused.
+"""
+
+import collections
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from rwrl_data.files.bad_content import wrap_errors
+from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.video import Video, index_video
+from rwrl_data.files.locations import Location
+from rwrl_data.formats.lerobot.description import Clip, Listed
+from rwrl_data.formats.request import Request
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError, counted
+
+_SLOW_PACKETS_PER_FRAME = 10
+
+
+class Camera:
+    """One video feature.
+
+    Args:
+        episodes: all that are listed, since those of one file are held against each other.
+        present: the pinned files, by their paths.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fps: float,
+        episodes: Sequence[Listed],
+        present: dict[str, Location],
+        request: Request,
+    ) -> None:
+        self._name, self._fps, self._present, self._request = name, fps, present, request
+        self._latest: tuple[str, Video, Array] | None = None
+        self._in_file = collections.defaultdict[str, list[Listed]](list)
+        for episode in episodes:
+            if name in episode.clips:
+                self._in_file[episode.clips[name].file.path].append(episode)
+        self._frames_before: dict[int, int] = {}  # By episode, going by the lengths in its file.
+        self._totals: dict[str, int] = {}
+        self._overlaps: dict[int, int] = {}
+        for path, sharing in self._in_file.items():
+            sharing.sort(key=lambda x: x.clips[name].start or 0)
+            *firsts, self._totals[path] = itertools.accumulate(
+                (x.length for x in sharing), initial=0
+            )
+            self._frames_before |= zip((x.episode_index for x in sharing), firsts, strict=True)
+            self._note_overlaps(sharing)
+
+    def frames(self, episode: Listed, rows: int, are_rows_consecutive: bool) -> Frames:
+        """`are_rows_consecutive` is false if `frame_index` shows that some were removed."""
+        if (clip := episode.clips.get(self._name)) is None:
+            raise DataError(f"meta/ names no video of {self._name!r}, from step 0 on.")
+        if clip.file.path not in self._present:
+            raise DataError(
+                f"{clip.file} is missing, so there is no frame for step 0. Fetch it, or leave "
+                "its camera out with keys=."
+            )
+        with wrap_errors(f"{clip.file} gives no frame from step 0 on"):
+            video, times = self._indexed(self._present[clip.file.path])
+        first, count = (0, len(times)) if clip.start is None else self._span(episode, clip, times)
+        found = (
+            f"{clip.file} has {counted(count, 'frame')} for the episode's {counted(rows, 'row')}"
+        )
+        if count < rows:
+            raise DataError(f"{found}, so it is cut short: there is no frame for step {count:,}.")
+        if count > rows:
+            rate = (count - 1) / (times[first + count - 1] - times[first])
+            if not are_rows_consecutive or abs(rate - self._fps) * rows > self._fps:
+                raise DataError(f"{found}, so from step 0 on it is unclear which frame a row has.")
+            self._request.warn(f"{found}. Row t gets frame t, and the last frames are left out.")
+        addresses = video.addresses(first, rows)
+        self._warn_if_slow(video.packets_per_frame(addresses))
+        return Frames(video, addresses)
+
+    def _indexed(self, file: Location) -> tuple[Video, Array]:
+        latest = self._latest  # Consecutive episodes share a file.
+        if latest is None or latest[0] != file.path:
+            latest = self._latest = file.path, *index_video(file)
+        return latest[1:]
+
+    def _note_overlaps(self, sharing: Sequence[Listed]) -> None:
+        reach, furthest = 0, sharing[0]
+        for episode in sharing if len(sharing) > 1 else ():
+            _, start, stop = episode.clips[self._name]
+            if round((start or 0) * self._fps) < reach:
+                self._overlaps[episode.episode_index] = furthest.episode_index
+                self._overlaps[furthest.episode_index] = episode.episode_index
+            if (end := round((stop or np.inf) * self._fps, 0)) > reach:
+                reach, furthest = end, episode  # type: ignore[assignment]
+
+    def _span(self, episode: Listed, clip: Clip, times: Array) -> tuple[int, int]:
+        """The first frame and the number of frames, in a file that episodes share."""
+        assert clip.start is not None and clip.stop is not None
+        unclear = f"so from step 0 on it is unclear which frame of {clip.file} a row has."
+        first, stop = (round(time * self._fps) for time in (clip.start, clip.stop))
+        by_time = int(np.searchsorted(times - times[:1], clip.start - 0.5 / self._fps))
+        if self._totals[clip.file.path] == len(times):  # Then the lengths tell it too.
+            by_lengths = self._frames_before[episode.episode_index]
+            if by_lengths not in (first, by_time):
+                raise DataError(
+                    f"its from_timestamp is that of frame {first:,}, but the episodes before it "
+                    f"have {counted(by_lengths, 'row')}, {unclear}"
+                )
+            if by_lengths != first:
+                self._request.warn(
+                    f"{clip.file} doesn't have {self._fps:g} frames a second throughout. It has "
+                    "one frame for each row, so they are paired in order."
+                )
+            if first != by_time:
+                return by_lengths, episode.length
+        if (other := self._overlaps.get(episode.episode_index)) is not None:
+            raise DataError(f"meta/ gives episode {other} some of the same frames, {unclear}")
+        if first != by_time and by_time < len(times):
+            raise DataError(
+                f"the frame at its from_timestamp is number {by_time:,}, not {first:,}, {unclear}"
+            )
+        return first, max(min(stop, len(times)) - first, 0)
+
+    def _warn_if_slow(self, packets_per_frame: float) -> None:
+        request = self._request
+        is_read_in_place = request.options.images in (None, "encoded") and not request.is_validating
+        if is_read_in_place and packets_per_frame > _SLOW_PACKETS_PER_FRAME:
+            request.warn(
+                f"{request.name}: the videos of {self._name!r} have few key frames, so reading at "
+                'random is slow. For training, pass cache=FOLDER and images="jpeg" or "decoded".'
+            )
