@@ -3,6 +3,7 @@ PYTHON ?= python3
 # Reverb needs Python 3.11 and Acme 3.10, whatever the default is.
 PYTHON_REVERB ?= $(shell .ci/find-python 3.11)
 PYTHON_ACME ?= $(shell .ci/find-python 3.10)
+PYTHON_LEROBOT ?= $(shell .ci/find-python 3.12)
 PYTHON_NEWEST ?= $(shell .ci/find-python 3.13)
 # pip knows the user's own indexes and certificates. UV=PATH installs with uv, which is faster.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
@@ -10,14 +11,16 @@ PYTEST = -m pytest -n 2 $(ARGS)
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
 # On the older stacks: what depends on TensorFlow's version, and on the oldest a sample of each layer.
 TENSORFLOW_TESTS = tests/stacks/reverb tests/test_rwrl.py \
-	$(addprefix tests/pipelines/test_,drop_in.py one_oracle.py sequences.py tf_dataset.py)
+	$(addprefix tests/pipelines/test_,drop_in.py one_oracle.py sequences.py tf_dataset.py) \
+	tests/loading/test_decoding_loaders.py
 LAYER_TESTS = tests/core tests/views tests/replay tests/cli tests/test_docstrings.py \
 	tests/test_examples.py tests/formats/test_contract.py tests/formats/test_stored.py \
+	tests/formats/test_images.py tests/store/test_frames.py \
 	tests/environments/test_gymnasium_tasks.py tests/workflows/test_studies.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-twins test-sanitized test-reverb test-acme test-interop test-notebooks test-wheel test-bazel lint format bench clean
+.PHONY: demo test test-twins test-sanitized test-reverb test-acme test-interop test-lerobot test-notebooks test-wheel test-bazel lint format bench clean
 .DELETE_ON_ERROR:
 
 demo: .venv/ready
@@ -41,6 +44,9 @@ test-acme: .venv-acme/ready
 test-interop: .venv-interop/ready
 	.venv-interop/bin/python $(PYTEST) --stack interop tests/stacks/interop
 
+test-lerobot: .venv/ready .venv-lerobot/ready
+	.venv/bin/python $(PYTEST) --stack lerobot tests/stacks/lerobot
+
 test-notebooks: .venv-interop/ready .venv-acme/ready
 	.venv-interop/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k "not acme_stack"
 	.venv-acme/bin/python -m pytest $(ARGS) tests/stacks/notebooks -k acme_stack
@@ -61,7 +67,7 @@ format: .venv/ready
 	.venv/bin/ruff format .
 	.venv/bin/ruff check --fix .
 
-bench: .venv-bench/ready .venv-acme/ready
+bench: .venv-bench/ready .venv-acme/ready .venv-lerobot/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 clean:
@@ -90,6 +96,12 @@ BUILT_FROM = pyproject.toml build_kernel.py rwrl_data/store/_kernel.c
 .INTERMEDIATE: .venv-bench.txt
 .venv-bench.txt: constraints/current.txt
 	grep -v '^torch==' $< > $@
+
+# LeRobot's pins exclude ours, so it runs in processes of its own. Its torchcodec needs ffmpeg.
+.venv-lerobot/ready: constraints/lerobot.txt
+	$(PYTHON_LEROBOT) -m venv $(@D)
+	$(INSTALL) --quiet --no-compile --constraint $< "lerobot[dataset]"
+	touch $@
 
 .venv-reverb/ready: constraints/reverb.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON_REVERB),test$(comma)reverb)

@@ -12,6 +12,7 @@ from rwrl_data.store.kernel import IN_USE
 
 SECTIONS = (
     "loaders",
+    "pixels",
     "views",
     "composed",
     "devices",

@@ -1,4 +1,4 @@
-"""Frame stacks, windows and sequences by their definitions, in plain loops over `rd.Episode`s."""
+"""Stacks, windows, chunks and sequences as defined, in plain loops over `rd.Episode`s."""
 
 import functools
 import itertools
@@ -106,6 +106,28 @@ def with_history(episodes, history, flat=False, **options):
                 next_observation=observation_at(episode, later, history, flat),
             )
     return listed
+
+
+def chunks(episodes, horizon, before=0, stride=1, history=None, flat=False):
+    """With the extras of ORDERED_BY, and `is_last`."""
+    found = []
+    for number, episode in enumerate(episodes):
+        for t in range(0, len(episode), stride):
+            covered = range(t - before, t - before + horizon)
+            actions = [row(episode.action, min(max(at, 0), len(episode) - 1)) for at in covered]
+            extras = {
+                "timestep": np.int64(episode.first_step + t),
+                "episode_index": np.int64(number),
+            }
+            extras["is_last"] = np.bool_(t == len(episode) - 1 and episode.ending != "unfinished")
+            mask = np.array([0 <= at < len(episode) for at in covered])
+            found.append(
+                rd.Chunk(observation_at(episode, t, history, flat), stack(actions), mask, extras)
+            )
+    return found
+
+
+CHUNK_EXTRAS = ("timestep", "episode_index", "is_last")
 
 
 def windows_around(listed, length, before, stride, pad):

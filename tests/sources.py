@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rwrl_data as rd
+from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.video import index_video
+from rwrl_data.files.locations import Location
+from tests.lerobot_files import picture, write_video
 
 
 class Case(NamedTuple):
@@ -61,6 +65,38 @@ def cached(listed, folder):
     return rd.load(saved(listed, folder, cached=True))
 
 
+def with_frames(listed, frames_of):
+    """`frames_of` gives the `Frames` for episode n's pixels."""
+    return [
+        dataclasses.replace(
+            x, observation={**x.observation, "pixels": frames_of(n, x.observation["pixels"])}
+        )
+        for n, x in enumerate(listed)
+    ]
+
+
+def as_png(listed):
+    return heap(
+        with_frames(
+            listed, lambda _, x: Frames.of_pictures([picture(y) for y in x], x.shape[1:], x.dtype)
+        )
+    )
+
+
+def in_a_video(listed, folder):
+    """One lossless H.264 file with few key frames, which all episodes share."""
+    frames = [x.observation["pixels"] for x in listed]
+    write_video(folder / "all.mp4", np.concatenate(frames), "h264, lossless")
+    video, _ = index_video(Location.of(folder / "all.mp4").pinned())
+    firsts = np.cumsum([0, *map(len, frames)])
+    return heap(with_frames(listed, lambda n, x: Frames(video, video.addresses(firsts[n], len(x)))))
+
+
+def encoded(listed, folder, format=None, **options):
+    rd.save(as_png(listed), folder / "data", format=format, compress=options.pop("compress", False))
+    return rd.Episodes(rd.load(folder / "data", images="encoded", **options)._store)
+
+
 def unpickled(source):
     return pickle.loads(pickle.dumps(source))
 
@@ -110,12 +146,22 @@ IN_MEMORY = {
     "cached split": lambda x, at: cached(for_a_split(x), at).split(0.5)[1],
     "cached unsorted": lambda x, at: unsorted(x, lambda y: cached(y, at)),
     "cached unpickled": lambda x, at: unpickled(cached(interleaved(x), at)[1::2]),
+    "encoded": encoded,
+    "encoded RLDS slice": lambda x, at: encoded([x[3], *x], at, "rlds")[1:],
+    "encoded and held, unpickled": lambda x, at: unpickled(encoded(x, at, compress=True)),
+    "encoded cached unsorted": lambda x, at: unsorted(
+        x, lambda y: encoded(y, at, compress=True, cache=at / "c")
+    ),
+    "encoded in part": lambda x, at: heap(x[:2]) + encoded(x[2:], at),
+    "encoded video, selected": lambda x, at: in_a_video(interleaved(x), at)[odd(x)],
     "block": block,
     "wrapped buffer": wrapped_buffer,
     "unpickled buffer": lambda x, at: unpickled(wrapped_buffer(x, at)),
 }
 ON_DISK = {
     "dataset": saved,
+    "encoded dataset split": lambda x, at: saved(as_png(for_a_split(x)), at).split(0.5)[1],
+    "encoded cached dataset": lambda x, at: saved(as_png(x), at, cached=True),
     "cached dataset": lambda x, at: saved(x, at, cached=True),
     "dataset slice": lambda x, at: saved([decoy(x[0]), *x], at)[1:],
     "dataset selected twice": lambda x, at: saved([x[0], *interleaved(x)], at)[1:][odd(x)],

@@ -166,7 +166,8 @@ def join(batches):
 def from_tf(dataset):
     """All the `data` of a finite tf.data dataset, as NumPy, with text as str."""
     decode = np.frompyfunc(bytes.decode, 1, 1)
-    joined = join([tree.map_structure(lambda x: x.numpy(), sample.data) for sample in dataset])
+    batches = (getattr(sample, "data", sample) for sample in dataset)
+    joined = join([tree.map_structure(lambda x: x.numpy(), batch) for batch in batches])
     return tree.map_structure(lambda x: decode(x) if x.dtype == object else x, joined)
 
 

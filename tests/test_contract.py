@@ -73,6 +73,16 @@ def views(case, _):
     assert_same(rd.windows(case.source, **span, **options)[:], truth, 1e-6)
 
 
+@on(SOURCES, "chunks")
+def chunks(case, _):
+    options = {"horizon": 3, "before": 1, "history": 2}
+    view = rd.chunks(case.source, extras=oracle.CHUNK_EXTRAS, **options)
+    truth = stack(oracle.chunks(case.episodes, **options))
+    truth.extras["episode_index"] = case.numbers[truth.extras["episode_index"]]
+    assert_same(view[:], truth)
+    assert_same(from_tf(rd.batches(view, 5, shuffle=False, epochs=1).to_tf()), truth)
+
+
 @on(SOURCES, "View goals paired scaled random_shift distracted")
 def views_of_views(case, _):
     view, truth = rd.transitions(case.source), expected(case)
@@ -137,7 +147,8 @@ def figures(case, _):
     assert episodes.lengths.tolist() == [len(x) for x in listed]
     assert episodes.endings.tolist() == [x.ending for x in listed]
     assert episodes.complete.tolist() == [x.complete for x in listed]
-    assert episodes.info == ({},) * len(listed) and episodes.nbytes == sources.heap(listed).nbytes
+    assert episodes.info == ({},) * len(listed)
+    assert episodes.layout.encoded or episodes.nbytes == sources.heap(listed).nbytes
     starts = [x.observation["state"][0] for x in listed if not x.first_step]
     assert_same(episodes.initial_observations["state"], np.stack(starts))
     assert episodes.returns() == pytest.approx([x.reward.sum() for x in listed], abs=1e-5)
@@ -248,16 +259,18 @@ def datasets(case, folder):
         rd.stream(dataset[::-1], 4, epochs=1, memory="12kB", **options).set_state(first.get_state())
 
 
-@pytest.mark.filterwarnings("ignore:.*can be read only from the start", "ignore:.*one block")
+@pytest.mark.filterwarnings(
+    "ignore:.*can be read only from the start", "ignore:.*one block", "ignore:.*RLDS marks"
+)
 @pytest.mark.parametrize(("check", "kind"), CHECKS)
 def test_an_operation_gives_what_went_in(check, kind, tmp_path):
     check(sources.case(kind, tmp_path), tmp_path)
 
 
 def test_every_public_operation_on_a_source_is_covered():
-    take_no_source = """Collector DataError DataWarning Ending Episode Evaluation Format Moments
-        Pair Spec Step TokenWindow Transition Window challenge environment record to_gymnasium
-        example from_episodes environment_for evaluate"""
+    take_no_source = """Chunk resize Collector DataError DataWarning Ending Episode Evaluation
+        Format Moments Pair Spec Step TokenWindow Transition Window challenge environment record
+        to_gymnasium example from_episodes environment_for evaluate"""
     # These need packages of their own, and meet every kind of source in tests/stacks.
     in_other_stacks = """DeviceView to_device to_jax to_torch
         Server serve reverb_dataset fill_table table_signature"""

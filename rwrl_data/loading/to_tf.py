@@ -1,5 +1,6 @@
 """A loader's batches as a `tf.data.Dataset`."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,19 +16,29 @@ def as_tf_dataset(
 ) -> tf.data.Dataset:
     """`start` begins a pass over batches that have the structure of `example`."""
     leaves = tf.nest.flatten(example)
-    dtypes = tuple(tf.as_dtype(leaf.dtype) for leaf in leaves)
-    shapes = tuple(tf.TensorShape([batch_size, *leaf.shape[1:]]) for leaf in leaves)
+    dtypes = [tf.as_dtype(leaf.dtype) for leaf in leaves]
+    shapes = [[batch_size, *leaf.shape[1:]] for leaf in leaves]
     structure = nests.map_leaves(lambda _: 0, example)
+    # `from_generator` copies what it is given, while `numpy_function` takes the arrays' memory
+    # over. So the generator gives only a number, for which the function then has the batch.
+    waiting: dict[int, list[Array]] = {}
+    numbers = itertools.count()
 
-    def flat_batches() -> Iterator[tuple[Array, ...]]:
-        return (tuple(map(for_tensorflow, tf.nest.flatten(batch))) for batch in start())
+    def numbered() -> Iterator[int]:
+        for batch in start():
+            waiting[number := next(numbers)] = list(map(for_tensorflow, tf.nest.flatten(batch)))
+            yield number
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def nested(*tensors: Any) -> Any:
+    def batch_of(number: Any) -> Any:
+        tensors = tf.nest.flatten(
+            tf.numpy_function(lambda x: waiting.pop(int(x)), [number], dtypes)
+        )
+        for tensor, shape in zip(tensors, shapes, strict=True):
+            tensor.set_shape(shape)
         return tf.nest.pack_sequence_as(structure, tensors)
 
-    # With dtypes and shapes, tensors take over the arrays' memory. With a signature, they copy it.
-    return tf.data.Dataset.from_generator(flat_batches, dtypes, shapes).map(nested)
+    dataset = tf.data.Dataset.from_generator(numbered, output_signature=tf.TensorSpec([], tf.int64))
+    return dataset.map(tf.autograph.experimental.do_not_convert(batch_of))
 
 
 def for_tensorflow(leaf: Array) -> Array:

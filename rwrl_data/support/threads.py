@@ -39,9 +39,12 @@ def usable_cores() -> int:
 
 @functools.cache
 def _cores_of(process: int) -> int:
-    import loky
-
-    return int(loky.cpu_count())  # It knows of affinity, and of a container's quota.
+    """By its affinity, and by a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as limit:
+        quota, period = map(int, limit.read().split())  # Without a quota, the first is "max".
+        cores = min(cores, -(-quota // period))
+    return cores
 
 
 def decoding_threads() -> int:

@@ -11,6 +11,7 @@ import pytest
 import rwrl_data as rd
 from rwrl_data.cli.main import main
 from rwrl_data.datasets.registry import FORMATS
+from tests import lerobot_files
 from tests.support import assert_same, assert_same_episodes, join, write_with_tf
 
 LENGTHS = (5, 2, 9, 4)
@@ -102,6 +103,18 @@ def libero(folder, episodes):
     return rd.open_dataset(folder / "data.hdf5", format="libero")
 
 
+def lerobot(folder, episodes):
+    """It has no final observations, so each is one more step, which is no transition."""
+
+    def columns(number, _):
+        x = episodes[number]
+        action, reward = (padded(y, before=False) for y in (x.action, x.reward))
+        return {"observation.x": list(x.observation), "action": list(action), "next.reward": reward}
+
+    lengths = [len(x) + 1 for x in episodes]
+    return lerobot_files.write(folder / "data", lengths=lengths, columns=columns, cameras=())
+
+
 def by_plugin(folder, episodes):
     (folder / "data").mkdir()
     (folder / "data/walks.txt").write_text(str(len(episodes)))
@@ -143,7 +156,7 @@ WRITERS = {
     "d4rl": by_save("d4rl", "data.hdf5"),
     "minari": by_save("minari", "data-v0"),
     "rlds": by_save("rlds", "data"),
-    **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes)},
+    **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes, lerobot)},
     # These must be named, so they give a `Dataset` in place of a path.
     "libero": libero,
     "plugin": by_plugin,
@@ -179,7 +192,8 @@ def test_it_is_recognised_and_read_rightly_without_a_warning(format, write, caps
     ):
         loaded = rd.load(dataset)
         assert (dataset.format, len(dataset), dataset.spec) == (format, 4, loaded.spec)
-        assert loaded.lengths.tolist() == list(LENGTHS) and set(loaded.endings) == {"truncated"}
+        assert loaded.transition_counts.tolist() == list(LENGTHS)
+        assert set(loaded.endings) == {"truncated"}
         assert_true_transitions(rd.transitions(loaded, flat=True)[:])
     assert rd.validate(path) == dataset.warnings == []
     if not isinstance(path, rd.Dataset):

@@ -127,7 +127,7 @@ def test_shards_that_disagree_with_their_manifest_are_refused(tmp_path, read):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 3', "version 3 of the format.*Upgrade"),
+        ('"version": 1', '"version": 4', "version 4 of the format.*Upgrade"),
         ('"leaves"', '"leafs"', "'leaves' is missing"),
         ("float32", "V8", "'V8' is not one of the dtypes"),
         ("truncated", "ended", "damaged"),

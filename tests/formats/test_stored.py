@@ -62,6 +62,12 @@ def test_our_notes_in_other_formats(name):
     assert {key: episodes.metadata[key] for key in METADATA} == METADATA
 
 
+def test_dataset_with_pictures():
+    [episode] = episodes = rd.load(STORED / "pictures")
+    assert episodes.layout.encoded and episode.action.tolist() == [5, 6]
+    assert episode.observation["pixels"].tolist() == np.arange(54).reshape(3, 2, 3, 3).tolist()
+
+
 def test_gzipped_dataset_without_final_observations():
     episodes = rd.load(STORED / "gzipped")
     assert [x.observation.tolist() for x in episodes] == [[1, 2], [3, 4]]

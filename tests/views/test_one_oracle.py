@@ -10,6 +10,7 @@ import rwrl_data as rd
 from rwrl_data.store import kernel
 from tests import oracle
 from tests.oracle import in_a_wrapped_buffer
+from tests.sources import as_png
 from tests.support import assert_same, backends, extras_of, random_episodes, stack
 
 
@@ -17,8 +18,11 @@ def in_a_slice(listed):
     return rd.Episodes.from_episodes([listed[-1], *listed, listed[0]])[1:-1]
 
 
+SOURCES = [rd.Episodes.from_episodes, in_a_slice, in_a_wrapped_buffer, as_png]
+
+
 @pytest.mark.parametrize("backend", backends())
-@pytest.mark.parametrize("source_of", [rd.Episodes.from_episodes, in_a_slice, in_a_wrapped_buffer])
+@pytest.mark.parametrize("source_of", SOURCES)
 @settings(max_examples=30)
 @given(
     seed=st.integers(0, 10**6),
@@ -44,3 +48,24 @@ def test_transitions_and_windows(backend, source_of, seed, form, n_step, window)
     assert len(windows) == len(expected)
     if expected:
         assert_same(windows[:], stack(expected), 1e-6)
+
+
+@pytest.mark.parametrize("backend", backends())
+@pytest.mark.parametrize("source_of", SOURCES)
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 10**6),
+    span=st.tuples(st.integers(1, 9), st.integers(0, 4), st.integers(1, 3)),
+    history=st.sampled_from([None, 1, 3]),
+    flat=st.booleans(),
+)
+def test_chunks(backend, source_of, seed, span, history, flat):
+    given = oracle.with_images(random_episodes(seed, text=not flat))
+    listed = oracle.as_a_buffer_holds(given) if source_of is in_a_wrapped_buffer else given
+    options = dict(
+        zip(("horizon", "before", "stride"), span, strict=True), history=history, flat=flat
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernel, "host", backends()[backend])
+        found = rd.chunks(source_of(given), extras=oracle.CHUNK_EXTRAS, **options)[:]
+    assert_same(found, stack(oracle.chunks(listed, **options)))

@@ -40,14 +40,14 @@ class Camera:
     ) -> None:
         self._name, self._fps, self._present, self._request = name, fps, present, request
         self._latest: tuple[str, Video, Array] | None = None
-        self._in_file = collections.defaultdict[str, list[Listed]](list)
+        in_file = collections.defaultdict[str, list[Listed]](list)
         for episode in episodes:
             if name in episode.clips:
-                self._in_file[episode.clips[name].file.path].append(episode)
+                in_file[episode.clips[name].file.path].append(episode)
         self._frames_before: dict[int, int] = {}  # By episode, going by the lengths in its file.
         self._totals: dict[str, int] = {}
         self._overlaps: dict[int, int] = {}
-        for path, sharing in self._in_file.items():
+        for path, sharing in in_file.items():
             sharing.sort(key=lambda x: x.clips[name].start or 0)
             *firsts, self._totals[path] = itertools.accumulate(
                 (x.length for x in sharing), initial=0
@@ -101,27 +101,29 @@ class Camera:
         """The first frame and the number of frames, in a file that episodes share."""
         assert clip.start is not None and clip.stop is not None
         unclear = f"so from step 0 on it is unclear which frame of {clip.file} a row has."
-        first, stop = (round(time * self._fps) for time in (clip.start, clip.stop))
-        by_time = int(np.searchsorted(times - times[:1], clip.start - 0.5 / self._fps))
+        ends = np.array([clip.start, clip.stop])
+        by_count = np.round(ends * self._fps).astype(np.int64)
+        by_time = np.searchsorted(times - times[:1], ends - 0.5 / self._fps)
+        first, stop = by_count.tolist()
         if self._totals[clip.file.path] == len(times):  # Then the lengths tell it too.
-            by_lengths = self._frames_before[episode.episode_index]
-            if by_lengths not in (first, by_time):
+            before = self._frames_before[episode.episode_index]
+            by_lengths = np.array([before, before + episode.length])
+            if not ((by_lengths == by_count) | (by_lengths == by_time)).all():
                 raise DataError(
-                    f"its from_timestamp is that of frame {first:,}, but the episodes before it "
-                    f"have {counted(by_lengths, 'row')}, {unclear}"
+                    f"its timestamps give it the frames from {first:,} up to {stop:,}, but the "
+                    f"episodes' lengths those from {before:,} up to {by_lengths[1]:,}, {unclear}"
                 )
-            if by_lengths != first:
+            if (by_lengths != by_count).any():
                 self._request.warn(
                     f"{clip.file} doesn't have {self._fps:g} frames a second throughout. It has "
                     "one frame for each row, so they are paired in order."
                 )
-            if first != by_time:
-                return by_lengths, episode.length
+            return before, episode.length
         if (other := self._overlaps.get(episode.episode_index)) is not None:
             raise DataError(f"meta/ gives episode {other} some of the same frames, {unclear}")
-        if first != by_time and by_time < len(times):
+        if first != by_time[0] and (by_time[0] < len(times) or first < len(times)):
             raise DataError(
-                f"the frame at its from_timestamp is number {by_time:,}, not {first:,}, {unclear}"
+                f"its from_timestamp is at frame {by_time[0]:,}, not {first:,}, {unclear}"
             )
         return first, max(min(stop, len(times)) - first, 0)
 

@@ -50,6 +50,14 @@ def test_d4pg_learns_from_our_batches_and_acts_in_our_environment(folder, n_step
     assert loop(env, policy).run_episode()["episode_length"] == 20
 
 
+def test_d4pg_learns_from_a_loader(folder):
+    loader = rd.batches(rd.transitions(rd.load(folder), flat=True), 8)
+    samples = iter(loader.to_tf().map(lambda batch: reverb.ReplaySample((), batch)))
+    spec = acme.make_environment_spec(rd.environment_for(folder, flat=True))
+    learner, policy = acme_d4pg.make_learner(spec, samples)
+    assert changes_by(policy.variables, learner.step)
+
+
 def test_crr_learns_from_our_sequences(folder):
     spec = acme.make_environment_spec(rd.environment_for(folder))
     policy = snt.DeepRNN(

@@ -12,7 +12,7 @@ import tree
 import rwrl_data as rd
 from rwrl_data.transforms.tensors import JaxBackend
 from tests import oracle, sources
-from tests.support import assert_same, counters, random_episodes, stack
+from tests.support import assert_same, counters, random_episodes, row, stack
 
 DEVICES = {"jax": None, "torch": os.environ.get("RWRL_DATA_TEST_DEVICE")}
 
@@ -156,6 +156,17 @@ def test_jax_draws_evenly_from_many_samples(size):
     words = np.asarray(jax.random.bits(key, (2, 200_000), np.uint32)).T[:500].tolist()
     fractions = [low + (high << 32) for low, high in words]
     assert drawn[:500].tolist() == [fraction * size >> 64 for fraction in fractions]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_chunks(put, seed):
+    listed = oracle.with_images(random_episodes(seed, text=False))
+    source = sources.as_png(listed) if seed % 2 else sources.heap(listed)
+    options = {"horizon": 4, "before": seed % 3, "stride": 1 + seed // 4, "history": 2}
+    view = rd.chunks(source, extras=oracle.CHUNK_EXTRAS, **options)
+    expected = stack(oracle.chunks(listed, **options))
+    assert_same(on_host(put(view)[:]), expected, 1e-6)
+    assert_same(on_host(put(view.subset([-1, 0]))[0]), row(expected, -1), 1e-6)
 
 
 @pytest.mark.parametrize("kind", sources.IN_MEMORY)
