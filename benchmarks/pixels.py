@@ -15,7 +15,7 @@ from benchmarks.measure import report
 
 _WAYS = Path(__file__).with_name("camera_ways.py")
 _LEROBOT_PYTHON = Path(__file__).resolve().parents[1] / ".venv-lerobot/bin/python"
-_ROUNDS, _TURN_SECONDS, _SETTLING_SECONDS = 7, 2.0, 0.5
+_ROUNDS, _TURN_SECONDS, _SETTLING_SECONDS = 15, 0.9, 0.25
 JPEG, VIDEO = {"batch_size": 128, "horizon": 16}, {"batch_size": 16, "horizon": 50}
 ENCODED = {"images": "encoded", **JPEG}
 
@@ -106,8 +106,14 @@ def rlds_with_jpeg(root: Path) -> None:
 def lerobot_with_av1(root: Path) -> None:
     path, name = camera_data.lerobot_folder(root), "`rd.chunks` of AV1 in LeRobot"
     Way("lerobot", path, **VIDEO).close()  # Its first opening writes a cache of the rows.
-    ours, single, bare, theirs = in_turns(*our_ways(path, **VIDEO), Way("lerobot", path, **VIDEO))
+    ours, single, bare, theirs, small, resized = in_turns(
+        *our_ways(path, **VIDEO),
+        Way("lerobot", path, **VIDEO),
+        Way("ours", path, image_size=(224, 224), **VIDEO),
+        Way("lerobot", path, size=(224, 224), **VIDEO),
+    )
     report(name, ours.rate, "`LeRobotDataset`", theirs.rate, at_least=1.6)
+    report(f"{name}, at 224×224", small.rate, "`LeRobotDataset` with its resize", resized.rate)
     report_limits(name, ours, single, bare, "PyAV")
     report(
         f"{name}: to the first batch", ours.first, "`LeRobotDataset`", theirs.first, "s", at_most=1
@@ -121,7 +127,7 @@ def lerobot_from_caches(root: Path) -> None:
         ("decoded", "raw", "`np.take`", 100),
     ):
         reading = {"cache": str(root / "frames"), "images": images, "image_size": (224, 224)}
-        name = f"The same at 224×224, from a {kind} cache"
+        name = f"`rd.chunks` of LeRobot at 224×224, from a {kind} cache"
         rd.load(path, **reading)
         ours, single, bare, theirs = in_turns(
             *our_ways(path, **reading, **VIDEO), Way("lerobot", path, size=(224, 224), **VIDEO)

@@ -14,9 +14,10 @@ from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.store import Positions, Store
-from rwrl_data.support.arrays import Array, aligned_empty, ranges, read_only
+from rwrl_data.support.arrays import Array, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 from rwrl_data.support.memory import check_pixels_fit
+from rwrl_data.support.recycling import recycled_empty
 
 _DIGESTED_BYTES, _DECODED_BYTES = 2**20, 2**27
 _GAMMAS_KEPT = 16  # Each costs four bytes a step.
@@ -236,7 +237,7 @@ class EpisodeStore(FixedStore):
         episodes, first_rows = self._episodes_by_row
         for leaf, rows in wanted:
             flat, column = rows.reshape(-1), self.catalog.frames[leaf.path]
-            pixels = aligned_empty((len(flat), *leaf.shape), leaf.dtype)
+            pixels = recycled_empty((len(flat), *leaf.shape), leaf.dtype)
             at = first_rows.searchsorted(flat, "right") - 1
             # A closing row without a final observation has the one before it.
             steps = np.minimum(

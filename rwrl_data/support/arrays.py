@@ -1,6 +1,5 @@
 """What counts as a leaf's array."""
 
-import math
 import sys
 from typing import Any, TypeAlias
 
@@ -28,6 +27,8 @@ def as_array(value: Any, name: str) -> Array:
     if array.dtype.kind in "OSUT":
         # NumPy's fixed-width text drops trailing NULs, so the items come from `value` itself.
         items = np.asarray(value, TEXT).ravel().tolist()
+        if set(map(type, items)) == {str}:  # The usual case, without a loop in Python.
+            return np.array(items, TEXT).reshape(array.shape)
         if array.dtype != TEXT and not all(isinstance(item, str | bytes) for item in items):
             items = array.ravel().tolist()
         if all(isinstance(item, str | bytes) for item in items):
@@ -75,13 +76,6 @@ def text_bytes(array: Array) -> list[bytes]:
 def blank(dtype: np.dtype[Any]) -> str | int:
     """What fills a place that holds no data."""
     return "" if dtype == TEXT else 0
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """`np.empty` in memory that TensorFlow takes over without a copy."""
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
 def read_only(array: Array) -> Array:

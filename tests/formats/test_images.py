@@ -147,6 +147,10 @@ def test_image_size_is_resize(path, fit, tmp_path):
         return {**x, "pixels": rd.resize(x["pixels"], (20, 20), fit=fit)}
 
     truth = rd.load(path).replace(observation=resized)
+    if path.name == "lerobot":  # FFmpeg scales video.
+        exact, truth = truth, rd.load(path, image_size=(20, 20), image_fit=fit)
+        found, wanted = (samples(x).observation["pixels"] for x in (truth, exact))
+        assert np.mean((np.float32(found) - wanted) ** 2) < 255**2 / 10**5
     for images, size in ("decoded", (20, 20)), ("encoded", {"pixels": [20, 20]}):
         for cache in (None, tmp_path / "cache"):
             options = {"images": images, "image_size": size, "image_fit": fit, "cache": cache}

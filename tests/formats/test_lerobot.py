@@ -288,7 +288,7 @@ def test_the_report_and_conversion_work_on_video(tmp_path):
     folder = files.write(tmp_path / "set")
     assert main(["report", str(folder), "--output", str(tmp_path / "page.html")]) == 0
     assert main(["convert", str(folder), str(tmp_path / "copy"), "--image-size", "8", "12"]) == 0
-    assert_same(frames(rd.load(tmp_path / "copy")), rd.resize(true_frames(folder), (8, 12)))
+    assert_same(frames(rd.load(tmp_path / "copy")), frames(rd.load(folder, image_size=(8, 12))))
 
 
 def test_many_videos_with_few_open_files_and_after_a_fork(tmp_path):

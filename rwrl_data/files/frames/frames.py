@@ -14,7 +14,7 @@ from rwrl_data.files.frames.raw import RAW, RawFrames
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Address, Track
 from rwrl_data.files.locations import ChangedError, Location
-from rwrl_data.support.arrays import Array, aligned_empty
+from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
 from rwrl_data.support.threads import decoding_threads, mapped
@@ -102,7 +102,7 @@ class Frames:
         return np.append(self.track.signature(self.addresses).astype(np.int64), is_padded)
 
     def decoded(self, steps: Sequence[int]) -> Array:
-        pixels = aligned_empty((len(steps), *self.shape[1:]), self.dtype)
+        pixels = np.empty((len(steps), *self.shape[1:]), self.dtype)
         decode(zip(itertools.repeat(self), steps, pixels))
         return pixels
 
@@ -183,9 +183,10 @@ def _decode_run(run: list[_Wanted]) -> None:
     wanted = run[0]
     track, resize = wanted.frames.track, wanted.frames.resize
     buffers = [None if resize else x.outputs[0] for x in run]
+    size = resize.scaled_size(*track.shape[:2]) if resize else None
     try:
         with track.opened() as file:
-            decoded = track.decode(file, [x.address for x in run], buffers)
+            decoded = track.decode(file, [x.address for x in run], buffers, size)
             for wanted in run:
                 pixels, (first, *repeats) = next(decoded), wanted.outputs
                 if resize:

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import google_crc32c
 import numpy as np
 
-from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Track, read_exactly
+from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Size, Track, read_exactly
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array, offsets
 
@@ -23,7 +23,11 @@ _JPEG_DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d extraneous)")
 
 class Pictures(Track):
     def decode(
-        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
     ) -> Iterator[Array]:
         for address, buffer in zip(addresses, buffers, strict=True):
             yield decode_picture(self.content(file, address), self.shape, self.dtype, buffer)

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rwrl_data.files.frames.track import Address, Track
+from rwrl_data.files.frames.track import Address, Size, Track
 from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import Array
 
@@ -16,12 +16,16 @@ RAW = "raw"
 
 class RawFrames(Track):
     def decode(
-        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
     ) -> Iterator[Array]:
-        for (start, size, _), buffer in zip(addresses, buffers, strict=True):
+        for (start, length, _), buffer in zip(addresses, buffers, strict=True):
             pixels = np.empty(self.shape, self.dtype) if buffer is None else buffer
             file.seek(start)
-            if file.readinto(pixels.data) != size:  # type: ignore[attr-defined]
+            if file.readinto(pixels.data) != length:  # type: ignore[attr-defined]
                 raise ValueError("the file is cut short.")
             yield pixels
 
@@ -37,7 +41,11 @@ class ChunkedFrames(Track):
     arrays: list[str] = dataclasses.field(default_factory=list)
 
     def decode(
-        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
     ) -> Iterator[Array]:
         import h5py
 

@@ -14,7 +14,7 @@ _MOST_CHANNELS = 16
 
 
 def resize(images: Any, size: tuple[int, int], *, fit: str = "stretch") -> Array:
-    """Images at another size, exactly as `image_size` gives them: for a policy's live frames.
+    """Images at another size, as `image_size` gives them: for a policy's live frames.
 
     The filter is antialiased bilinear, as in Pillow and torchvision.
 
@@ -64,6 +64,13 @@ class Resize(NamedTuple):
             return (*shape[:-3], self.height, self.width, shape[-1])
         return (*shape[:-2], self.height, self.width)
 
+    def scaled_size(self, height: int, width: int) -> tuple[int, int]:
+        """What an image of this size is scaled to, before any bars are added."""
+        if self.fit != "pad":
+            return self.height, self.width
+        scale = min(self.height / height, self.width / width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
     def of_frames(self, frames: Array, frame_shape: tuple[int, ...]) -> Array:
         """For any leading axes before those of `frame_shape`."""
         leading = frames.shape[: frames.ndim - len(frame_shape)]
@@ -75,10 +82,8 @@ class Resize(NamedTuple):
     def write(self, frame: Array, result: Array) -> None:
         if not _has_channels_last(frame.shape):
             frame, result = frame[..., None], result[..., None]
-        height, width = self.height, self.width
+        height, width = self.scaled_size(*frame.shape[-3:-1])
         if self.fit == "pad":
-            scale = min(height / frame.shape[-3], width / frame.shape[-2])
-            height, width = (max(round(side * scale), 1) for side in frame.shape[-3:-1])
             top, left = (self.height - height) // 2, (self.width - width) // 2
             result[...] = 0
             result = result[..., top : top + height, left : left + width, :]

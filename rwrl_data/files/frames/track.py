@@ -16,6 +16,7 @@ from rwrl_data.support.arrays import Array
 # of its bytes. Other tracks say what they mean by them.
 ADDRESS = np.dtype([("start", "<i8"), ("size", "<u4"), ("checksum", "<u4")])
 Address: TypeAlias = tuple[int, int, int]
+Size: TypeAlias = tuple[int, int] | None  # A height and a width.
 
 UINT8 = np.dtype(np.uint8)
 
@@ -37,10 +38,15 @@ class Track(abc.ABC):
 
     @abc.abstractmethod
     def decode(
-        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
     ) -> Iterator[Array]:
         """Yields each frame's pixels, in the frame's buffer if that saves a copy.
 
+        If there is a `size`, a codec that scales faster than `Resize` does may give that size.
         The addresses ascend. Whatever this raises is a fault of the frame that is due next.
         """
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rwrl_data.files.bad_content import refuse_lfs_pointer
-from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Track, read_exactly
+from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Size, Track, read_exactly
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
@@ -28,6 +28,9 @@ PACKET = np.dtype(
 )
 
 _IDR_UNIT = 5
+# SWS_BILINEAR, with colours at full resolution going in and out. From RGB, that is within 50 dB of
+# Pillow. Scaling while converting would be quicker still, but can be as far off as 21 dB.
+_BILINEAR = 0x2 | 0x2000 | 0x4000
 _MOST_KINDS_OF_DECODER = 8
 # By their settings. One that is in use isn't listed, so a forked child finds only whole ones.
 _idle_decoders: dict[object, list[Any]] = {}
@@ -63,28 +66,37 @@ class Video(Track):
         return float(np.mean(rows["packet"] - rows["key"])) + 1
 
     def decode(
-        self, file: BinaryIO, addresses: Sequence[Address], buffers: Sequence[Array | None]
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
     ) -> Iterator[Array]:
         for key, group in itertools.groupby(addresses, self.group_of):
             wanted = [number for number, _, _ in group]
             fed = self.packets[key : self.packets["packet"][wanted].max() + 1].tolist()
-            with self._borrowed_decoder() as (decoder, converter):
+            with self._borrowed_decoder() as (decoder, converter, scaler):
                 frames = _checked_frames(decoder, file, fed)
                 for number in wanted:
                     frame = next(x for x in frames if x.pts == number)
                     if number == wanted[-1]:
                         for _ in frames:  # It may rest on frames that are shown after it.
                             pass
-                    if (size := (frame.height, frame.width)) != self.shape[:2]:
-                        raise ValueError(f"the frame is {list(size)}, not {list(self.shape[:2])}.")
-                    pixels = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+                    if (found := (frame.height, frame.width)) != self.shape[:2]:
+                        raise ValueError(f"the frame is {list(found)}, not {list(self.shape[:2])}.")
+                    frame = converter.reformat(frame, format="rgb24", threads=1)
+                    if size:
+                        frame = scaler.reformat(
+                            frame, *size[::-1], interpolation=_BILINEAR, threads=1
+                        )
+                    pixels = frame.to_ndarray()
                     if number != wanted[-1]:
                         yield pixels
             yield pixels  # After the block, since the caller doesn't resume past the last frame.
 
     @contextlib.contextmanager
-    def _borrowed_decoder(self) -> Iterator[tuple[Any, Any]]:
-        """A decoder and a converter of colours. After an error they are not used again."""
+    def _borrowed_decoder(self) -> Iterator[tuple[Any, Any, Any]]:
+        """A decoder, a converter to RGB and a scaler. After an error they are not used again."""
         settings = self.decoder, self.parameters, self.shape
         if settings not in _idle_decoders and len(_idle_decoders) >= _MOST_KINDS_OF_DECODER:
             _idle_decoders.clear()
@@ -92,7 +104,8 @@ class Video(Track):
         try:
             borrowed = idle.pop()
         except IndexError:
-            borrowed = self._new_decoder(), _av().video.reformatter.VideoReformatter()
+            reformatter = _av().video.reformatter.VideoReformatter
+            borrowed = self._new_decoder(), reformatter(), reformatter()
         yield borrowed
         borrowed[0].flush_buffers()
         idle.append(borrowed)

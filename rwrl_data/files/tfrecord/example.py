@@ -115,11 +115,23 @@ def _features(example: Any) -> Features:
 
 def _known_bytes(example: Any, features: Mapping[str, Feature]) -> int:
     """How much of the record these features account for."""
+    noted = len(encode_example({}, note)) if (note := example.note) else 0
     if all(getattr(values, "dtype", None) is _FLOAT for values in features.values()):
-        noted = len(encode_example({}, note)) if (note := example.note) else 0
         return noted + _bytes_of_floats(tuple(features), tuple(map(len, features.values())))
     example.DiscardUnknownFields()
-    return int(example.ByteSize())
+    entries = []
+    for entry in example.features.feature:
+        if isinstance(values := features[entry.key.decode()], list):  # Protobuf would copy them.
+            strings = sum(map(field_bytes, map(len, values)))
+            entries.append(field_bytes(len(entry.key)) + field_bytes(field_bytes(strings)))
+        else:
+            entries.append(entry.ByteSize())
+    return noted + field_bytes(sum(map(field_bytes, entries)))
+
+
+def field_bytes(size: int) -> int:
+    """With the field's tag, and its length in groups of seven bits."""
+    return 1 + (((size | 1).bit_length() + 6) // 7) + size
 
 
 @functools.lru_cache(maxsize=1024)  # Measuring a message costs more than parsing it.

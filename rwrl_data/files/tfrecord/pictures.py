@@ -9,7 +9,7 @@ import numpy as np
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.locations import Location, Stamp
-from rwrl_data.files.tfrecord.example import Feature, Features
+from rwrl_data.files.tfrecord.example import Feature, Features, field_bytes
 from rwrl_data.support.errors import DataError
 
 
@@ -33,8 +33,7 @@ def frames_in(
         return Frames.of_pictures(contents, shape, dtype)
     (file, offset), record, starts, end = features.origin, features.record, [], 0
     for content in contents:
-        # Each follows the one before it, after a tag and its length in groups of seven bits.
-        start = end + 1 + -(-len(content).bit_length() // 7)
+        start = end + field_bytes(len(content)) - len(content)  # If it follows the one before it.
         start = start if record.startswith(content, start) else record.index(content)
         starts.append(offset + start)
         end = start + len(content)
