@@ -25,6 +25,8 @@ class Way:
 
     def __init__(self, way: str, path: Path, **options: object) -> None:
         python = _LEROBOT_PYTHON if way == "lerobot" else sys.executable
+        self.files = Path(str(options.get("cache", path)))
+        self.warm_files()
         self._process = subprocess.Popen(
             [python, _WAYS, way, path, json.dumps(options)],
             stdin=subprocess.PIPE,
@@ -38,6 +40,14 @@ class Way:
     @property
     def rate(self) -> float:
         return statistics.median(self.rates)
+
+    def warm_files(self) -> None:
+        """Brings them into the page cache, which a virtual machine may empty at any time."""
+        buffer = bytearray(2**24)
+        for path in filter(Path.is_file, self.files.rglob("*")):
+            with open(path, "rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
 
     def take_turn(self) -> None:
         print(_TURN_SECONDS, file=self._process.stdin, flush=True)
@@ -55,6 +65,8 @@ class Way:
 
 def in_turns(*ways: Way, rounds: int = _ROUNDS) -> tuple[Way, ...]:
     for _ in range(rounds):
+        for way in {x.files: x for x in ways}.values():
+            way.warm_files()
         for way in ways:
             way.take_turn()
     for way in ways:
@@ -90,7 +102,6 @@ def rlds_with_jpeg(root: Path) -> None:
         "`rd.chunks` of JPEG in RLDS",
         "tf.data as in Octo",
     )
-    rd.load(path, images="encoded")  # It brings the files into the page cache.
     ours, single, bare, in_tf, octo = in_turns(
         *our_ways(path, **ENCODED),
         Way("ours", path, to_tf=True, **ENCODED),
@@ -126,7 +137,7 @@ def lerobot_from_caches(root: Path) -> None:
         ("jpeg", "JPEG", "simplejpeg", 20),
         ("decoded", "raw", "`np.take`", 100),
     ):
-        reading = {"cache": str(root / "frames"), "images": images, "image_size": (224, 224)}
+        reading = {"cache": str(root / f"{kind}_cache"), "images": images, "image_size": (224, 224)}
         name = f"`rd.chunks` of LeRobot at 224×224, from a {kind} cache"
         rd.load(path, **reading)
         ours, single, bare, theirs = in_turns(

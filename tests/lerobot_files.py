@@ -35,7 +35,7 @@ def frames_of(episode, count):
     return frames
 
 
-def write_video(path, frames, codec="h264", rate=FPS, **container):
+def write_video(path, frames, codec="h264", rate=FPS, lost=None, **container):
     path.parent.mkdir(parents=True, exist_ok=True)
     encoder, options = CODECS[codec]
     with av.open(path, "w", options=container) as file:
@@ -44,8 +44,10 @@ def write_video(path, frames, codec="h264", rate=FPS, **container):
             *frames.shape[1:3],
             "rgb24" if "rgb" in encoder else "yuv420p",
         )
-        for pixels in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        for number, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = number
+            file.mux(stream.encode(frame) if number != lost else [])
         file.mux(stream.encode())
 
 

@@ -11,7 +11,10 @@ from rwrl_data.cli import options
 from rwrl_data.cli.options import command
 from rwrl_data.core.statistics import statistics
 from rwrl_data.datasets.dataset import reader_of
+from rwrl_data.datasets.opening import has_files_by_leaf
 from rwrl_data.datasets.saving import WRITTEN_FORMATS, write
+from rwrl_data.files.frames.pictures import JPEG, PNG
+from rwrl_data.files.frames.raw import RAW
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.writer import Target
 from rwrl_data.store.kernel import IN_USE, compiled
@@ -135,6 +138,13 @@ def convert(arguments: argparse.Namespace) -> None:
     """Convert any dataset to RWRL shards, D4RL's HDF5, Minari or RLDS."""
     dataset, location = options.dataset(arguments), Location.of(arguments.destination)
     target = Target(location, arguments.overwrite, arguments.num_shards, arguments.compress)
+    for path, codec in reader_of(dataset).layout.encoded.items():
+        if codec not in (JPEG, PNG, RAW):
+            options.print_warning(
+                f"{nests.path_name(path)!r} is {codec} video. It is written frame by frame, which "
+                "may take a hundred times the space. For a small copy, pass --images jpeg --cache "
+                "FOLDER, and perhaps --image-size."
+            )
     lost = write(dataset, target, arguments.format)
     for loss in (*reader_of(dataset).losses, *lost):
         print(f"Note: {printable(loss)}")
@@ -190,6 +200,8 @@ def serve(arguments: argparse.Namespace) -> None:
     """
     names = "port table priority_exponent capacity batch_size seed n_step gamma flat keys extras"
     chosen = {name: getattr(arguments, name) for name in names.split()}
+    if not has_files_by_leaf(arguments.path, options.read_options(arguments)):
+        arguments.keys = None  # The graph picks them from shards itself, without a copy.
     dataset = options.dataset(arguments)
     from rwrl_data.pipelines.reverb import server as reverb
 

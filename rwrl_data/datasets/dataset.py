@@ -11,7 +11,7 @@ import numpy as np
 from rwrl_data.core.episode import Episode, episode_of
 from rwrl_data.core.episodes import Episodes, episode_indices, validation_mask
 from rwrl_data.datasets.imaging import refuse_too_many_pixels
-from rwrl_data.datasets.opening import open_path
+from rwrl_data.datasets.opening import has_files_by_leaf, open_path
 from rwrl_data.datasets.selection import Selection
 from rwrl_data.files.locations import ChangedError, Location, PathLike
 from rwrl_data.formats.plugin import Format
@@ -255,6 +255,22 @@ def reader_of(source: Readable | Location, **options: Any) -> Reader:
     if isinstance(source, Dataset):
         return reopened(source._reader, **asked.changed())
     return open_path(source, asked)
+
+
+def reader_for_samples(
+    source: Readable | Location, sample_keys: Names | None, **options: Any
+) -> Reader:
+    """`reader_of`, which lets the files be missing of leaves that the samples leave out.
+
+    Other formats are read whole, since the order of their samples, and so saved states, rest on it.
+    """
+    if (
+        sample_keys is not None
+        and not isinstance(source, Dataset)
+        and has_files_by_leaf(source, ReadOptions(**options))
+    ):
+        options["keys"] = sample_keys
+    return reader_of(source, **options)
 
 
 def reopened(reader: Reader, **changes: Any) -> Reader:

@@ -117,6 +117,8 @@ class ImageReader(Reader):
 
     def _converted(self, leaf: Leaf, values: Any, place: str) -> Any:
         resize = self._resizes.get(leaf.path)
+        if leaf.path in self._stored.layout.encoded and not isinstance(values, Frames):
+            values = Frames.of_pixels(values)  # A pattern may match npz files beside HDF5.
         if isinstance(values, Frames):
             values = dataclasses.replace(values, place=f"{place}, {leaf.name!r}", resize=resize)
             if leaf.path not in self.layout.encoded:

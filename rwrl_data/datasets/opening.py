@@ -18,12 +18,14 @@ def open_path(
     prepare: Callable[[Request], object] = id,
 ) -> Reader:
     """`prepare` may redirect the request's faults and warnings before anything is read."""
+    if options.image_fit != "stretch" and options.image_size is None:
+        raise ValueError("image_fit says how images get to image_size. Pass that too.")
     request = _request(path, options)
     prepare(request)
     if options.cache is None:
         if options.images == "jpeg":
             raise ValueError(
-                'images="jpeg" encodes every frame again, and needs cache=FOLDER to keep them in.'
+                'images="jpeg" encodes every frame again, and so needs cache=FOLDER (--cache).'
             )
         return open_reader(request)
     if request.arrays is not None:
@@ -33,7 +35,7 @@ def open_path(
     return open_cached(request, open_reader)
 
 
-def has_files_by_leaf(path: PathLike | Mapping[str, Any], options: ReadOptions) -> bool:
+def has_files_by_leaf(path: PathLike | Location | Mapping[str, Any], options: ReadOptions) -> bool:
     """Whether the path's format keeps some leaves in files of their own."""
     kind = format_of(_request(path, options))
     return kind is not None and kind.has_files_by_leaf

@@ -88,7 +88,10 @@ def write(
 
 
 def _with_frames_decoded(content: Content, keeps_pictures: bool) -> Content:
-    """Only a leaf that begins as JPEG or PNG, at its stored size, may stay encoded."""
+    """Only a leaf that begins as JPEG or PNG, at its stored size, may stay encoded.
+
+    It also needs an axis of channels, without which TensorFlow Datasets opens no image.
+    """
     episodes, layout, *_ = content
     if not layout.encoded:
         return content
@@ -97,7 +100,7 @@ def _with_frames_decoded(content: Content, keeps_pictures: bool) -> Content:
         path: leaves[path].track.codec
         for leaves, _ in first
         for path in layout.encoded
-        if keeps_pictures and leaves[path].are_pictures
+        if keeps_pictures and leaves[path].are_pictures and leaves[path].ndim == 4
     }
     converted = (
         ({path: x if path in kept else decoded(x) for path, x in leaves.items()}, entry)

@@ -14,7 +14,7 @@ import numpy as np
 
 from rwrl_data.files.container import Container, StoredArray, check_expansion, claimed_bytes
 from rwrl_data.files.frames.frames import Frames
-from rwrl_data.files.frames.raw import RAW, ChunkedFrames, RawFrames
+from rwrl_data.files.frames.raw import RAW, Hdf5Frames, RawFrames
 from rwrl_data.files.frames.track import ADDRESS, UINT8
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
@@ -108,7 +108,7 @@ class _Tracks:
     def __init__(self, location: Location) -> None:
         self._raw = functools.cache(lambda shape: RawFrames(location, RAW, shape, UINT8))
         self._chunked = functools.cache(
-            lambda codec, shape: ChunkedFrames(location, codec, shape, UINT8)
+            lambda codec, shape: Hdf5Frames(location, codec, shape, UINT8)
         )
 
     def frames_of(self, dataset: Any, codec: str, start: int, stop: int) -> Frames:
@@ -121,10 +121,8 @@ class _Tracks:
             )
             return Frames(self._raw(shape), addresses)
         track, name = self._chunked(codec, shape), os.fsdecode(h5py.h5i.get_name(dataset))
-        if name not in track.arrays[-2:]:  # A flat file's observations and next observations.
-            track.arrays.append(name)
         addresses["start"], addresses["size"] = rows, dataset.get_storage_size() // dataset.shape[0]
-        addresses["checksum"] = len(track.arrays) - 1 - (track.arrays[-1] != name)
+        addresses["checksum"] = track.arrays.setdefault(name, len(track.arrays))
         return Frames(track, addresses)
 
 

@@ -1,8 +1,6 @@
 """Batches from a view, in a true shuffle, with exact resume."""
 
 import functools
-import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +18,7 @@ from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.support.arguments import optional_whole_number
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.threads import Job, ReadAhead, fork_safe_lock
+from rwrl_data.support.threads import Job, ReadAhead, fork_safe_lock, usable_cores
 from rwrl_data.views.view import (
     Sample,
     View,
@@ -35,6 +33,7 @@ _CHUNK_BYTES = 640_000
 # On data too large for the CPU's caches, a gather mostly waits for memory, so two threads help.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
+_DECODED_CHUNK_BYTES = 8_000_000  # Threads contend for the GIL mostly between chunks.
 _AHEAD_BYTES = 2**30  # With more cores than this holds batches, several decode each batch.
 
 
@@ -109,6 +108,7 @@ class ViewLoader(PositionedLoader[Sample]):
         [delivered] = check_state(state, expected, ("batches",))
         self.close()
         self._order, self._position = order, delivered
+        self._restores += 1
 
     def close(self) -> None:
         """By default nothing is read ahead."""
@@ -156,13 +156,13 @@ class Batches(ViewLoader[Sample]):
         # A random view's draws go by the chunk, so its size must not depend on the machine.
         is_large = view.is_fixed and size * len(view) > _LARGE_VIEW_BYTES
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
+        chunk_bytes = _DECODED_CHUNK_BYTES if view._decodes else chunk_bytes
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
-        useful = (
-            sys.maxsize if view._decodes else 2 if is_large and (os.cpu_count() or 1) > 1 else 0
-        )
+        if threads is None and not view._decodes:
+            threads = 2 if is_large and usable_cores() > 1 else None
         chunk_bytes = self._batches_per_chunk * order.batch_size * size
         most_ahead = max(_AHEAD_BYTES // chunk_bytes, 2) if view.is_fixed else 0
-        self._threads = Threads.of(threads, useful, most_ahead)
+        self._threads = Threads.of(threads, view._decodes, most_ahead)
         ahead = self._threads.ahead
         self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(ahead, depth=ahead + 1)
         self._orders: ReadAhead[Array] = ReadAhead(int(ahead > 0 and not view._decodes), depth=1)

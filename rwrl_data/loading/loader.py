@@ -15,6 +15,7 @@ from rwrl_data.loading.order import Order
 from rwrl_data.support import nests
 from rwrl_data.support.arguments import optional_whole_number
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import warn
 from rwrl_data.support.threads import Job, Lock, decoding_on, usable_cores
 from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 
@@ -85,8 +86,9 @@ class Loader(Iterator[Sample]):
     def to_tf(self) -> "tf.data.Dataset":
         """These batches as a `tf.data.Dataset`, for Keras and Acme. Frames are not copied.
 
-        Each pass over it starts where the loader stands now, or where `set_state` puts it later.
-        The loader follows the pass, so its state is that of the last batch that tf.data took.
+        The loader moves on as tf.data takes batches, so its state is that of the last one taken.
+        Each pass over an endless loader goes on from there. One with `epochs` gives the same
+        batches in each pass, from where it stands now or where `set_state` puts it later.
 
         Returns:
             A dataset of batches with the same structure. Text becomes `tf.string`. It calls Python,
@@ -102,20 +104,13 @@ class Loader(Iterator[Sample]):
         return as_tf_dataset(self._passes(), self._example_batch(), self._fixed_batch_size())
 
     def _passes(self) -> Callable[[], Iterator[Sample]]:
-        """A function that starts a pass from the present position."""
-        state = self.get_state()
-
-        def start() -> Iterator[Sample]:
-            self.set_state(state)
-            return self
-
-        return start
+        """A function that starts a pass."""
+        return lambda: self
 
     def _example_batch(self) -> Sample:
         """Any batch. It leaves the position as it is."""
-        start = self._passes()
-        batch = next(start())
-        start()
+        state, batch = self.get_state(), next(self)
+        self.set_state(state)
         return batch
 
     def _fixed_batch_size(self) -> int | None:
@@ -137,6 +132,7 @@ class PositionedLoader(Loader[Sample]):
 
     _position: Any
     _order: Order
+    _restores = 0  # How often `set_state` has moved a loader that ends.
     _turn: Lock = contextlib.nullcontext()  # Guards the position, where threads may share a loader.
 
     @abc.abstractmethod
@@ -152,19 +148,29 @@ class PositionedLoader(Loader[Sample]):
         return order.batch_size if order.epochs is None or order.drop_remainder else None
 
     def _passes(self) -> Callable[[], Iterator[Sample]]:
-        first = left_at = self._position
-        turn = threading.Lock()  # Several passes may run at once, each at its own position.
+        turn = threading.Lock()  # tf.data may run several passes at once.
+        is_finite, first = self._order.epochs is not None, self._position
+        left_at, has_ended = (first, self._restores), False
 
         def one_pass() -> Iterator[Sample]:
-            nonlocal first, left_at
+            nonlocal first, left_at, has_ended
             with turn:
-                position = first = first if self._position == left_at else self._position
+                if (self._position, self._restores) != left_at:  # Its owner has moved it since.
+                    first = self._position
+                elif has_ended and self._order.shuffle:
+                    warn(
+                        "Each pass over this loader repeats one order. To train, leave out epochs= "
+                        "and give Keras steps_per_epoch=. To validate, pass shuffle=False."
+                    )
+                position = first
             while True:
                 with turn:
-                    self._position = left_at = position
-                    batch = next(self, None)
-                    position = left_at = self._position
+                    if is_finite:
+                        self._position = position
+                    batch, position = next(self, None), self._position
+                    left_at = position, self._restores
                 if batch is None:
+                    has_ended = True
                     return
                 yield batch
 
@@ -224,12 +230,13 @@ class Threads(NamedTuple):
     decoding: int
 
     @classmethod
-    def of(cls, threads: int | None, useful: int, most_ahead: int) -> "Threads":
-        """Without `threads`, as many as are `useful` read ahead, within the process's cores."""
-        allowed = optional_whole_number("threads", threads, minimum=0)
-        total = usable_cores() if allowed is None and useful else allowed
-        ahead = min(total or 0, most_ahead, useful if allowed is None else most_ahead)
-        return cls(ahead, 0 if total is None else max(total // max(ahead, 1), 1))
+    def of(cls, threads: int | None, decodes: bool, most_ahead: int) -> "Threads":
+        """Without `threads`, only a view that `decodes` is read ahead."""
+        if optional_whole_number("threads", threads, minimum=0) is None and not decodes:
+            return cls(0, 0)
+        total = usable_cores() if threads is None else int(threads)
+        ahead = min(total, most_ahead)
+        return cls(ahead, max(total // max(ahead, 1), 1))
 
     def job(self, function: Callable[..., Sample], *arguments: Any) -> Job[Sample]:
         return functools.partial(

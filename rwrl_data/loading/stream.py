@@ -3,7 +3,6 @@
 import concurrent.futures
 import functools
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Dataset, Readable, obeys_reading_options, reader_of
-from rwrl_data.datasets.opening import has_files_by_leaf
+from rwrl_data.datasets.dataset import Readable, obeys_reading_options, reader_for_samples
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
-from rwrl_data.formats.request import ImageSize, ReadOptions
+from rwrl_data.formats.request import ImageSize
 from rwrl_data.loading.blocks import BlockDealer
 from rwrl_data.loading.loader import (
     Loader,
@@ -154,17 +152,10 @@ def stream(
     budget = parse_bytes(memory)
     reading: dict[str, Any] = {"cache": cache, "split": split, "allow_missing": allow_missing}
     reading |= {"storage_options": storage_options, "images": images, "image_size": image_size}
-    # Leaves that aren't read make the blocks larger, and so change the order. Saved states of
-    # streams with `keys` alone rest on reading them all.
-    if keys is not None and (view or images or image_size or _has_files_by_leaf(path, reading)):
+    if view or images or image_size:
         reading["keys"] = keys
-    return Stream(
-        reader_of(path, image_fit=image_fit, **reading), make_view, order, budget, threads
-    )
-
-
-def _has_files_by_leaf(path: Readable, reading: Mapping[str, Any]) -> bool:
-    return not isinstance(path, Dataset) and has_files_by_leaf(path, ReadOptions(**reading))
+    reader = reader_for_samples(path, keys, image_fit=image_fit, **reading)
+    return Stream(reader, make_view, order, budget, threads)
 
 
 def _view_of_steps(span: Span, options: SampleOptions, episodes: Episodes) -> View[Any]:
@@ -201,9 +192,7 @@ class Stream(PositionedLoader[Any]):
         self._dealer = BlockDealer(self._reader, order, memory, self._batch_bytes)
         # The blocks leave a fifth of the budget, of which the caller's chunk is one part.
         most_ahead = max(memory // 5 // (batches_per_chunk * self._batch_bytes) - 2, 1)
-        self._threads = Threads.of(
-            threads, sys.maxsize if self._example._decodes else 0, most_ahead
-        )
+        self._threads = Threads.of(threads, self._example._decodes, most_ahead)
         self._chunks: ReadAhead[Iterator[Any]] = ReadAhead(self._threads.ahead, self._threads.ahead)
         if self._dealer.rereads_files:
             warn(
@@ -239,6 +228,7 @@ class Stream(PositionedLoader[Any]):
         dealer = BlockDealer(self._reader, order, self._memory, self._batch_bytes)
         self.close()
         self._order, self._dealer, self._position = order, dealer, (block, delivered)
+        self._restores += 1
 
     def _identity(self, order: Order) -> dict[str, Any]:
         own = {"data": self._fingerprint, "memory": self._memory, "plan": "dealt-blocks-2"}

@@ -38,7 +38,10 @@ def as_tf_dataset(
         return tf.nest.pack_sequence_as(structure, tensors)
 
     dataset = tf.data.Dataset.from_generator(numbered, output_signature=tf.TensorSpec([], tf.int64))
-    return dataset.map(tf.autograph.experimental.do_not_convert(batch_of))
+    options = tf.data.Options()
+    if hasattr(options.experimental_optimization, "inject_prefetch"):  # Not in TensorFlow 2.8.
+        options.experimental_optimization.inject_prefetch = False  # The state would run ahead.
+    return dataset.map(tf.autograph.experimental.do_not_convert(batch_of)).with_options(options)
 
 
 def for_tensorflow(leaf: Array) -> Array:

@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 5
+#define INTERFACE 6
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -301,9 +301,9 @@ static int copy_rows(PyObject *slabs, PyObject *rows, PyObject *arrays, Array *l
     return is_equal;
 }
 
-/* For an output (which rows, columns, shape of a row, dtype). */
+/* For an output (which rows, columns, shape of a row, dtype), or an array to fill. */
 static PyObject *new_output(PyObject *output, PyObject *rows) {
-    if (output == Py_None) return Py_NewRef(output);
+    if (output == Py_None || PyArray_Check(output)) return Py_NewRef(output);
     if (!require(PyTuple_Check(output) && PyTuple_GET_SIZE(output) == 4, "outputs")) return NULL;
     PyObject *shape = PyTuple_GET_ITEM(output, 2), *dtype = PyTuple_GET_ITEM(output, 3);
     Array *at = item(rows, PyLong_AsSsize_t(PyTuple_GET_ITEM(output, 0)), NPY_INT64);

@@ -13,7 +13,7 @@ import numpy as np
 
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.pictures import Pictures
-from rwrl_data.files.frames.raw import ChunkedFrames, RawFrames
+from rwrl_data.files.frames.raw import Hdf5Frames, RawFrames
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Track
 from rwrl_data.files.frames.video import PACKET, Video
@@ -22,7 +22,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 
 _ADDRESSES, _PACKETS, _CONTENT = "frame_addresses", "frame_packets", "frame_content"
-_KINDS = {kind.__name__: kind for kind in (Pictures, RawFrames, ChunkedFrames, Video)}
+_KINDS = {kind.__name__: kind for kind in (Pictures, RawFrames, Hdf5Frames, Video)}
 
 
 class FrameWriter(contextlib.ExitStack):

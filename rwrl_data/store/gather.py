@@ -1,5 +1,6 @@
 """What a gather copies, as plain data. A backend carries it out."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from rwrl_data.store.layout import Column, Layout, Leaf
 from rwrl_data.support.arrays import TEXT
 
 FLOAT32 = np.dtype(np.float32)
+_IMAGE_VALUES = 64 * 64
 
 
 class Output(NamedTuple):
@@ -43,6 +45,7 @@ class Gather:
             each copy, in the order in which they lie in memory.
         uncopied: the outputs that `copies` leaves out: text, and casts that the kernel lacks.
         copied: the outputs, with None in place of those.
+        wide: the copied outputs whose rows are as large as images.
     """
 
     def __init__(self, outputs: Iterable[Output], slab_dtypes: Sequence[np.dtype[Any]]) -> None:
@@ -60,6 +63,9 @@ class Gather:
         self.copies = np.array(sorted(copies), np.int64).reshape(-1, 6)
         left_out = set(self.uncopied)
         self.copied = tuple(None if n in left_out else x for n, x in enumerate(self.outputs))
+        self.wide = [
+            n for n, x in enumerate(self.copied) if x and math.prod(x.shape) >= _IMAGE_VALUES
+        ]
 
 
 def _is_copy(stored: np.dtype[Any], wanted: np.dtype[Any]) -> bool:

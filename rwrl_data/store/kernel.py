@@ -10,8 +10,9 @@ import numpy as np
 from rwrl_data.store.backend import Backend, Rings, Runs, Slabs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.recycling import recycled_empty
 
-_INTERFACE = 5  # As in _kernel.c.
+_INTERFACE = 6  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -52,7 +53,8 @@ class KernelBackend(Backend):
         masks: Sequence[Array | None] | None = None,
     ) -> list[Array]:
         marked = _with_padding_marked(rows, masks) if masks else rows
-        arrays: list[Array] = compiled.gather(slabs, marked, gather.copied, gather.copies)
+        copied = _with_images_allocated(gather, rows) if gather.wide else gather.copied
+        arrays: list[Array] = compiled.gather(slabs, marked, copied, gather.copies)
         if gather.uncopied:
             outputs = [gather.outputs[number] for number in gather.uncopied]
             made = self._gather_outputs(outputs, slabs, rows, masks)
@@ -117,6 +119,14 @@ class KernelBackend(Backend):
 
     def digitize(self, bounds: Array, values: Array, out: Array) -> None:
         compiled.digitize(bounds, _plain(values, bounds.dtype), out)
+
+
+def _with_images_allocated(gather: Gather, rows: tuple[Array, ...]) -> tuple[Any, ...]:
+    copied: list[Any] = list(gather.copied)
+    for number in gather.wide:
+        at, _, shape, dtype = copied[number]
+        copied[number] = recycled_empty((*rows[at].shape, *shape), dtype)
+    return tuple(copied)
 
 
 def _with_padding_marked(rows: Sequence[Array], masks: Sequence[Array | None]) -> tuple[Array, ...]:

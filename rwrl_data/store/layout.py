@@ -233,5 +233,7 @@ def select_paths(paths: Collection[Path], keys: Names | None, option: str = "key
         raise ValueError(f"{option}= is empty. Name at least one leaf, or pass None for all.")
     for name in names:
         if name not in by_name:
+            if (ours := name.removeprefix("observation.").replace(".", DELIMITER)) in by_name:
+                raise ValueError(f"Unknown observation key {name!r}. Did you mean {ours!r}?")
             raise unknown_name("observation key", name, by_name)
     return set().union(*(by_name[name] for name in names))

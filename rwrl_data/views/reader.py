@@ -27,9 +27,9 @@ class _Reader:
     _gather: Gather
     _build: Callable[[Sequence[Tensor]], Any]
 
-    def __init__(self, layout: Layout, options: SampleOptions, deferred: Collection[Leaf]) -> None:
+    def __init__(self, layout: Layout, options: SampleOptions, uncopied: Collection[Leaf]) -> None:
         self.layout, self.options, self.fields = layout, options, Fields(layout, options)
-        self._deferred, self._stacked = deferred, options.stacked
+        self._uncopied, self._stacked = uncopied, options.stacked
         self._outputs: list[Output] = []
         self._flat_stacks: list[int] = []
         self._left_as_rows: list[tuple[int, Role]] = []
@@ -59,7 +59,7 @@ class _Reader:
         def position(leaf: Leaf) -> int:
             is_stacked = options.history or (options.frame_stack and leaf.is_image)
             at = role_of_stacks if is_stacked else role
-            if leaf not in self._deferred and leaf not in self.encoded:
+            if leaf not in self._uncopied and leaf not in self.encoded:
                 return self._add(Output.of_leaf(self.layout, leaf, at))
             self._left_as_rows.append((len(self._outputs), at))
             return self._add(Output(at, (Column(self.layout.reward_slab, 0, 0),), (0,), FLOAT32))
@@ -78,8 +78,8 @@ class _Reader:
 class _GoalReader(_Reader):
     """Reads only the observations of a plan, shaped as the options say."""
 
-    def __init__(self, layout: Layout, options: SampleOptions, deferred: Collection[Leaf]) -> None:
-        super().__init__(layout, options, deferred)
+    def __init__(self, layout: Layout, options: SampleOptions, uncopied: Collection[Leaf]) -> None:
+        super().__init__(layout, options, uncopied)
         self._finish(self._observation(Role.NOW, Role.FRAMES))
 
     def read(self, plan: Plan) -> Nest:
@@ -91,7 +91,7 @@ class SampleReader(_Reader):
 
     Args:
         goals: `read_keys` adds these.
-        deferred: observation leaves that a transform copies itself. In place of their values the
+        uncopied: observation leaves that a transform copies itself. In place of their values the
             sample has their row numbers, with -1 for padding.
     """
 
@@ -101,10 +101,10 @@ class SampleReader(_Reader):
         options: SampleOptions,
         span: Span,
         goals: Sequence[GoalRule] = (),
-        deferred: Collection[Leaf] = (),
+        uncopied: Collection[Leaf] = (),
     ) -> None:
-        super().__init__(layout, options, deferred)
-        self._goals = [(rule, _GoalReader(layout, options, deferred)) for rule in goals]
+        super().__init__(layout, options, uncopied)
+        self._goals = [(rule, _GoalReader(layout, options, uncopied)) for rule in goals]
         self.span, wanted = span, span.sample_class._fields
         sample = {
             "observation": self._observation(Role.NOW, Role.FRAMES),

@@ -133,7 +133,8 @@ def chunks(
         action[k] = the episode's action[t − before + k],   k = 0 … horizon − 1
 
     Outside the episode the nearest action repeats, and `mask` is false. A chunk has neither a
-    reward nor a next observation, so a demonstration's last step has one too.
+    reward nor a next observation, so a demonstration's last step has one too. A buffer holds only
+    transitions, so it lacks a last step whose next observation is unknown.
 
     Args:
         source: `Episodes`, or a `ReplayBuffer`, whose later steps the view then has too.

@@ -19,7 +19,7 @@ from rwrl_data.support.json_values import to_json
 
 
 @dataclasses.dataclass
-class Camera:
+class CameraSizes:
     """An image leaf, over all episodes."""
 
     codecs: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -51,7 +51,7 @@ class Summary:
     bytes: int
     layout: Layout
     metadata: Mapping[str, Any]
-    cameras: Mapping[str, Camera]
+    cameras: Mapping[str, CameraSizes]
     transitions: int
     lengths: Array
     returns: Array
@@ -91,7 +91,7 @@ class Summary:
 
 
 def summarize(dataset: Reader) -> Summary:
-    cameras = {leaf: Camera() for leaf in dataset.layout.under("observation") if leaf.is_image}
+    cameras = {leaf: CameraSizes() for leaf in dataset.layout.under("observation") if leaf.is_image}
     pieces = []
     for piece in dataset.pieces():
         pieces.append((piece.num_transitions, piece.lengths, piece.returns(), piece.endings))

@@ -198,6 +198,21 @@ def test_the_limit_on_an_episode_counts_only_decoded_frames(name, tmp_path, monk
         rd.load(path, images="decoded")
 
 
+def test_a_pattern_of_hdf5_and_npz(tmp_path):
+    flat(has_next=False)(tmp_path / "b.hdf5")
+    with h5py.File(tmp_path / "b.hdf5") as file:
+        keys = (
+            "observations/pixels",
+            "observations/state",
+            "actions",
+            "rewards",
+            "terminals",
+            "timeouts",
+        )
+        np.savez(tmp_path / "a.npz", **{key: file[key][()] for key in keys})
+    assert_same(*(samples(rd.load(tmp_path / "*", images=x)) for x in ("encoded", "decoded")))
+
+
 def test_what_needs_no_pixels_decodes_none(tmp_path, decoded_frames):
     rd.save(as_jpeg(), tmp_path / "set", format="rlds")
     loaded = rd.load(tmp_path / "set", images="encoded")

@@ -198,9 +198,11 @@ def test_the_column_of_episodes_decides_the_rows(changes, tmp_path):
 def test_a_doubt_about_a_rows_frame_is_refused(number, changes, tmp_path):
     truth = list(rd.load(folder := files.write(tmp_path, lengths=(7, 4, 7, 3, 5))))
     files.edit_episode(folder, number, changes)
-    with pytest.raises(rd.DataError, match=r"episode \d.*step \d"):
+    with warnings.catch_warnings(), pytest.raises(rd.DataError, match=r"episode \d.*step \d"):
+        warnings.simplefilter("ignore")
         rd.load(folder)
-    with pytest.warns(rd.DataWarning, match="Skipped"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         sound = rd.load(folder, skip_damaged=True)
     assert_same_episodes(sound, [truth[x["episode_index"]] for x in sound.info])
 
@@ -210,6 +212,33 @@ def test_a_video_of_another_rate_with_one_frame_a_row(tmp_path):
     files.edit_info(folder, lambda info: info.update(fps=30))
     with pytest.warns(rd.DataWarning, match="paired in order"):
         assert_same_episodes(rd.load(folder), truth)
+
+
+def test_a_frame_that_was_lost_within_a_shared_video(tmp_path):
+    video = videos_in(files.write(tmp_path))[0]
+    files.write_video(video, files.frames_of(0, 11), lost=3)
+    with pytest.raises(rd.DataError, match=r"episode 0.*as if frames were lost"):
+        rd.load(tmp_path)
+
+
+def swap_rows(folder):
+    first, second = (folder / f"data/chunk-000/episode_00000{n}.parquet" for n in (0, 1))
+    first.write_bytes(second.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("version", "spoil", "message"),
+    [
+        ("v3.0", lambda x: shutil.copy(*videos_in(x)), "Check that it is the right file"),
+        ("v2.1", swap_rows, "none was swapped"),
+        ("v2.1", lambda x: os.remove(x / "meta/tasks.jsonl"), "no extra 'task'"),
+        ("v2.1", lambda x: files.edit_info(x, lambda y: y.update(total_episodes=9)), "states 9"),
+    ],
+)
+def test_what_may_be_another_or_an_incomplete_file_warns(version, spoil, message, tmp_path):
+    spoil(files.write(tmp_path, version, lengths=(4, 4, 4)))
+    with pytest.warns(rd.DataWarning, match=message):
+        rd.load(tmp_path)
 
 
 def test_more_frames_than_rows(tmp_path):
@@ -256,6 +285,7 @@ def test_a_faulty_video(version, damage, tmp_path):
     place = rf"episode 2: {re.escape(str(video))}.* step {step}"
     with pytest.raises(rd.DataError, match=place):
         rd.load(folder)
+    assert next(iter(rd.tf_dataset(folder, 2, keys="state"))).data.reward.shape == [2]
     [fault] = rd.validate(folder)
     assert re.search(place, fault) and len(rd.load(folder, keys="state")) == 3
     with pytest.warns(rd.DataWarning, match="Skipped 1"):

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -74,18 +75,40 @@ def test_to_tf_gives_the_loaders_batches(kind, folder):
     next(loader), next(twin)
     dataset, truth = loader.to_tf(), taken(twin, 3)
     assert dataset.element_spec.observation["images"]["top"].shape == (7, 2, 64, 96, 3)
-    for _ in range(2):
-        assert_same(from_tf(dataset.take(3)), truth)
+    assert_same(from_tf(dataset.take(3)), truth)
+    batches = iter(dataset)
+    assert_same(from_tf([next(batches)]), next(twin))
+    time.sleep(0.2)  # If tf.data read ahead, it would have by now.
     assert loader.get_state() == twin.get_state()
     next(twin)
     loader.set_state(twin.get_state())
     assert_same(from_tf(dataset.take(1)), next(twin))
 
 
-def test_to_tf_on_a_buffer_and_with_a_short_last_batch():
+def test_to_tf_repeats_a_loader_that_ends():
+    loader = rd.batches(rd.transitions(rd.Episodes.example()), 3, epochs=1, shuffle=False)
+    dataset = loader.to_tf()
+    assert len(next(iter(dataset)).reward) == 3
+    assert [len(x.reward) for x in dataset.repeat(2)] == [3, 3, 2] * 2
+    next(iter(dataset))
+    loader.set_state(loader.get_state())
+    assert [len(x.reward) for x in dataset] == [3, 2]
+    with pytest.warns(UserWarning, match="repeats one order"):
+        list(rd.batches(rd.transitions(rd.Episodes.example()), 3, epochs=1).to_tf().repeat(2))
+
+
+def test_a_batch_that_is_kept_is_never_overwritten():
+    pixels = np.arange(40, dtype=np.uint8)[:, None, None] * np.ones((256, 256), np.uint8)
+    source = rd.Episodes.from_episodes(
+        [rd.Episode(pixels, np.arange(39), np.ones(39), np.ones(39))]
+    )
+    loader = rd.batches(rd.chunks(source, 1), 32, threads=2)
+    kept = [(x.observation[3:5, 7], x.action[3:5]) for x in itertools.islice(loader, 30)]
+    assert all((row == action).all() for row, action in kept)
+
+
+def test_to_tf_on_a_mixture_with_priorities():
     episodes = rd.Episodes.example()
-    once = rd.batches(rd.transitions(episodes), 3, epochs=1).to_tf()
-    assert [len(x.reward) for x in once.repeat(2)] == [3, 3, 2] * 2
     view = rd.chunks(rd.ReplayBuffer(episodes, 99), 2)
     mixture = rd.mix([rd.Prioritized(view), view], [1, 1], 4)
     assert sorted(next(iter(mixture.to_tf())).extras) == ["key", "weight"]

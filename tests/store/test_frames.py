@@ -94,6 +94,13 @@ def test_a_damaged_picture(format):
             np.asarray(Frames.of_pictures([sound, damaged], pixels.shape, UINT8))
 
 
+def test_a_webcams_padding_is_no_damage():
+    sound = picture(pixels := files.frames_of(0, 2)[1], "JPEG")
+    padded = [sound, sound[:-2] + bytes(40) + sound[-2:], sound + bytes(40)]
+    decoded = np.asarray(Frames.of_pictures(padded, pixels.shape, UINT8))
+    assert (decoded == decoded[0]).all()
+
+
 def test_resize_is_pillows_bilinear():
     pixels = np.random.default_rng(0).integers(256, size=(2, 3, 30, 40, 4), dtype=np.uint8)
 

@@ -15,10 +15,12 @@ from rwrl_data.support.arrays import Array, offsets
 JPEG, PNG = "jpeg", "png"
 
 _JPEG_OPENING = b"\xff\xd8"
-_JPEG_QUALITY = 95
+_JPEG_QUALITY, _SMALL_SIDE = 95, 128
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-# libjpeg's warnings of lost pixels. A few stray bytes before a marker are only a webcam's habit.
-_JPEG_DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d extraneous)")
+# libjpeg's warnings of lost pixels. Stray bytes before a marker are a habit of webcams.
+_JPEG_DAMAGE = re.compile(r"Premature end|Corrupt JPEG data: (?!\d+ extraneous)")
+# A damaged picture may also end early, and leave many. A camera's padding is all zeros.
+_STRAY_BYTES = re.compile(r"(\d\d+) extraneous bytes before marker 0xd9")
 
 
 class Pictures(Track):
@@ -80,7 +82,7 @@ def decode_picture(
             if pixels.shape == shape:
                 return pixels if buffer is None else buffer
         except ValueError as error:  # Pillow reads the rarer kinds, but passes over damage.
-            if _JPEG_DAMAGE.search(str(error)):
+            if _shows_damage(str(error), content):
                 raise
     return _decoded_by_pillow(content, shape, dtype)
 
@@ -102,9 +104,17 @@ def fits_jpeg(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
 def encode_jpeg(pixels: Array) -> bytes:
     import simplejpeg
 
-    colours, sampling = ("RGB", "444") if pixels.shape[2:] == (3,) else ("GRAY", "Gray")
+    # Colours at half resolution make decoding faster, but blur a small image's details.
+    sampling = "420" if min(pixels.shape[:2]) > _SMALL_SIDE else "444"
+    colours, sampling = ("RGB", sampling) if pixels.shape[2:] == (3,) else ("GRAY", "Gray")
     planes = np.ascontiguousarray(pixels).reshape(*pixels.shape[:2], -1)
     return bytes(simplejpeg.encode_jpeg(planes, _JPEG_QUALITY, colours, sampling, fastdct=False))
+
+
+def _shows_damage(complaint: str, content: bytes) -> bool:
+    if stray := _STRAY_BYTES.search(complaint):
+        return any(content[: content.rfind(b"\xff\xd9")][-int(stray[1]) :])
+    return bool(_JPEG_DAMAGE.search(complaint))
 
 
 def _opened(content: bytes) -> Any:

@@ -31,14 +31,14 @@ class RawFrames(Track):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ChunkedFrames(Track):
+class Hdf5Frames(Track):
     """Arrays that only HDF5 can read, since they are compressed, or cut across their frames.
 
-    An address has the frame's row as its `start`, and the array's index in `arrays` in place of a
+    An address has the frame's row as its `start`, and the array's number in `arrays` in place of a
     checksum. Its `size` is the frame's share of the array's bytes.
     """
 
-    arrays: list[str] = dataclasses.field(default_factory=list)
+    arrays: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def decode(
         self,
@@ -50,9 +50,10 @@ class ChunkedFrames(Track):
         import h5py
 
         assert isinstance(self.source, Location)
+        names = list(self.arrays)
         with h5py.File(self.source.path, "r") as opened:
             # An array that stays open keeps its inflated chunks for the neighbouring frames.
-            array_at = functools.lru_cache(maxsize=8)(lambda index: opened[self.arrays[index]])
+            array_at = functools.lru_cache(maxsize=8)(lambda index: opened[names[index]])
             for row, _, index in addresses:
                 yield array_at(index)[row]
 

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import io
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, TypeAlias
 
@@ -81,7 +82,11 @@ class Track(abc.ABC):
 
 
 def read_exactly(file: BinaryIO, start: int, size: int) -> bytes:
-    file.seek(start)
-    if len(content := file.read(size)) != size:
+    if type(file) is io.FileIO and hasattr(os, "pread"):  # One call, so the GIL is given up once.
+        content = os.pread(file.fileno(), size, start)
+    else:
+        file.seek(start)
+        content = file.read(size)
+    if len(content) != size:
         raise ValueError("the file is cut short.")
     return content

@@ -133,21 +133,24 @@ def _checked_frames(decoder: Any, file: BinaryIO, packets: list[Any]) -> Iterato
             yield from decoder.decode(packet)
         yield from decoder.decode(None)
 
-    frames = decoded()
-    for number in sorted(packet[2] for packet in packets):
+    frames, numbers = decoded(), sorted(packet[2] for packet in packets)
+    last = numbers[-1]
+    for number in numbers:
         try:
             frame = next(frames, None)
         except av.FFmpegError:
             frame = None
         if frame is None or frame.pts != number or frame.is_corrupt:
-            raise ValueError(f"the video is damaged at or near its frame {number:,}.")
+            raise ValueError(f"the video is damaged between its frames {first:,} and {last:,}.")
         yield frame
 
 
 def index_video(location: Location) -> tuple[Video, Array]:
     """The file's first video stream, and the time of each frame that the file holds whole."""
     with location.open() as file:
-        refuse_lfs_pointer("it", file.read(64))
+        refuse_lfs_pointer("it", opening := file.read(64))
+        if not opening:
+            raise ValueError("it is empty.")
         # Opening is far quicker if it may decode nothing, but older codecs then lack their size.
         for options in ({"codec_whitelist": "none"}, {}):
             with _video_stream(file, options) as stream:

@@ -91,7 +91,8 @@ class ArrayReader(Reader):
         self.check_kinds(sources)
         self._parts = self.parts_of(sources)
         first, *others = self._parts
-        self.layout = first.layout
+        encoded = {path: x for part in self._parts for path, x in part.layout.encoded.items()}
+        self.layout = Layout(first.layout.leaves, encoded)
         for part in others:
             if difference := self.layout.difference(part.layout):
                 raise DataError(f"{part.name}: {difference}, unlike in {first.name}.")

@@ -61,8 +61,8 @@ class Camera:
             raise DataError(f"meta/ names no video of {self._name!r}, from step 0 on.")
         if clip.file.path not in self._present:
             raise DataError(
-                f"{clip.file} is missing, so there is no frame for step 0. Fetch it, or leave "
-                "its camera out with keys=."
+                f"{clip.file} is missing, so there is no frame for step 0. Fetch it, or name the "
+                "other leaves in rd.open_dataset(path, keys=...) (--keys)."
             )
         with wrap_errors(f"{clip.file} gives no frame from step 0 on"):
             video, times = self._indexed(self._present[clip.file.path])
@@ -121,9 +121,15 @@ class Camera:
             return before, episode.length
         if (other := self._overlaps.get(episode.episode_index)) is not None:
             raise DataError(f"meta/ gives episode {other} some of the same frames, {unclear}")
-        if first != by_time[0] and (by_time[0] < len(times) or first < len(times)):
+        if (by_time != np.minimum(by_count, len(times))).any():
             raise DataError(
-                f"its from_timestamp is at frame {by_time[0]:,}, not {first:,}, {unclear}"
+                f"its timestamps are at frames {by_time[0]:,} and {by_time[1]:,}, not {first:,} "
+                f"and {stop:,}, as if frames were lost, {unclear}"
+            )
+        if (rows := self._totals[clip.file.path]) < len(times):
+            self._request.warn(
+                f"{clip.file} has {counted(len(times), 'frame')}, but its episodes only "
+                f"{counted(rows, 'row')}. Check that it is the right file."
             )
         return first, max(min(stop, len(times)) - first, 0)
 

@@ -81,7 +81,10 @@ class Description:
 
     def _read_tasks(self) -> dict[int, str]:
         file = self._folder / "meta" / ("tasks.parquet" if self.has_shared_files else "tasks.jsonl")
-        rows = self._rows_of(file) if file.exists() else []
+        if not file.exists():
+            self.files.append(file)  # It may yet come.
+            return {}
+        rows = self._rows_of(file)
         with wrap_errors(file):
             # Older files have the text as the index of a pandas table.
             return {

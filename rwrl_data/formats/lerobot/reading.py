@@ -58,6 +58,7 @@ class LeRobot(DecodedReader):
         self._pin(Rows.files_of(described, self._episodes_read), absent)
         self._rows = Rows(described, list(self._present.values()), request)
         self._name_features()
+        self._warn_of_incomplete_metadata()
         self._cameras = self._find_cameras(absent)
         if request.options.allow_missing and not request.is_validating:
             self._episodes_read = list(filter(self._has_its_files, self._episodes_read))
@@ -118,9 +119,6 @@ class LeRobot(DecodedReader):
 
     def tolerated_faults(self) -> Iterator[str]:
         described = self._described
-        listed = len(described.episodes)
-        if (stated := described.info.get("total_episodes", listed)) != listed:
-            yield f"{described.files[0]} states {stated} episodes, but meta/ lists {listed:,}."
         for name in described.info.get("splits") or ():
             yield from self._split_beyond_episodes(name)
 
@@ -130,6 +128,15 @@ class LeRobot(DecodedReader):
         for placed in self.stored(np.arange(self.num_stored)):
             return self._size_of(placed.episode) / (placed.episode[1].length + 1)
         return self.layout.row_bytes
+
+    def _warn_of_incomplete_metadata(self) -> None:
+        described, listed = self._described, len(self._described.episodes)
+        if (stated := described.info.get("total_episodes", listed)) != listed:
+            self._warn(
+                f"{INFO} states {stated} episodes, but meta/ lists {listed:,}, which are read."
+            )
+        if "task_index" in self._paths and not described.tasks:
+            self._warn("the tasks in meta/ are missing, so there is no extra 'task'.")
 
     def _of_split(self) -> list[Listed]:
         described, split = self._described, self.request.options.split
@@ -230,6 +237,12 @@ def _folder_of(request: Request) -> Location | None:
                 f"{given} is of LeRobot's version v1, which is not read. LeRobot 0.1's script "
                 "convert_dataset_v1_to_v2 converts it."
             )
+        if (
+            {"data", "videos"} <= names
+            and "meta" not in names
+            and (given / "data/chunk-000").exists()
+        ):
+            raise DataError(f"{given} looks like LeRobot's, but lacks the folder meta/. Fetch it.")
         may_be = "meta" in names or folder != given or request.options.format == LeRobot.name
         return folder if may_be and (folder / INFO).exists() else None
 

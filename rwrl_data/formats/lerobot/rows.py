@@ -60,11 +60,11 @@ class Rows:
             except DataError as error:
                 fault = fault if number else error
                 continue
-            kinds: tuple[list[str], list[str], list[str]] = [], [], []
+            kinds: dict[str, list[str]] = {"array": [], "image": [], "other": []}
             for field in fields:
                 if field.name not in self._described.videos and not field.name.startswith("__"):
                     kinds[_kind_of(field.type)].append(field.name)
-            return kinds
+            return kinds["array"], kinds["image"], kinds["other"]
         raise fault
 
     def of(self, episode: Listed, skipped: Collection[str]) -> Any:
@@ -75,7 +75,12 @@ class Rows:
                 "(--allow-missing)."
             )
         if not self._described.has_shared_files:
-            table = self._read(stated, skipped).table
+            _, table, indices = self._read(stated, skipped)
+            if indices is not None and (indices != episode.episode_index).any():
+                self._warn(
+                    "in some files the column 'episode_index' differs from the number in their "
+                    "name. The name decides which video they get, so check that none was swapped."
+                )
         else:
             table = self._among_others(episode, stated, skipped)
         if not len(table):
@@ -123,18 +128,19 @@ class Rows:
         self._request.warn(f"{self._request.name}: {message}")
 
 
-def _kind_of(kind: Any) -> int:
-    """0 for arrays, 1 for images and 2 for anything else."""
+def _kind_of(kind: Any) -> str:
     from pyarrow import types
 
     kind = getattr(kind, "storage_type", kind)  # Of an extension type.
     if types.is_struct(kind):
-        return 1 if kind.get_field_index("bytes") >= 0 else 2
+        return "image" if kind.get_field_index("bytes") >= 0 else "other"
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return 2 if _kind_of(kind.value_type) else 0
-    is_text = types.is_string(kind) or types.is_large_string(kind)
-    return (
-        0
-        if is_text or types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-        else 2
+        return "array" if _kind_of(kind.value_type) == "array" else "other"
+    tests = (
+        types.is_integer,
+        types.is_floating,
+        types.is_boolean,
+        types.is_string,
+        types.is_large_string,
     )
+    return "array" if any(test(kind) for test in tests) else "other"

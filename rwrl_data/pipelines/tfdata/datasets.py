@@ -93,7 +93,9 @@ def tf_dataset(
         history=history,
     )
     budget = Budget(memory, shuffle_buffer_size)
-    opened = open_source(source, budget, cache=cache, split=split, allow_missing=allow_missing)
+    opened = open_source(
+        source, budget, keys, cache=cache, split=split, allow_missing=allow_missing
+    )
     samples = chunks(opened, options, TransitionSpan(), order, budget, as_replay_sample())
     return _batched(samples, order, budget)
 
@@ -173,7 +175,9 @@ def tf_sequences(
         gamma=gamma, flat=flat, keys=keys, extras=extras, frame_stack=frame_stack, history=history
     )
     budget, span = Budget(memory, shuffle_buffer_size), SequenceSpan(length, stride)
-    opened = open_source(source, budget, cache=cache, split=split, allow_missing=allow_missing)
+    opened = open_source(
+        source, budget, keys, cache=cache, split=split, allow_missing=allow_missing
+    )
     return _batched(chunks(opened, options, span, order, budget), order, budget)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Dataset, reader_of, reopened
+from rwrl_data.datasets.dataset import Dataset, reader_for_samples, reader_of, reopened
 from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.rwrl.reading import RwrlShards
@@ -19,7 +19,7 @@ from rwrl_data.formats.writer import Content, Target
 from rwrl_data.pipelines.tfdata.budget import Budget
 from rwrl_data.pipelines.tfdata.gfile import is_read_by_tensorflow, tensorflow_location
 from rwrl_data.store.catalog import RawEpisode
-from rwrl_data.store.layout import Layout
+from rwrl_data.store.layout import Layout, Names
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.fingerprint import fingerprint
 
@@ -30,15 +30,15 @@ _copies: dict[str, RwrlShards] = {}  # The temporary ones, by `_content_key`.
 
 
 def open_source(
-    source: GraphSource | Location, budget: Budget, **options: Any
+    source: GraphSource | Location, budget: Budget, keys: Names | None = None, **options: Any
 ) -> Episodes | RwrlShards:
-    """`options` are those of `open_dataset`."""
+    """`keys` are the samples', and `options` those of `open_dataset`."""
     if isinstance(source, Episodes):
         return source
     is_cached = options.get("cache") is not None
     if not isinstance(source, Dataset | Location) and not is_cached:
         source = tensorflow_location(source)
-    reader = reader_of(source, **options)
+    reader = reader_for_samples(source, keys, **options)
     if reader.layout.encoded and reader.request.options.cache is None:
         return _held_or_cached(reader, int(budget.bytes * _SHARE_HELD_WHOLE))
     if needs_copy(reader):
