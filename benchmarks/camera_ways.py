@@ -19,7 +19,9 @@ CAMERA = "observation.images.top"
 
 def ours(path, batch_size, horizon, threads=None, to_tf=False, **reading):
     import av  # noqa: F401
+    import pyarrow.compute
     import pyarrow.parquet  # noqa: F401
+    import tqdm  # noqa: F401
 
     import rwrl_data as rd
 
@@ -162,12 +164,11 @@ def main(way, path, options):
     ctypes.CDLL(None).malloc_trim(0)
     print(json.dumps([first, _status("RssAnon")]), flush=True)
     for line in sys.stdin:
-        # The first part of a turn uses up what was read ahead while the others had theirs.
-        for seconds in (float(line) / 3, float(line)):
-            began, count = time.perf_counter(), 0
-            while time.perf_counter() - began < seconds:
-                next(batches)
-                count += options["batch_size"]
+        next(batches)  # It may have been ready before the turn.
+        began, count = time.perf_counter(), 0
+        while time.perf_counter() - began < float(line):
+            next(batches)
+            count += options["batch_size"]
         print(json.dumps([count / (time.perf_counter() - began), _status("VmHWM")]), flush=True)
 
 

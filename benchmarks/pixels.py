@@ -3,10 +3,10 @@
 import json
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import rwrl_data as rd
@@ -15,7 +15,7 @@ from benchmarks.measure import report
 
 _WAYS = Path(__file__).with_name("camera_ways.py")
 _LEROBOT_PYTHON = Path(__file__).resolve().parents[1] / ".venv-lerobot/bin/python"
-_ROUNDS, _TURN_SECONDS, _SETTLING_SECONDS = 15, 0.9, 0.25
+_ROUNDS, _TURN_SECONDS, _OPENINGS = 15, 1.0, 5
 JPEG, VIDEO = {"batch_size": 128, "horizon": 16}, {"batch_size": 16, "horizon": 50}
 ENCODED = {"images": "encoded", **JPEG}
 
@@ -32,6 +32,7 @@ class Way:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            start_new_session=True,
             env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(path.parent / "hub")},
         )
         self.first, self.held = self._answer()
@@ -50,16 +51,18 @@ class Way:
                     pass
 
     def take_turn(self) -> None:
+        os.killpg(self._process.pid, signal.SIGCONT)
         print(_TURN_SECONDS, file=self._process.stdin, flush=True)
         rate, self.peak = self._answer()
         self.rates.append(rate)
 
     def close(self) -> None:
+        os.killpg(self._process.pid, signal.SIGCONT)
         self._process.communicate()
 
     def _answer(self) -> list[float]:
         answer = json.loads(self._process.stdout.readline())
-        time.sleep(_SETTLING_SECONDS)  # It goes on reading ahead for a moment.
+        os.killpg(self._process.pid, signal.SIGSTOP)  # Or it would read ahead in the others' turns.
         return answer
 
 
@@ -126,9 +129,12 @@ def lerobot_with_av1(root: Path) -> None:
     report(name, ours.rate, "`LeRobotDataset`", theirs.rate, at_least=1.6)
     report(f"{name}, at 224×224", small.rate, "`LeRobotDataset` with its resize", resized.rate)
     report_limits(name, ours, single, bare, "PyAV")
-    report(
-        f"{name}: to the first batch", ours.first, "`LeRobotDataset`", theirs.first, "s", at_most=1
-    )
+    firsts = [
+        [in_turns(Way(x, path, **VIDEO), rounds=0)[0].first for x in ("ours", "lerobot")]
+        for _ in range(_OPENINGS)
+    ]
+    first, their_first = map(statistics.median, zip(*firsts, strict=True))
+    report(f"{name}: to the first batch", first, "`LeRobotDataset`", their_first, "s", at_most=1)
 
 
 def lerobot_from_caches(root: Path) -> None:

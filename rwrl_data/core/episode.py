@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -149,13 +150,12 @@ class Episode:
             (3,)
         """
         leaves: dict[Path, Any] = self.leaves()
-        return Layout(
-            (
-                Leaf(path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
-                for path, x in leaves.items()
-            ),
-            {path: x.track.codec for path, x in leaves.items() if isinstance(x, Frames)},
+        described = (
+            (path, x.shape[1:], x.dtype, path[0] == "observation" or len(x) > len(self))
+            for path, x in leaves.items()
         )
+        codecs = ((path, x.track.codec) for path, x in leaves.items() if isinstance(x, Frames))
+        return _layout_of(tuple(described), tuple(codecs))
 
     def _check_rows(self, path: Path, array: Array) -> None:
         steps, observations = len(self), len(self) + self.has_final_observation
@@ -171,6 +171,11 @@ class Episode:
             f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
             f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
         )
+
+
+@functools.lru_cache(maxsize=16)  # Each of a dataset's episodes asks for the same.
+def _layout_of(leaves: tuple[Any, ...], codecs: tuple[tuple[Path, str], ...]) -> Layout:
+    return Layout((Leaf(*described) for described in leaves), dict(codecs))
 
 
 def warn_of_boolean_discount() -> None:

@@ -167,6 +167,8 @@ class Layout:
 
     def difference(self, other: "Layout") -> str | None:
         """How `other` differs from this layout, in words, or None if it doesn't."""
+        if other is self:
+            return None
         theirs = {leaf.path: leaf for leaf in other.leaves}
         for leaf in self.leaves:
             found = theirs.pop(leaf.path, None)

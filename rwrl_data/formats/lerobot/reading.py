@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import Episode
-from rwrl_data.files.arrow import to_array
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
@@ -82,21 +81,19 @@ class LeRobot(DecodedReader):
 
     def decode(self, stored: Encoded) -> Episode:
         episode: Listed = stored.content
-        table = self._rows.of(episode, skipped=self._skipped)
+        columns, rows = self._rows.of(episode, skipped=self._skipped)
         leaves: dict[Path, Any] = {}
         for name in self._paths.keys() - self._cameras.keys():
             with wrap_errors(f"its column {name!r}"):
-                column = table[name].combine_chunks()
-                leaves[self._paths[name]] = (
-                    _pictures(column) if name in self._all_cameras else to_array(column, name)
-                )
-        are_consecutive = _are_consecutive(table)
+                is_camera = name in self._all_cameras
+                leaves[self._paths[name]] = _pictures(columns[name]) if is_camera else columns[name]
+        are_consecutive = _are_consecutive(columns.get("frame_index", np.arange(rows)).ravel())
         for name, camera in self._cameras.items():
-            leaves[self._paths[name]] = camera.frames(episode, len(table), are_consecutive)
-        if _TASK not in leaves and "task_index" in table.column_names and self._described.tasks:
-            leaves[_TASK] = self._tasks(table["task_index"].to_numpy())
-        reward = leaves.pop(REWARD, np.zeros(len(table)))
-        discount = leaves.pop(DISCOUNT, np.ones(len(table))).reshape(-1).astype(np.float32)
+            leaves[self._paths[name]] = camera.frames(episode, rows, are_consecutive)
+        if _TASK not in leaves and "task_index" in columns and self._described.tasks:
+            leaves[_TASK] = self._tasks(columns["task_index"].ravel())
+        reward = leaves.pop(REWARD, np.zeros(rows))
+        discount = leaves.pop(DISCOUNT, np.ones(rows)).reshape(-1).astype(np.float32)
         if TERMINAL in leaves:
             discount[leaves.pop(TERMINAL).reshape(-1).astype(bool)] = 0
         return Episode(
@@ -249,10 +246,7 @@ def _folder_of(request: Request) -> Location | None:
     return request.once(LeRobot, find)
 
 
-def _are_consecutive(table: Any) -> bool:
-    if "frame_index" not in table.column_names:
-        return True
-    indices = to_array(table["frame_index"].combine_chunks(), "frame_index").reshape(-1)
+def _are_consecutive(indices: Array) -> bool:
     if len(disordered := np.flatnonzero(np.diff(indices) <= 0)):
         raise DataError(
             f"its frame_index doesn't ascend at step {disordered[0] + 1:,}: the rows are mixed up."
@@ -261,7 +255,7 @@ def _are_consecutive(table: Any) -> bool:
 
 
 def _pictures(column: Any) -> Frames:
-    contents = column.field("bytes").to_pylist()
+    contents = column.combine_chunks().field("bytes").to_pylist()
     if missing := [step for step, content in enumerate(contents) if not content]:
         raise DataError(f"there are no bytes of an image at step {missing[0]:,}.")
     with wrap_errors("at step 0"):

@@ -1,7 +1,7 @@
 """Finding an episode's rows among the Parquet files. Their column `episode_index` decides."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,10 +17,15 @@ from rwrl_data.support.limits import LimitError
 _MOST_TRIED = 20
 
 
+# By their names. A column of images is still Arrow's.
+Columns: TypeAlias = dict[str, Any]
+
+
 class _File(NamedTuple):
     path: str
-    table: Any
-    episode_indices: Array | None
+    num_rows: int
+    columns: Columns
+    rows_by_episode: dict[int, Array]  # Empty without a column `episode_index`.
 
 
 class Rows:
@@ -67,65 +72,88 @@ class Rows:
             return kinds["array"], kinds["image"], kinds["other"]
         raise fault
 
-    def of(self, episode: Listed, skipped: Collection[str]) -> Any:
-        """Its rows as a table, without the `skipped` columns."""
+    def of(self, episode: Listed, skipped: Collection[str]) -> tuple[Columns, int]:
+        """Its rows, without the `skipped` columns; and how many they are."""
         if (stated := self._positions.get(episode.file.path)) is None:
             raise DataError(
                 f"{episode.file} is missing. Fetch it, or pass allow_missing=True "
                 "(--allow-missing)."
             )
-        if not self._described.has_shared_files:
-            _, table, indices = self._read(stated, skipped)
-            if indices is not None and (indices != episode.episode_index).any():
+        if self._described.has_shared_files:
+            file, rows = self._among_others(episode, stated, skipped)
+        else:
+            file = self._read(stated, skipped)
+            rows = np.arange(file.num_rows)
+            if file.rows_by_episode.keys() - {episode.episode_index}:
                 self._warn(
                     "in some files the column 'episode_index' differs from the number in their "
                     "name. The name decides which video they get, so check that none was swapped."
                 )
-        else:
-            table = self._among_others(episode, stated, skipped)
-        if not len(table):
+        if not len(rows):
             raise DataError(f"{episode.file} has no rows of it.")
-        if len(table) != episode.length:
-            found = f"has {counted(len(table), 'row')}, but meta/ gives it {episode.length:,}"
+        if len(rows) != episode.length:
+            found = f"has {counted(len(rows), 'row')}, but meta/ gives it {episode.length:,}"
             if self._described.has_shared_files and episode.clips:
                 raise DataError(
                     f"it {found}, so from step 0 on it is unclear which frame a row has."
                 )
             self._warn(f"episode {episode.episode_index} {found}. Its rows are read as they are.")
-        return table
+        own = {
+            name: x[rows] if isinstance(x, np.ndarray) else _taken(x, rows)
+            for name, x in file.columns.items()
+        }
+        return own, len(rows)
 
-    def _among_others(self, episode: Listed, stated: int, skipped: Collection[str]) -> Any:
+    def _among_others(
+        self, episode: Listed, stated: int, skipped: Collection[str]
+    ) -> tuple[_File, Array]:
         for position in (stated, stated + 1, stated - 1):
             if not 0 <= position < len(self._files):
                 continue
-            _, table, indices = self._read(position, skipped)
-            if indices is None:
+            file = self._read(position, skipped)
+            if "episode_index" not in file.columns:
                 raise DataError(f"{self._files[position]} has no column 'episode_index'.")
-            if not len(rows := np.flatnonzero(indices == episode.episode_index)):
+            if (rows := file.rows_by_episode.get(episode.episode_index)) is None:
                 continue
-            is_run = rows[-1] - rows[0] == len(rows) - 1
-            own = table.slice(rows[0], len(rows)) if is_run else table.take(rows)
-            first = own["index"][0].as_py() if "index" in own.column_names else episode.first_index
+            first = (
+                file.columns["index"].flat[rows[0]]
+                if "index" in file.columns
+                else episode.first_index
+            )
             if position != stated or first != episode.first_index:
                 self._warn(
                     "meta/episodes gives some episodes other rows or files than their column "
                     "'episode_index' does. The column decides."
                 )
-            return own
-        return table[:0]
+            return file, rows
+        return file, np.arange(0)
 
     def _read(self, position: int, skipped: Collection[str]) -> _File:
         latest, file = self._latest, self._files[position]
-        if latest is None or latest.path != file.path:
-            table = read_table(file, lambda name: name not in skipped)
-            indices = None
-            if "episode_index" in table.column_names and len(table):
-                indices = to_array(table["episode_index"].combine_chunks(), "episode_index").ravel()
-            latest = self._latest = _File(file.path, table, indices)
+        if latest is not None and latest.path == file.path:
+            return latest
+        table, columns = read_table(file, lambda name: name not in skipped), {}
+        for field, column in zip(table.schema, table.columns, strict=True):
+            if (kind := _kind_of(field.type)) != "other" and len(table):
+                with wrap_errors(f"{file}, its column {field.name!r}"):
+                    is_array = kind == "array"
+                    columns[field.name] = (
+                        to_array(column.combine_chunks(), field.name) if is_array else column
+                    )
+        indices = np.ravel(columns.get("episode_index", []))
+        order = np.argsort(indices, kind="stable")
+        episodes, starts = np.unique(indices[order], return_index=True)
+        by_episode = dict(zip(episodes.tolist(), np.split(order, starts[1:]), strict=False))
+        latest = self._latest = _File(file.path, len(table), columns, by_episode)
         return latest
 
     def _warn(self, message: str) -> None:
         self._request.warn(f"{self._request.name}: {message}")
+
+
+def _taken(column: Any, rows: Array) -> Any:
+    is_run = rows[-1] - rows[0] == len(rows) - 1  # Arrow's `take` would first join all chunks.
+    return column.slice(rows[0], len(rows)) if is_run else column.take(rows)
 
 
 def _kind_of(kind: Any) -> str:
