@@ -145,10 +145,6 @@ class Location:
             unless_sound.pop_all()
         return file
 
-    def open_unbuffered(self) -> BinaryIO:
-        """For reading scattered ranges, where reading ahead would be wasted."""
-        return self.open(buffering=0) if self.is_local else self.open(cache_type="none")
-
     def move_to(self, target: "Location") -> None:
         if self.is_local:
             os.replace(self.path, target.path)
@@ -181,7 +177,7 @@ class Location:
 
     def _open(self, mode: str, options: dict[str, Any]) -> BinaryIO:
         if self.is_local:  # fsspec's wrapper costs as much as reading a small episode.
-            return cast(BinaryIO, open(self.path, mode, options.get("buffering", -1)))
+            return cast(BinaryIO, open(self.path, mode))
         with self._telling_outages():
             return cast(BinaryIO, self.filesystem.open(self.path, mode, **options))
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import Array
 
 # Where one frame is in its track. For a picture these are the offset, the length and the CRC-32C
@@ -70,14 +70,17 @@ class Track(abc.ABC):
         if isinstance(source, bytes):
             yield io.BytesIO(source)
             return
-        with source.open_unbuffered() as file:
-            try:
+        try:
+            # Scattered ranges gain nothing from reading ahead.
+            with (
+                io.FileIO(source.path)
+                if source.is_local
+                else source.open(cache_type="none") as file
+            ):
                 yield file
-            except ChangedError:
-                raise
-            except Exception:
-                source.verify()  # A change is the better explanation.
-                raise
+        except Exception:
+            source.verify()  # A change is the better explanation.
+            raise
         source.verify()
 
 
