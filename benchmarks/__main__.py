@@ -13,6 +13,7 @@ from rwrl_data.store.kernel import IN_USE
 SECTIONS = (
     "loaders",
     "pixels",
+    "imitation",
     "views",
     "composed",
     "devices",

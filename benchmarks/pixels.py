@@ -14,7 +14,7 @@ from benchmarks import camera_data
 from benchmarks.measure import report
 
 _WAYS = Path(__file__).with_name("camera_ways.py")
-_LEROBOT_PYTHON = Path(__file__).resolve().parents[1] / ".venv-lerobot/bin/python"
+LEROBOT_PYTHON = Path(__file__).resolve().parents[1] / ".venv-lerobot/bin/python"
 _ROUNDS, _TURN_SECONDS, _OPENINGS = 15, 1.0, 5
 JPEG, VIDEO = {"batch_size": 128, "horizon": 16}, {"batch_size": 16, "horizon": 50}
 ENCODED = {"images": "encoded", **JPEG}
@@ -24,7 +24,7 @@ class Way:
     """A process of camera_ways.py. `first` is the seconds from opening to the first batch."""
 
     def __init__(self, way: str, path: Path, **options: object) -> None:
-        python = _LEROBOT_PYTHON if way == "lerobot" else sys.executable
+        python = LEROBOT_PYTHON if way == "lerobot" else sys.executable
         self.files = Path(str(options.get("cache", path)))
         self.warm_files()
         self._process = subprocess.Popen(

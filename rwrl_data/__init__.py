@@ -41,6 +41,7 @@ from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import Tokens, TokenWindow, tokens
 from rwrl_data.views.view import View
 from rwrl_data.workflows.rollouts.matching import environment_for
+from rwrl_data.workflows.showing import show
 from rwrl_data.workflows.validation import validate
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ __all__ = [
     "save",
     "scaled",
     "serve",
+    "show",
     "stream",
     "table_signature",
     "tf_dataset",

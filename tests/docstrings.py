@@ -10,7 +10,7 @@ import rwrl_data as rd
 from rwrl_data import rwrl
 
 # An example that matches needs that stack's packages, and runs in its folder of tests/stacks.
-STACKS = {"reverb": r"rd\.serve\(", "interop": r"rd\.to_(torch|jax|device)\("}
+STACKS = {"reverb": r"rd\.serve\(", "interop": r"\.to_(torch|jax|device)\("}
 
 
 def public_objects():

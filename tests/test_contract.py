@@ -10,6 +10,7 @@ import itertools
 import numpy as np
 import pytest
 import tree
+from PIL import Image
 
 import rwrl_data as rd
 from tests import oracle, sources
@@ -230,6 +231,26 @@ def normalizing(case, _):
     view = rd.transitions(sources.heap(case.episodes), keys="state").map(normalizer)
     wanted = (expected(case).observation["state"] - states.mean(0)) / states.std(0)
     np.testing.assert_allclose(view[:].observation["state"], wanted, atol=5e-3)
+
+
+@on(SOURCES, "")
+def normalizing_a_view(case, _):
+    view = rd.chunks(case.source, 3, history=2).map(lambda x: x._replace(action=2 * x.action))
+    normalizer = rd.Normalizer.fit([view, view], keys="state", fields=["observation", "action"])
+    truth = stack(oracle.chunks(case.episodes, horizon=3, before=0, history=2))
+    assert_same(normalizer.mean["state"], truth.observation["state"][:, -1].mean(0, float), 1e-6)
+    assert abs(view.map(normalizer)[:].action[truth.mask].mean(0)).max() < 1e-5
+
+
+@on(EPISODES + DATASETS, "show")
+def for_lerobot_and_for_watching(case, folder):
+    with pytest.warns(rd.DataWarning):
+        rd.save(case.source, folder / "copy", format="lerobot")
+    for found, wanted in zip(rd.load(folder / "copy"), case.episodes, strict=True):
+        assert_same(found.observation, rows(wanted.observation, slice(len(wanted))))
+        assert_same([found.reward, found.discount], [wanted.reward, wanted.discount])
+    with Image.open(rd.show(case.source[1], folder / "episode.gif")) as video:
+        assert video.n_frames == len(case.episodes[1])
 
 
 @on(EPISODES + DATASETS, "tf_dataset tf_sequences")

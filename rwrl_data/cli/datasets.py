@@ -7,24 +7,38 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from rwrl_data.cli import options
 from rwrl_data.cli.options import command
 from rwrl_data.core.statistics import statistics
-from rwrl_data.datasets.dataset import reader_of
+from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.datasets.opening import has_files_by_leaf
 from rwrl_data.datasets.saving import WRITTEN_FORMATS, write
 from rwrl_data.files.frames.pictures import JPEG, PNG
 from rwrl_data.files.frames.raw import RAW
 from rwrl_data.files.locations import Location
+from rwrl_data.formats.rates import steps_per_second
+from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.writer import Target
 from rwrl_data.store.kernel import IN_USE, compiled
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, printable
 from rwrl_data.support.nests import Nest
+from rwrl_data.workflows.showing import show_stored
 from rwrl_data.workflows.summary import summarize
 from rwrl_data.workflows.timing import time_dataset
 from rwrl_data.workflows.validation import find_faults
+
+_TASKS_SHOWN = 10
+
+
+def _encoded_reader(arguments: argparse.Namespace, path: str | None = None) -> Reader:
+    """For a command that needs few pixels or none."""
+    if arguments.cache is None:
+        arguments.images = arguments.images or "encoded"
+    return reader_of(options.dataset(arguments, path))
 
 
 def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,10 +48,8 @@ def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command(_inspect_arguments)
 def inspect(arguments: argparse.Namespace) -> None:
-    """Show a dataset's format, episodes, spec, cameras, returns and warnings."""
-    if arguments.cache is None:  # Nothing here needs the pixels.
-        arguments.images = arguments.images or "encoded"
-    summary = summarize(reader_of(options.dataset(arguments)))
+    """Show a dataset's format, episodes, splits, tasks, cameras, spec, returns and warnings."""
+    summary = summarize(_encoded_reader(arguments))
     if arguments.json:
         options.print_json(summary.as_json())
         return
@@ -51,6 +63,9 @@ def inspect(arguments: argparse.Namespace) -> None:
         "lengths": _spread(summary.lengths),
         "returns": _spread(summary.returns),
     }
+    if summary.splits:
+        splits = (x if n is None else f"{x} ({n:,})" for x, n in summary.splits.items())
+        lines["splits"] = ", ".join(splits)
     if summary.metadata:
         text = json.dumps(summary.as_json()["metadata"])
         lines["metadata"] = text if len(text) <= 300 else f"{text[:300]}… (whole with --json)"
@@ -59,8 +74,11 @@ def inspect(arguments: argparse.Namespace) -> None:
         f"{x.decoded_bytes / 1e6:,.2f} MB decoded"
         for name, x in summary.cameras.items()
     )
-    repeated = *(("camera", x) for x in cameras), *(("warning", x) for x in summary.warnings)
-    for name, value in [*lines.items(), *repeated]:
+    tasks = [f"{x} ({counted(n, 'episode')})" for x, n in summary.tasks.counts.most_common()]
+    if (more := len(tasks) - _TASKS_SHOWN) > 0:
+        tasks[_TASKS_SHOWN:] = [f"and {'over ' * bool(summary.tasks.others)}{more:,} more (--json)"]
+    repeated = {"task": tasks, "camera": cameras, "warning": summary.warnings}
+    for name, value in [*lines.items(), *((k, x) for k in repeated for x in repeated[k])]:
         print(f"{name:<13}{printable(value)}")
     spec = nests.unflatten((leaf.path, leaf.describe()) for leaf in summary.layout.leaves)
     print("spec", *_tree(spec, "  "), sep="\n")
@@ -110,15 +128,33 @@ def _report_arguments(parser: argparse.ArgumentParser) -> None:
 
 @command(_report_arguments)
 def report(arguments: argparse.Namespace) -> None:
-    """Write one HTML page of a dataset's returns, lengths, distributions and trajectories.
+    """Write one HTML page of a dataset's odd episodes, returns, distributions and trajectories.
 
     Given several datasets, it compares them.
     """
     from rwrl_data.workflows.report.page import write_report
 
     paths = [arguments.path, *arguments.others]
-    write_report({x: reader_of(options.dataset(arguments, x)) for x in paths}, arguments.output)
+    write_report({x: _encoded_reader(arguments, x) for x in paths}, arguments.output)
     print(arguments.output.expanduser().resolve())
+
+
+def _show_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_dataset(parser)
+    parser.add_argument("--episode", type=int, default=0, help="counted from 0; default: 0")
+    parser.add_argument("--output", metavar="FILE", help=".mp4 or .gif; default: episode_N.mp4")
+    parser.add_argument("--fps", type=float, help="default: the dataset's, or 20")
+
+
+@command(_show_arguments)
+def show(arguments: argparse.Namespace) -> None:
+    """Write a video of an episode: its cameras, its instruction, and a cursor on its actions."""
+    reader, number = _encoded_reader(arguments), arguments.episode
+    if not -(count := len(reader.numbers)) <= number < count:
+        raise ValueError(f"There is no episode {number}, only {count:,}, counted from 0.")
+    [episode] = reader.episodes_at(np.array([number % count]))
+    fps = steps_per_second(reader.metadata) if arguments.fps is None else arguments.fps
+    print(show_stored(episode, arguments.output or f"episode_{number % count}.mp4", fps))
 
 
 def _convert_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,16 +166,22 @@ def _convert_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--num-shards", type=int, help="default: one for each 16 MiB")
     parser.add_argument("--compress", action="store_true", help="gzip the shards")
+    parser.add_argument("--fps", type=float, help="steps a second, for LeRobot")
     parser.add_argument("--overwrite", action="store_true", help="replace a dataset at DST")
 
 
 @command(_convert_arguments)
 def convert(arguments: argparse.Namespace) -> None:
-    """Convert any dataset to RWRL shards, D4RL's HDF5, Minari or RLDS."""
-    dataset, location = options.dataset(arguments), Location.of(arguments.destination)
-    target = Target(location, arguments.overwrite, arguments.num_shards, arguments.compress)
+    """Convert any dataset to RWRL shards, D4RL's HDF5, Minari, RLDS or LeRobot."""
+    if arguments.format == "lerobot":  # Its writer decodes a few frames at a time.
+        dataset = Dataset(_encoded_reader(arguments))
+    else:
+        dataset = options.dataset(arguments)
+    location = Location.of(arguments.destination)
+    settings = arguments.overwrite, arguments.num_shards, arguments.compress, arguments.fps
+    target = Target(location, *settings)
     for path, codec in reader_of(dataset).layout.encoded.items():
-        if codec not in (JPEG, PNG, RAW):
+        if codec not in (JPEG, PNG, RAW) and arguments.format != "lerobot":
             options.print_warning(
                 f"{nests.path_name(path)!r} is {codec} video. It is written frame by frame, which "
                 "may take a hundred times the space. For a small copy, pass --images jpeg --cache "

@@ -8,14 +8,26 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 
-from rwrl_data.cli.datasets import bench, convert, inspect, report, serve, validate
+from rwrl_data.cli.datasets import bench, convert, inspect, report, serve, show, validate
 from rwrl_data.cli.download import download
 from rwrl_data.cli.rollouts import demo, evaluate, record
 from rwrl_data.store.kernel import IN_USE
 from rwrl_data.support.errors import printable
 from rwrl_data.support.version import VERSION
 
-_COMMANDS = (demo, download, inspect, validate, report, convert, bench, record, evaluate, serve)
+_COMMANDS = (
+    demo,
+    download,
+    inspect,
+    validate,
+    report,
+    show,
+    convert,
+    bench,
+    record,
+    evaluate,
+    serve,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

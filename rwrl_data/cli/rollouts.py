@@ -85,6 +85,7 @@ def _evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     _add_policy(parser, needs_task=False)
     parser.add_argument("--workers", type=int, help="processes; each episode gets its own seed")
     parser.add_argument("--num-envs", type=int, help="call the policy on batches of this size")
+    parser.add_argument("--chunk", type=int, help="play so many actions of the policy's run")
     parser.add_argument("--video", metavar="FILE", help="a .gif or .mp4 of the first episode")
     options.add_json(parser)
 
@@ -116,6 +117,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
         workers=arguments.workers,
         num_envs=arguments.num_envs,
         video=arguments.video,
+        chunk=arguments.chunk,
     )
     made.write_logs()
     if arguments.json:

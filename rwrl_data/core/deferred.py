@@ -16,7 +16,7 @@ class DeferredPixels(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __init__(self, store: EpisodeStore, leaf: Leaf, rows: Array) -> None:
         self.store, self.leaf, self._rows = store, leaf, rows
-        self.shape, self.dtype = (len(rows), *leaf.shape), leaf.dtype
+        self.shape, self.dtype = (*rows.shape, *leaf.shape), leaf.dtype
         self.ndim = len(self.shape)
 
     @property
@@ -26,7 +26,7 @@ class DeferredPixels(np.lib.mixins.NDArrayOperatorsMixin):
     @functools.cached_property
     def _pixels(self) -> Array:
         remedy = "Change them in each batch, with view.map, or load them with image_size=."
-        check_pixels_fit(len(self) * self.leaf.nbytes, repr(self.leaf.name), remedy)
+        check_pixels_fit(self._rows.size * self.leaf.nbytes, repr(self.leaf.name), remedy)
         return self.store.values_at(self.leaf, self._rows)
 
     def __len__(self) -> int:

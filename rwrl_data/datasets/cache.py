@@ -33,7 +33,7 @@ from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.version import VERSION
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
-_VERSION = f"5 of rwrl_data {VERSION}"
+_VERSION = f"6 of rwrl_data {VERSION}"
 _ABANDONED_SECONDS = 24 * 3600
 
 

@@ -166,8 +166,9 @@ def open_dataset(
         path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`,
             whose options stay unless they are given here.
         format: 'shards', 'rl_unplugged', 'rlds', 'lerobot', 'minari', 'd4rl', 'd3rlpy', 'ogbench',
-            'robomimic', 'libero' or 'npz_episodes'; or an `rd.Format`, or its name. By default the
-            files tell.
+            'robomimic', 'libero', 'npz_episodes', 'aloha', 'zarr', 'maniskill', 'vd4rl',
+            'rl_unplugged_atari' or 'rl_unplugged_dmlab'; or an `rd.Format`, or its name. By default
+            the files tell.
         cache: a local folder. The first opening packs the episodes there, and later ones map them
             at once, sharing the memory among processes. It is rebuilt if the files change.
         rename: new names for a file's arrays, such as {"dones": "terminals"}.
@@ -181,8 +182,9 @@ def open_dataset(
         keys: the observation's leaves to read; ':' separates levels. The others' files may be
             missing.
         images: 'decoded' holds pixels. 'encoded' leaves frames in their files, and decodes them for
-            each batch; it is the default for LeRobot. 'jpeg', with `cache`, encodes each frame
-            again at quality 95, which is lossy but far quicker to read than video.
+            each batch; it is the default for LeRobot, ALOHA, Zarr, Atari and DMLab. 'jpeg', with
+            `cache`, encodes each frame again at quality 95, which is lossy but far quicker to
+            read than video.
         image_size: (height, width) for every uint8 image of the observation, or a dict by leaf.
         image_fit: 'stretch', or 'pad' to keep the aspect, as in `rd.resize`.
 

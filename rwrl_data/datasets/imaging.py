@@ -111,6 +111,9 @@ class ImageReader(Reader):
     def verify(self) -> None:
         self._stored.verify()
 
+    def finish_pass(self) -> None:
+        self._stored.finish_pass()
+
     def _resized(self, leaf: Leaf) -> Leaf:
         resize = self._resizes.get(leaf.path)
         return dataclasses.replace(leaf, shape=resize.shape_for(leaf.shape)) if resize else leaf

@@ -7,9 +7,12 @@ from collections.abc import Iterator, Sequence
 from rwrl_data.datasets.imaging import with_image_options
 from rwrl_data.files.bad_content import kind_of_file
 from rwrl_data.files.locations import Location, listing
+from rwrl_data.formats.aloha import Aloha
 from rwrl_data.formats.d3rlpy import D3rlpy
 from rwrl_data.formats.d4rl.reading import D4rl
+from rwrl_data.formats.foreign import refuse_foreign_format
 from rwrl_data.formats.lerobot.reading import LeRobot
+from rwrl_data.formats.maniskill import ManiSkill
 from rwrl_data.formats.minari.reading import Minari
 from rwrl_data.formats.npz_episodes import NpzEpisodes
 from rwrl_data.formats.ogbench import Ogbench
@@ -17,9 +20,12 @@ from rwrl_data.formats.plugin import reader_class
 from rwrl_data.formats.reader import NoDatasetError, Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.formats.rl_unplugged import RlUnplugged
+from rwrl_data.formats.rl_unplugged_pixels import Atari, DmLab
 from rwrl_data.formats.rlds.reading import Rlds
 from rwrl_data.formats.robomimic import Libero, Robomimic
 from rwrl_data.formats.rwrl.reading import RwrlShards
+from rwrl_data.formats.vd4rl import Vd4rl
+from rwrl_data.formats.zarr import Zarr
 from rwrl_data.support.errors import DataError, unknown_name, warn
 
 _ENTRY_POINTS = "rwrl_data.formats"
@@ -28,13 +34,19 @@ FORMATS: tuple[type[Reader], ...] = (
     LeRobot,
     Rlds,
     Minari,
+    Zarr,
     NpzEpisodes,
+    Aloha,
+    ManiSkill,
+    Vd4rl,
     Robomimic,
     Libero,
     D3rlpy,
     Ogbench,
     D4rl,
     RlUnplugged,
+    Atari,
+    DmLab,
     RwrlShards,
 )
 _OF_SOME_FORMATS = {"split", "rename", "time_limit", "last_step"}
@@ -65,6 +77,7 @@ def open_reader(request: Request) -> Reader:
     for option in sorted(request.options.changed().keys() & (_OF_SOME_FORMATS - kind.takes)):
         cause = "has no splits" if option == "split" else f"takes no {option}="
         raise ValueError(f"{request.name} is {kind.title} data, which {cause}.")
+    request.default_images = kind.default_images
     try:
         reader = kind(request)
     except NoDatasetError:
@@ -109,9 +122,14 @@ def refuse_other_formats(folder: Location, written: type[Reader]) -> None:
 def no_dataset(request: Request, formats: Sequence[type[Reader]]) -> Exception:
     known = f"The formats are: {'; '.join(f'{x.title} ({x.looks_like})' for x in formats)}."
     if request.files == [file := request.single]:
-        return DataError(f"{file} is {kind_of_file(file) or 'of an unknown format'}. {known}")
+        if (kind := kind_of_file(file)) is None:
+            refuse_foreign_format(request)
+        return DataError(f"{file} is {kind or 'of an unknown format'}. {known}")
+    refuse_foreign_format(request, only_sure=True)
     places = request.files if request.is_pattern or request.arrays else [request.given]
     found = [str(x) for x in itertools.islice(_datasets_below(places, formats), _MOST_LISTED + 1)]
+    if not found:
+        refuse_foreign_format(request)
     more = " and more" if len(found) > _MOST_LISTED else ""
     hint = f"Name one of the datasets below it: {', '.join(found[:_MOST_LISTED])}{more}."
     return FileNotFoundError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -17,8 +16,8 @@ from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Layout
-from rwrl_data.support.arguments import flag
-from rwrl_data.support.errors import DataWarning, unknown_name, warn
+from rwrl_data.support.arguments import flag, real_number
+from rwrl_data.support.errors import DataWarning, require, unknown_name, warn
 from rwrl_data.support.progress import progress
 
 WRITTEN_FORMATS = {kind.name: kind for kind in reversed(FORMATS) if kind.writer}
@@ -35,21 +34,24 @@ def save(
     overwrite: bool = False,
     compress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    fps: float | None = None,
 ) -> None:
     """Writes episodes, in order and in bounded memory. It happens whole or not at all.
 
     Shards hold everything. Any other format gives a `DataWarning` for what it can't hold.
     Shards and RLDS keep JPEG and PNG frames that are encoded as they are. Video is decoded.
+    For LeRobot, cameras become AV1 video.
 
     Args:
         episodes: `Episodes`, a `Dataset`, or any iterable of `Episode`s with one spec.
         path: a folder, or for D4RL a file. Shards may go to an fsspec URL.
-        format: 'shards', 'd4rl', 'minari' or 'rlds'. By default D4RL for a name that ends in .hdf5
-            or .h5, and otherwise shards.
+        format: 'shards', 'd4rl', 'minari', 'rlds' or 'lerobot'. By default D4RL for a name that
+            ends in .hdf5 or .h5, and otherwise shards.
         num_shards: for shards. By default, one for each 16 MiB.
         overwrite: replace a dataset that is there. Other files in the folder are kept.
         compress: gzip each shard.
         storage_options: for the URL's fsspec file system.
+        fps: for LeRobot, the steps a second. By default those that the metadata states.
 
     Raises:
         FileExistsError: a dataset is there, and `overwrite` is off.
@@ -71,6 +73,7 @@ def save(
         overwrite=flag("overwrite", overwrite),
         num_shards=num_shards,
         compress=flag("compress", compress),
+        fps=fps,
     )
     for loss in write(episodes, target, format):
         warn(f"{target.location}: {loss}", DataWarning)
@@ -81,26 +84,27 @@ def write(
 ) -> list[str]:
     """Returns a sentence for each kind of thing that the format can't hold."""
     kind = _format_for(target.location, format)
+    if target.fps is not None:
+        real_number("fps", target.fps, 0.01, 10_000)
+        if kind.name != "lerobot":
+            raise ValueError(f"fps is for the format 'lerobot', and not for {kind.name!r}.")
     check = functools.partial(refuse_other_formats, written=kind)
-    writer = importlib.import_module(str(kind.writer))
-    content = _with_frames_decoded(_content_of(source), kind.writes_pictures)
+    writer = require(str(kind.writer), kind.name, f"Writing {kind.title}")
+    content = _with_frames_decoded(_content_of(source), kind)
     return list(writer.write(content, dataclasses.replace(target, check_folder=check)))
 
 
-def _with_frames_decoded(content: Content, keeps_pictures: bool) -> Content:
-    """Only a leaf that begins as JPEG or PNG, at its stored size, may stay encoded.
-
-    It also needs an axis of channels, without which TensorFlow Datasets opens no image.
-    """
+def _with_frames_decoded(content: Content, kind: type[Reader]) -> Content:
+    """Decodes the leaves that the writer doesn't take encoded, going by the first episode."""
     episodes, layout, *_ = content
     if not layout.encoded:
         return content
     first = list(itertools.islice(episodes, 1))
     kept = {
-        path: leaves[path].track.codec
+        path: codec
         for leaves, _ in first
         for path in layout.encoded
-        if keeps_pictures and leaves[path].are_pictures and leaves[path].ndim == 4
+        if (codec := kind.written_codec(leaves[path]))
     }
     converted = (
         ({path: x if path in kept else decoded(x) for path, x in leaves.items()}, entry)

@@ -7,7 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.track import UINT8
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 
@@ -35,6 +37,28 @@ def rows_inflated_together(array: StoredArray) -> int:
 def frames_of(array: StoredArray) -> Callable[[int, int], Frames] | None:
     """For images that can be read in place, a function from a range of rows to their `Frames`."""
     return getattr(array, "frames", None) if getattr(array, "has_frames", False) else None
+
+
+class OpenCvPictures:
+    """A camera's pixels, from an array whose rows are the bytes of OpenCV's JPEGs or PNGs."""
+
+    has_frames, dtype = True, UINT8
+
+    def __init__(self, rows: StoredArray) -> None:
+        first = bytes(rows[:1][0])
+        self._rows, self._codec = rows, pictures.codec_of(first)
+        self.shape = (rows.shape[0], *pictures.spec_of(first)[0])
+
+    def __getitem__(self, rows: slice | tuple[()]) -> Array:
+        return np.asarray(self.frames(0, self.shape[0])[rows or slice(None)])
+
+    def frames(self, start: int, stop: int) -> Frames:
+        rows: Any = self._rows
+        in_place = hasattr(rows, "pictures") and rows.pictures(self._codec, self.shape[1:])
+        if isinstance(in_place, Frames):
+            return in_place[start:stop]
+        contents = [bytes(row).rstrip(b"\0") for row in rows[start:stop]]
+        return Frames.of_pictures(contents, self.shape[1:], UINT8, pictures.BgrPictures)
 
 
 def claimed_bytes(array: StoredArray) -> int:

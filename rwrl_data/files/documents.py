@@ -15,13 +15,13 @@ from rwrl_data.support.json_values import parse_json
 
 @contextlib.contextmanager
 def versioned_document(
-    content: bytes, name: str, format_name: str, newest: int, remedy: str, other_name: str = ""
+    content: bytes, name: str, format_name: str, newest: int, remedy: str, *other_names: str
 ) -> Iterator[Any]:
     """The parsed content. Whatever it makes fail in the block becomes a `DataError`."""
     try:
         document = parse_json(content, name)
-        if other_name and isinstance(document, dict) and document.get("format") == other_name:
-            format_name = other_name
+        if isinstance(document, dict) and document.get("format") in other_names:
+            format_name = document["format"]
         _check_version(document, format_name, newest, name)
         yield document
     except DataError:
@@ -42,12 +42,12 @@ def save_document(
 
 
 def saved_document(
-    path: str | os.PathLike[str], format_name: str, newest: int, other_name: str = ""
+    path: str | os.PathLike[str], format_name: str, newest: int, *other_names: str
 ) -> contextlib.AbstractContextManager[Any]:
     """`versioned_document` for the file of something that was fitted to data."""
     content = pathlib.Path(path).expanduser().read_bytes()
     return versioned_document(
-        content, str(path), format_name, newest, "Fit and save it again.", other_name
+        content, str(path), format_name, newest, "Fit and save it again.", *other_names
     )
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from rwrl_data.files.container import Container, StoredArray, check_expansion, claimed_bytes
 from rwrl_data.files.frames.frames import Frames
-from rwrl_data.files.frames.raw import RAW, Hdf5Frames, RawFrames
+from rwrl_data.files.frames.raw import RAW, Hdf5Frames, Hdf5Pictures, RawFrames
 from rwrl_data.files.frames.track import ADDRESS, UINT8
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
@@ -107,23 +107,28 @@ class _Tracks:
 
     def __init__(self, location: Location) -> None:
         self._raw = functools.cache(lambda shape: RawFrames(location, RAW, shape, UINT8))
-        self._chunked = functools.cache(
-            lambda codec, shape: Hdf5Frames(location, codec, shape, UINT8)
+        self._by_hdf5 = functools.cache(
+            lambda kind, codec, shape: kind(location, codec, shape, UINT8)
         )
 
-    def frames_of(self, dataset: Any, codec: str, start: int, stop: int) -> Frames:
-        rows, shape = np.arange(start, stop), dataset.shape[1:]
-        addresses = np.zeros(len(rows), ADDRESS)
-        if (offset := dataset.get_offset()) is not None and dataset.get_storage_size():
-            addresses["start"], addresses["size"] = (
-                offset + rows * math.prod(shape),
-                math.prod(shape),
-            )
-            return Frames(self._raw(shape), addresses)
-        track, name = self._chunked(codec, shape), os.fsdecode(h5py.h5i.get_name(dataset))
-        addresses["start"], addresses["size"] = rows, dataset.get_storage_size() // dataset.shape[0]
-        addresses["checksum"] = track.arrays.setdefault(name, len(track.arrays))
-        return Frames(track, addresses)
+    def frames_of(self, dataset: Any, codec: str, rows: Array) -> Frames:
+        shape, offset = dataset.shape[1:], dataset.get_offset()
+        if offset is None or not dataset.get_storage_size():
+            return _rows_in(self._by_hdf5(Hdf5Frames, codec, shape), dataset, rows)
+        addresses, size = np.zeros(len(rows), ADDRESS), math.prod(shape)
+        addresses["start"], addresses["size"] = offset + rows * size, size
+        return Frames(self._raw(shape), addresses)
+
+    def pictures_of(self, dataset: Any, codec: str, shape: tuple[int, ...]) -> Frames:
+        track = self._by_hdf5(Hdf5Pictures, codec, shape)
+        return _rows_in(track, dataset, np.arange(dataset.shape[0]))
+
+
+def _rows_in(track: Hdf5Frames, dataset: Any, rows: Array) -> Frames:
+    addresses, name = np.zeros(len(rows), ADDRESS), os.fsdecode(h5py.h5i.get_name(dataset))
+    addresses["start"], addresses["size"] = rows, dataset.get_storage_size() // dataset.shape[0]
+    addresses["checksum"] = track.arrays.setdefault(name, len(track.arrays))
+    return Frames(track, addresses)
 
 
 class _Hdf5Array:
@@ -157,7 +162,12 @@ class _Hdf5Array:
     def frames(self, start: int, stop: int) -> Frames:
         assert self._tracks
         codec = "compressed" if self.rows_inflated_together else RAW
-        return self._tracks.frames_of(self._dataset, codec, start, min(stop, self.shape[0]))
+        return self._tracks.frames_of(
+            self._dataset, codec, np.arange(start, min(stop, self.shape[0]))
+        )
+
+    def pictures(self, codec: str, shape: tuple[int, ...]) -> Frames | None:
+        return self._tracks.pictures_of(self._dataset, codec, shape) if self._tracks else None
 
     @functools.cached_property
     def _sliceable(self) -> Any:

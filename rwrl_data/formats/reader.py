@@ -57,7 +57,7 @@ class NoDatasetError(Exception):
 
 
 # The attributes that a cache or a selection takes over from the reader that it is made of.
-FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals")
+FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals", "splits")
 
 
 class Reader(abc.ABC):
@@ -72,15 +72,14 @@ class Reader(abc.ABC):
         written_suffixes: the endings of file names by which `rd.save` knows to write it.
         yields_to: formats that may be written into its folder, and are then read in its place.
         takes: which of `split`, `rename`, `time_limit` and `last_step` it obeys.
-        writes_pictures: its writer keeps JPEG and PNG bytes as they are.
         has_files_by_leaf: some leaves are in files of their own, which `keys=` lets be missing.
-        default_images: what `images=` is if it isn't given. If that is 'decoded', the format gives
-            `Frames` only where the request `takes_frames`.
+        default_images: what `images=` is if it isn't given.
         files: that hold the steps. They are `pinned` before any of them is read.
         sidecars: all other files that the result depends on, also ones that may yet appear.
         boundaries: where episodes are cut, in a few words: "one a record".
         losses: what reading changes as a matter of course, in sentences.
         allows_inner_terminals: in this format an episode may go on after a discount of 0.
+        splits: the names that `split=` takes, each with its number of episodes if that is known.
         selected: for a part of a dataset, its episodes' positions in the whole. Otherwise None.
     """
 
@@ -91,7 +90,6 @@ class Reader(abc.ABC):
     written_suffixes: ClassVar[tuple[str, ...]] = ()
     yields_to: ClassVar[tuple[str, ...]] = ()
     takes: ClassVar[frozenset[str]] = frozenset()
-    writes_pictures: ClassVar[bool] = False
     has_files_by_leaf: ClassVar[bool] = False
     default_images: ClassVar[str] = "decoded"
 
@@ -103,6 +101,7 @@ class Reader(abc.ABC):
     boundaries: str
     losses: Sequence[str] = ()
     allows_inner_terminals = False
+    splits: Mapping[str, int | None] = {}
     selected: Array | None = None
 
     def __init__(self, request: Request) -> None:
@@ -116,6 +115,11 @@ class Reader(abc.ABC):
     @classmethod
     def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
         """The path to suggest to a user, if names alone make `place` look like such a dataset."""
+        return None
+
+    @classmethod
+    def written_codec(cls, frames: Frames) -> str | None:
+        """The codec in which its writer stores these frames. With None, it is given pixels."""
         return None
 
     @abc.abstractmethod

@@ -112,6 +112,7 @@ class Request:
         arrays: the dict, if one was given in place of a path.
         on_fault: if set, a damaged episode is reported to this and left out.
         is_validating: the files are only being checked, so advice on speed is no fault.
+        default_images: that of the format, once it is known.
         warnings: all that were given so far.
     """
 
@@ -127,7 +128,7 @@ class Request:
         self.skipped = Skipped()
         self.on_fault: OnFault | None = self.skipped if options.skip_damaged else None
         self.on_warning: Callable[[str], None] = _warn
-        self.is_validating = False
+        self.is_validating, self.default_images = False, "decoded"
         self.warnings: list[str] = []
         self._found: dict[object, Any] = {}
 
@@ -158,8 +159,9 @@ class Request:
 
     @property
     def takes_frames(self) -> bool:
-        """Whether a format that decodes its images by default is to give `Frames` instead."""
-        return self.options.images in ("encoded", "jpeg") or self.options.image_size is not None
+        """Whether a format that can give either pixels or `Frames` is to give `Frames`."""
+        images = self.options.images or self.default_images
+        return images != "decoded" or self.options.image_size is not None
 
     def unread(self, paths: Collection[nests.Path]) -> set[nests.Path]:
         """Those of a step's leaves that `keys=` leaves out, so that a format can pass over them."""

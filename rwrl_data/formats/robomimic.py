@@ -80,6 +80,7 @@ class _Demonstrations(GroupedEpisodes):
             names, attributes = container.names("data"), container.attributes("data")
             splits = container.names("mask") if "mask" in source.names else []
             listed = _listed(container, split, source.name) if split in splits else set(names)
+        reader.splits = {**reader.splits, **dict.fromkeys(splits)}
         if split is not None and split not in splits:
             raise unknown_name(f"split of {source.name}:", split, splits)
         if absent := sorted(listed - set(names), key=natural_order):
@@ -113,11 +114,18 @@ class _Demonstrations(GroupedEpisodes):
         return {k: x for k, x in container.arrays(group.name).items() if k not in self._varying}
 
     def columns_of(self, arrays: Mapping[str, StoredArray], place: str) -> Columns:
-        names = {x.partition("/")[0] for x in rename_keys(arrays, self.request.options.rename)}
+        rename = _with_next_observations(self.request.options.rename or {}, arrays)
+        names = {x.partition("/")[0] for x in rename_keys(arrays, rename)}
         # As it is recorded, a file has only the simulator's states.
         roles = {"states": "observations"} | _ROLES if "obs" not in names else _ROLES
         columns = Columns(
-            arrays, roles, place, self.request, ["dones"], ("observations", "actions")
+            arrays,
+            roles,
+            place,
+            self.request,
+            ["dones"],
+            ("observations", "actions"),
+            rename=rename,
         )
         columns.warn_of(columns.doubtful_keys(), self.name, {"dones": "is 1 where a step ends it"})
         guesses = {
@@ -192,6 +200,16 @@ class _Demonstrations(GroupedEpisodes):
         found = {key: as_array(array[()], key) for key, array in arrays.items()}
         is_shifted = self.spare_rows and all(x.shape[:1] == (episode.rows,) for x in found.values())
         return {k: _realigned(("extras", k), x) for k, x in found.items()} if is_shifted else found
+
+
+def _with_next_observations(rename: Mapping[str, str], keys: Collection[str]) -> dict[str, str]:
+    """A leaf of `obs` that is renamed takes its twin in `next_obs` along."""
+    twins = {
+        f"next_{old}": f"next_{new}" if new.partition("/")[0] == "obs" else f"infos/next_{old}"
+        for old, new in rename.items()
+        if old.startswith("obs/") and any(f"{key}/".startswith(f"next_{old}/") for key in keys)
+    }
+    return dict(rename) if "next_obs" in rename else {**twins, **rename}
 
 
 def _realigned(path: Path, rows: Array) -> Array:

@@ -30,6 +30,7 @@ class Target:
     overwrite: bool = False
     num_shards: int | None = None
     compress: bool = False
+    fps: float | None = None
     check_folder: Callable[[Location], object] = id
 
     def staged(self, dataset_files: DatasetFiles) -> contextlib.AbstractContextManager[Location]:

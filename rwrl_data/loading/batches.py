@@ -16,7 +16,7 @@ from rwrl_data.loading.loader import (
 )
 from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import Prioritized
-from rwrl_data.support.arguments import optional_whole_number
+from rwrl_data.support.arguments import optional_whole_number, reader_share
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Job, ReadAhead, fork_safe_lock, usable_cores
 from rwrl_data.views.view import (
@@ -33,7 +33,8 @@ _CHUNK_BYTES = 640_000
 # On data too large for the CPU's caches, a gather mostly waits for memory, so two threads help.
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
-_DECODED_CHUNK_BYTES = 8_000_000  # Threads contend for the GIL mostly between chunks.
+# Threads contend for the GIL mostly between chunks, so those of images are larger.
+_IMAGE_BYTES, _IMAGE_CHUNK_BYTES, _IMAGE_CHUNK_SAMPLES = 2**14, 20_000_000, 256
 _AHEAD_BYTES = 2**30  # With more cores than this holds batches, several decode each batch.
 
 
@@ -44,7 +45,7 @@ def batches(
     seed: int | None = 0,
     shuffle: bool = True,
     epochs: int | None = None,
-    shard: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] | str = (0, 1),
     drop_remainder: bool = False,
     threads: int | None = None,
 ) -> Loader[Sample]:
@@ -59,7 +60,9 @@ def batches(
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
-        shard: (i, n) gives reader i of n every n-th sample, whatever the seeds.
+        shard: (i, n) gives reader i of n every n-th sample, whatever the seeds. "auto" is the rank
+            in `torch.distributed` or JAX, where the program has started one, and within it the
+            `DataLoader`'s worker.
         drop_remainder: only full batches, and equally many for every reader.
         threads: how many decode frames and read ahead; 0 leaves that to the caller's own. By
             default as many as the process may use. The batches don't depend on it.
@@ -78,7 +81,7 @@ def batches(
     """
     if isinstance(view, Prioritized):
         raise TypeError("For batches by priority, use rd.mix([sampler], [1], batch_size).")
-    order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    order = Order(batch_size, seed, shuffle, epochs, reader_share(shard), drop_remainder)
     optional_whole_number("threads", threads, minimum=0)
     is_endless_shuffle = order.shuffle and order.epochs is None and order.shard[1] == 1
     if not checked_view(view).is_fixed and is_endless_shuffle:
@@ -91,7 +94,8 @@ class ViewLoader(PositionedLoader[Sample]):
 
     def __init__(self, view: View[Sample], order: Order) -> None:
         self._view, self._order, self._position = view, order, 0
-        self._sample_spec = view._sample_spec
+        self._sample_spec, self._decodes = view._sample_spec, view._decodes
+        self._is_live = not view.is_fixed
 
     def get_state(self) -> dict[str, Any]:
         return {**self._order.identity(), **self._view.identity(), "batches": self._position}
@@ -112,6 +116,9 @@ class ViewLoader(PositionedLoader[Sample]):
 
     def close(self) -> None:
         """By default nothing is read ahead."""
+
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        return self._view, self._order.part(part, parts)
 
     def _example_batch(self) -> Sample:
         return example_batch(self._view)
@@ -144,6 +151,7 @@ class Batches(ViewLoader[Sample]):
     def __init__(self, view: View[Sample], order: Order, threads: int | None = None) -> None:
         super().__init__(view, order)
         reader, readers = order.shard
+        self._asked_threads = threads
         self._version, self._share = view.version, len(range(reader, len(view), readers))
         # A user's view may say that it is fixed only because that is the default.
         self._may_change = not view.is_fixed or record_of(view).span is None
@@ -156,7 +164,8 @@ class Batches(ViewLoader[Sample]):
         # A random view's draws go by the chunk, so its size must not depend on the machine.
         is_large = view.is_fixed and size * len(view) > _LARGE_VIEW_BYTES
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
-        chunk_bytes = _DECODED_CHUNK_BYTES if view._decodes else chunk_bytes
+        if view._decodes or (is_large and size >= _IMAGE_BYTES):
+            chunk_bytes = min(_IMAGE_CHUNK_BYTES, _IMAGE_CHUNK_SAMPLES * size)
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
         if threads is None and not view._decodes:
             threads = 2 if is_large and usable_cores() > 1 else None
@@ -173,6 +182,9 @@ class Batches(ViewLoader[Sample]):
         self._ready, self._epoch = {}, None
         self._chunks.close()
         self._orders.close()
+
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        return *super()._arguments(part, parts), self._asked_threads
 
     def _take(self, position: int) -> tuple[Sample, int]:
         if self._may_change:

@@ -278,7 +278,7 @@ class _OnJax(DeviceView):
 
 @functools.cache
 def _jax() -> Any:
-    jax = import_framework("jax", "to_device")
+    jax = import_framework("jax", "rd.to_device")
     jax.tree_util.register_pytree_node(_OnJax, lambda x: (x._arrays, x._program), _OnJax)
     return jax
 
@@ -291,7 +291,7 @@ def _compiled() -> Any:
 class _OnTorch(DeviceView):
     @classmethod
     def put(cls, program: _Program, arrays: Sequence[Array], device: Any) -> DeviceView:
-        import_framework("torch", "to_device")
+        import_framework("torch", "rd.to_device")
         return cls(program, [to_torch(x, device=device, share=True) for x in arrays])
 
     def _draw(self, indices: Tensor, rng: Any) -> Any:
@@ -310,5 +310,5 @@ class _OnTorch(DeviceView):
     def _draws(self, rng: Any) -> TorchDraws:
         device = self._arrays[0].device
         if isinstance(rng, int | np.integer):
-            rng = import_framework("torch", "to_device").Generator(device).manual_seed(int(rng))
+            rng = import_framework("torch", "rd.to_device").Generator(device).manual_seed(int(rng))
         return TorchDraws(rng, device)

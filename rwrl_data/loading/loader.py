@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import functools
+import importlib
 import itertools
 import math
 import threading
@@ -17,12 +18,14 @@ from rwrl_data.support.arguments import optional_whole_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.support.threads import Job, Lock, decoding_on, usable_cores
+from rwrl_data.transforms.frameworks import import_framework
 from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 
 if TYPE_CHECKING:
     import tensorflow as tf
 
 _Self = TypeVar("_Self")
+_Positioned = TypeVar("_Positioned", bound="PositionedLoader[Any]")
 
 
 class Loader(Iterator[Sample]):
@@ -103,6 +106,44 @@ class Loader(Iterator[Sample]):
 
         return as_tf_dataset(self._passes(), self._example_batch(), self._fixed_batch_size())
 
+    def to_torch(self, device: Any = None) -> "Loader[Any]":
+        """These batches as tensors. A thread sends them to the device ahead of use.
+
+        Args:
+            device: where the tensors go. By default the CPU. Text stays a NumPy array.
+
+        Returns:
+            A `Loader` that shares this one's position, which is that of the last batch handed out.
+            It is also an `IterableDataset`, with `state_dict` and `load_state_dict`. The workers of
+            a `DataLoader(loader, batch_size=None)` divide its share among them.
+
+        Example:
+            >>> next(rd.batches(rd.chunks(rd.Episodes.example(), 3), 4).to_torch()).action.shape
+            torch.Size([4, 3])
+        """
+        import_framework("torch", "Loader.to_torch")
+        # By name, since that module builds on this one.
+        return importlib.import_module(f"{__package__}.to_torch").TorchLoader(self, device)
+
+    def to_jax(self, device: Any = None) -> "Loader[Any]":
+        """These batches as JAX arrays. A thread sends them to the device ahead of use.
+
+        Args:
+            device: a device or a sharding. By default JAX's own. Text stays a NumPy array.
+
+        Returns:
+            A `Loader` that shares this one's position, which is that of the last batch handed out.
+
+        Example:
+            >>> next(rd.batches(rd.chunks(rd.Episodes.example(), 3), 4).to_jax()).action.shape
+            (4, 3)
+        """
+        import_framework("jax", "Loader.to_jax")
+        return importlib.import_module(f"{__package__}.converted").JaxLoader(self, device)
+
+    # A batch has frames to decode; a batch may show steps that were added just before it.
+    _decodes = _is_live = False
+
     def _passes(self) -> Callable[[], Iterator[Sample]]:
         """A function that starts a pass."""
         return lambda: self
@@ -138,6 +179,20 @@ class PositionedLoader(Loader[Sample]):
     @abc.abstractmethod
     def _take(self, position: Any) -> tuple[Any, Any]:
         """Returns the input of `_finish` and the next position, or raises StopIteration."""
+
+    @abc.abstractmethod
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        """The constructor's arguments, for one of `parts` loaders that divide this one's share."""
+
+    def _part(self: _Positioned, part: int = 0, parts: int = 1) -> _Positioned:
+        """A new loader at the beginning, with threads of its own."""
+        return type(self)(*self._arguments(part, parts))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments(0, 1), self._position
+
+    def __setstate__(self, position: Any) -> None:
+        self._position = position
 
     def _finish(self, taken: Any) -> Sample:
         """Makes the batch. It runs after `_turn` is released, so it may wait for a buffer."""

@@ -14,7 +14,7 @@ from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.loading.prioritized import NO_KEY, Prioritized
 from rwrl_data.loading.stream import Stream
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import flag, real_number
+from rwrl_data.support.arguments import flag, reader_share, real_number
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
@@ -33,7 +33,7 @@ def mix(
     *,
     seed: int | None = 0,
     exact: bool = True,
-    shard: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] | str = (0, 1),
     label: str | None = None,
     beta: float | Callable[[int], float] = 0.4,
     threads: int | None = None,
@@ -56,7 +56,7 @@ def mix(
         exact: every batch has the same number of rows from a source, the nearest to its weight.
             False draws those numbers, so that even tiny weights hold in the long run.
         shard: (i, n) gives reader i of n every n-th sample of each view that doesn't change. A
-            stream must have been opened with the same.
+            stream must have been opened with the same. "auto" is as in `batches`.
         label: adds an extra of this name, which has the number of each row's source.
         beta: β of a prioritized source's weights; or a function that gives it from the number of
             batches drawn from that source so far.
@@ -74,7 +74,7 @@ def mix(
         >>> next(mixture).extras["source"].tolist()
         [0, 0, 0, 1]
     """
-    order = Order(batch_size, seed, shard=shard)
+    order = Order(batch_size, seed, shard=reader_share(shard))
     shares = np.array([real_number("A weight", weight, 0, 1e300) for weight in weights])
     if len(shares) != len(views) or not shares.sum():
         raise ValueError(f"{len(views)} views need as many weights, not all 0; not {weights}.")
@@ -134,8 +134,11 @@ class _ByPriority(Draws):
 
     def __init__(self, sampler: Prioritized[Any], order: Order, beta: Any) -> None:
         super().__init__(sampler.view, order)
-        self._sampler = sampler
+        self._sampler, self._is_live = sampler, True
         self._beta = beta if callable(beta) else real_number("beta", beta)
+
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        return self._sampler, self._order.part(part, parts), self._beta
 
     def get_state(self) -> dict[str, Any]:
         return {**super().get_state(), "sampler": self._sampler.get_state()}
@@ -236,6 +239,8 @@ class Mixture(PositionedLoader[Any]):
         self._shares, self._order, self._no_rows, self._label = shares, order, no_rows, label
         self._counts = _nearest_counts(shares, order.batch_size) if exact else None
         self._delivered = 0
+        self._decodes = any(loader._decodes for loader in loaders.values())
+        self._is_live = any(loader._is_live for loader in loaders.values())
         self._drawn = [n for n, x in enumerate(loaders.values()) if isinstance(x, Draws)]
         if self._drawn:
             self._turn = fork_safe_lock()
@@ -285,6 +290,15 @@ class Mixture(PositionedLoader[Any]):
                     self._set_parts(before)
                     raise
                 self._order, self._delivered = order, delivered
+
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        own = (rows.loader._part(part, parts) for rows in self._parts)
+        loaders, is_exact = (
+            dict(zip(self._numbers.tolist(), own, strict=True)),
+            self._counts is not None,
+        )
+        order = self._order.part(part, parts)
+        return loaders, self._shares, order, is_exact, self._no_rows, self._label
 
     def _example_batch(self) -> Any:
         examples = [part.loader._example_batch() for part in self._parts]

@@ -15,6 +15,7 @@ from rwrl_data.support.arguments import (
     whole_number,
 )
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.ranks import part_of
 
 # Change this whenever a seed would give another order, so that older states are refused.
 ALGORITHM = "pcg64-sort-1"
@@ -62,6 +63,10 @@ class Order:
         seed = state.get("seed") if isinstance(state, Mapping) else None
         is_taken = self.is_seed_drawn and type(seed) is int and seed >= 0
         return dataclasses.replace(self, seed=seed) if is_taken else self
+
+    def part(self, part: int, parts: int) -> "Order":
+        """For one of several readers that divide this one's share."""
+        return dataclasses.replace(self, shard=part_of(self.shard, part, parts))
 
     def entropy(self, *key: int) -> np.random.SeedSequence:
         return np.random.SeedSequence(self.seed, spawn_key=(self.shard[0], *key))

@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Readable, obeys_reading_options, reader_for_samples
+from rwrl_data.datasets.dataset import (
+    Dataset,
+    Readable,
+    obeys_reading_options,
+    reader_for_samples,
+    reader_of,
+)
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ImageSize
@@ -27,7 +33,7 @@ from rwrl_data.loading.order import DRAWS, Order
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import Names
 from rwrl_data.store.packing import Packer
-from rwrl_data.support.arguments import parse_bytes
+from rwrl_data.support.arguments import parse_bytes, reader_share
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
 from rwrl_data.support.nests import concatenated
@@ -61,7 +67,7 @@ def stream(
     seed: int | None = 0,
     shuffle: bool = True,
     epochs: int | None = None,
-    shard: tuple[int, int] = (0, 1),
+    shard: tuple[int, int] | str = (0, 1),
     drop_remainder: bool = False,
     cache: PathLike | None = None,
     split: str | None = None,
@@ -102,7 +108,8 @@ def stream(
         seed: with the epoch, it fixes the order. None draws one.
         shuffle: False gives time order.
         epochs: how often each sample comes, the last batch short. None is endless.
-        shard: (i, n) gives reader i of n every n-th episode, whatever the seeds.
+        shard: (i, n) gives reader i of n every n-th episode, whatever the seeds. "auto" is as in
+            `batches`.
         drop_remainder: only full batches.
         cache: a local folder for the packed episodes, as in `open_dataset`. They are read from it.
         split: which set of shards to read, where a folder holds several.
@@ -127,7 +134,7 @@ def stream(
         ...     [len(batch.reward) for batch in loader]
         [3, 3, 2]
     """
-    order = Order(batch_size, seed, shuffle, epochs, shard, drop_remainder)
+    order = Order(batch_size, seed, shuffle, epochs, reader_share(shard), drop_remainder)
     options = SampleOptions(
         n_step=n_step,
         gamma=gamma,
@@ -155,7 +162,7 @@ def stream(
     if view or images or image_size:
         reading["keys"] = keys
     reader = reader_for_samples(path, keys, image_fit=image_fit, **reading)
-    return Stream(reader, make_view, order, budget, threads)
+    return Stream(Dataset(reader), make_view, order, budget, threads)
 
 
 def _view_of_steps(span: Span, options: SampleOptions, episodes: Episodes) -> View[Any]:
@@ -171,21 +178,22 @@ class Stream(PositionedLoader[Any]):
 
     def __init__(
         self,
-        reader: Reader,
+        dataset: Dataset,
         make_view: Callable[[Episodes], View[Any]],
         order: Order,
         memory: int,
         threads: int | None = None,
     ) -> None:
         self._make_view, self._order, self._memory = make_view, order, memory
-        self._reader = reader
+        self._reader = reader = reader_of(dataset)
+        self._asked_threads = threads
         # The example view gets a real episode, since `make_view` may need data, as for `subset`.
         sizes = reader.contents.sizes
         records = np.array([sizes.argmax()] if len(sizes) else [], np.int64)
         self._example = _load(
             self._reader, records, Packer(reader.layout), make_view, threading.Event()
         )
-        self._sample_spec = self._example._sample_spec
+        self._sample_spec, self._decodes = self._example._sample_spec, self._example._decodes
         self._batch_bytes = sample_bytes(self._example) * order.batch_size
         batches_per_chunk = max(min(_CHUNK_BYTES, memory // 40) // self._batch_bytes, 1)
         self._chunk = batches_per_chunk * order.batch_size
@@ -213,6 +221,10 @@ class Stream(PositionedLoader[Any]):
     def get_state(self) -> dict[str, Any]:
         block, delivered = self._position
         return {**self._identity(self._order), "block": block, "position": delivered}
+
+    def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
+        order = self._order.part(part, parts)
+        return Dataset(self._reader), self._make_view, order, self._memory, self._asked_threads
 
     def _example_batch(self) -> Any:
         return example_batch(self._example)

@@ -12,17 +12,21 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.files.frames.frames import Frames
-from rwrl_data.files.frames.pictures import Pictures
-from rwrl_data.files.frames.raw import Hdf5Frames, RawFrames
+from rwrl_data.files.frames.pictures import BgrPictures, Pictures
+from rwrl_data.files.frames.raw import Hdf5Frames, Hdf5Pictures, RawFrames
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Track
 from rwrl_data.files.frames.video import PACKET, Video
 from rwrl_data.files.locations import Location, Stamp
+from rwrl_data.files.zarr import ZarrFrames
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 
 _ADDRESSES, _PACKETS, _CONTENT = "frame_addresses", "frame_packets", "frame_content"
-_KINDS = {kind.__name__: kind for kind in (Pictures, RawFrames, Hdf5Frames, Video)}
+_KINDS = {
+    kind.__name__: kind
+    for kind in (Pictures, BgrPictures, RawFrames, Hdf5Frames, Hdf5Pictures, ZarrFrames, Video)
+}
 
 
 class FrameWriter(contextlib.ExitStack):

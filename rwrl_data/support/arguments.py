@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.support.ranks import automatic_share
+
 _UNITS = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12}
 _UNITS |= {"KI": 2**10, "MI": 2**20, "GI": 2**30, "TI": 2**40}
 
@@ -61,11 +63,15 @@ def seed_or_drawn(seed: int | None) -> int:
 
 
 def reader_share(shard: Any) -> tuple[int, int]:
-    """Returns `shard` as (reader, number of readers). It may be a `tf.distribute.InputContext`."""
+    """(reader, number of readers), also from "auto" or a `tf.distribute.InputContext`."""
+    if isinstance(shard, str) and shard == "auto":
+        return automatic_share()
     if hasattr(shard, "input_pipeline_id"):
         shard = shard.input_pipeline_id, shard.num_input_pipelines
     if not isinstance(shard, tuple | list) or len(shard) != 2:
-        raise TypeError(f"shard must be a pair (reader, number of readers), not {shard!r}.")
+        raise TypeError(
+            f"shard must be a pair (reader, number of readers) or 'auto', not {shard!r}."
+        )
     reader = whole_number("shard's reader", shard[0], minimum=0)
     readers = whole_number("shard's number of readers", shard[1])
     if reader >= readers:

@@ -98,6 +98,6 @@ def require(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module} ({error}). In rwrl_data's folder, run "
+            f"{purpose} needs {error.name or module} ({error}). In rwrl_data's folder, run "
             f'`pip install ".[{extra}]"`.'
         ) from error

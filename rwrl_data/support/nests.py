@@ -9,11 +9,13 @@ import numpy as np
 
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
+from rwrl_data.support.recycling import recycled_empty
 
 Nest: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
 
 DELIMITER = ":"
+_LARGE_BYTES = 2**17
 
 
 def path_name(path: Path) -> str:
@@ -78,7 +80,10 @@ def concatenated(batches: Sequence[Nest]) -> Nest:
     """Batches of one structure as one."""
     first = batches[0]
     if isinstance(first, np.ndarray):
-        return np.concatenate(batches)
+        if first.nbytes < _LARGE_BYTES or first.dtype.hasobject:
+            return np.concatenate(batches)
+        shape = (sum(map(len, batches)), *first.shape[1:])
+        return np.concatenate(batches, out=recycled_empty(shape, np.result_type(*batches)))
     if isinstance(first, dict):
         return {key: concatenated([batch[key] for batch in batches]) for key in first}
     return rebuilt(first, map(concatenated, zip(*batches, strict=True)))

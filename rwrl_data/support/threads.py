@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from rwrl_data.support.interrupts import uninterrupted
+from rwrl_data.support.ranks import dataloader_worker
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -32,8 +33,7 @@ _DECODING_THREADS = contextvars.ContextVar[int | None]("decoding threads", defau
 def usable_cores() -> int:
     """How many cores this process may keep busy."""
     # The other workers of PyTorch's DataLoader have the other cores.
-    data = sys.modules.get("torch.utils.data")
-    worker = data.get_worker_info() if hasattr(data, "get_worker_info") else None  # type: ignore[union-attr]
+    worker = dataloader_worker()
     return max(_cores_of(os.getpid()) // (worker.num_workers if worker else 1), 1)
 
 

@@ -1,82 +1,153 @@
 """The figures that a normalizer is fitted by, from data that may be larger than memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rwrl_data.core.statistics import leaf_moments
-from rwrl_data.store.fixed import EpisodeStore
-from rwrl_data.store.layout import Leaf
-from rwrl_data.support.arrays import Array
+from rwrl_data.core.statistics import RunningStatistics
+from rwrl_data.store.layout import Leaf, Names, as_names, select_paths
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.errors import unknown_name, warn
+from rwrl_data.support.nests import DELIMITER, Path
+from rwrl_data.transforms.measuring import Measured
+from rwrl_data.transforms.scaling import LEAST_SPREAD
 
-Pieces = Callable[[], Iterable[EpisodeStore]]  # Each call is a pass over the data.
-Figures = dict[Leaf, tuple[Array, Array]]  # For each leaf, what maps to 0, and the distance to 1.
-
-_QUANTILES = (0.01, 0.99)
 _MOST_SAMPLED_VALUES = 2**25
-_CHUNK_VALUES = 2**18
+_JITTER_STEPS = 4  # Values this many floats apart differ only by rounding.
+_FARTHEST = 1e4
 
 
-def mean_and_deviation(pieces: Pieces, leaves: Sequence[Leaf]) -> Figures:
-    found: dict[Leaf, tuple[int, Array, Array]] = {}
-    for store in pieces():
-        for leaf in leaves:
-            count, (mean, std) = _count(store, leaf), leaf_moments(store, leaf)
-            if leaf in found:  # Chan's formula for the union of two samples.
-                before, old_mean, old_std = found[leaf]
-                share, distance = count / (before + count), mean - old_mean
-                within = (1 - share) * old_std**2 + share * std**2
-                std = np.sqrt(within + share * (1 - share) * distance**2)
-                count, mean = before + count, old_mean + share * distance
-            found[leaf] = count, mean, std
-    return {leaf: (mean, std) for leaf, (_, mean, std) in found.items()}
-
-
-def extremes(pieces: Pieces, leaves: Sequence[Leaf]) -> Figures:
-    low = {leaf: np.full(leaf.shape, np.inf) for leaf in leaves}
-    high = {leaf: np.full(leaf.shape, -np.inf) for leaf in leaves}
-    for store in pieces():
-        for leaf in leaves:
-            for values in store.values_of(leaf, _CHUNK_VALUES):
-                low[leaf] = np.minimum(low[leaf], values.min(axis=0))
-                high[leaf] = np.maximum(high[leaf], values.max(axis=0))
-    return {leaf: _centre_and_half(low[leaf], high[leaf]) for leaf in leaves}
-
-
-def quantiles(pieces: Pieces, leaves: Sequence[Leaf]) -> Figures:
-    """Exact, unless there are too many values to hold: then those of a seeded sample of rows."""
-    counts = dict.fromkeys(leaves, 0)
-    for store in pieces():
-        for leaf in leaves:
-            counts[leaf] += _count(store, leaf)
-    share = _MOST_SAMPLED_VALUES / max(sum(n * leaf.width for leaf, n in counts.items()), 1)
-    kept: dict[Leaf, list[Array]] = {leaf: [] for leaf in leaves}
-    draws = {leaf: np.random.default_rng(0) for leaf in leaves}
-    for store in pieces():
-        for leaf in leaves:
-            for values in store.values_of(leaf, _CHUNK_VALUES):
-                # A row that isn't finite is always kept, so that it is noticed.
-                is_odd = ~np.isfinite(values).reshape(len(values), leaf.width).all(axis=1)
-                is_odd &= is_odd.cumsum() == 1
-                kept[leaf].append(values[(draws[leaf].random(len(values)) < share) | is_odd])
-    found = {}
-    for leaf in leaves:
-        sample = np.concatenate(kept.pop(leaf))
-        columns = sample.reshape(len(sample), leaf.width).T
-        ends = [
-            np.quantile(x.astype(np.float64), _QUANTILES) + 0 * x.sum(dtype=float) for x in columns
-        ]
-        low, high = np.reshape(ends, (leaf.width, 2)).T
-        found[leaf] = _centre_and_half(low.reshape(leaf.shape), high.reshape(leaf.shape))
-    return found
-
-
-METHODS = {"standard": mean_and_deviation, "minmax": extremes, "quantile": quantiles}
-
-
-def _centre_and_half(low: Array, high: Array) -> tuple[Array, Array]:
+def _between(low: Array, high: Array) -> tuple[Array, Array]:
     return low / 2 + high / 2, high / 2 - low / 2
 
 
-def _count(store: EpisodeStore, leaf: Leaf) -> int:
-    return int(store.catalog.row_counts(leaf.per_observation).sum())
+# Each gives what maps to 0, and the distance from there to what maps to 1.
+METHODS: dict[str, Callable[[RunningStatistics], tuple[Array, Array]]] = {
+    "standard": lambda x: (x.mean, x.std),
+    "minmax": lambda x: _between(x.low, x.high),
+    # The sum makes a value that isn't finite count, also if the sample lacks it.
+    "quantile": lambda x: _between(*(x.quantiles((0.01, 0.99)) + (0 * x.low + 0 * x.high))),
+}
+
+
+class Fit(NamedTuple):
+    """`skipped` has a mask for each leaf of which some dimensions are to stay as they are."""
+
+    figures: dict[Path, tuple[Array, Array]]
+    untouched: list[Path]
+    skipped: dict[Path, Array]
+
+
+def fitted(
+    data: Any, fields: Sequence[str], keys: Names | None, method: str, skip: Mapping[str, Any]
+) -> Fit:
+    sources = list(map(Measured.of, data if isinstance(data, list | tuple) else [data]))
+    chosen = [_chosen(source.leaves, fields, keys) for source in sources]
+    if not sources:
+        raise ValueError("The list of datasets is empty.")
+    shapes, *others = ({leaf.path: leaf.shape for leaf in leaves} for leaves in chosen)
+    for number, own in enumerate(others, 1):
+        for path, _ in sorted(own.items() ^ shapes.items()):
+            first, second = (list(x[path]) if path in x else "missing" for x in (shapes, own))
+            raise ValueError(
+                f"{nests.path_name(path)!r} is {first} in dataset 0, but {second} in dataset "
+                f"{number}. Name their common leaves with keys=, or fit a normalizer to each."
+            )
+    skipped = _skipped(chosen[0], skip)
+    rows = max(_MOST_SAMPLED_VALUES // max(sum(leaf.width for leaf in chosen[0]), 1), 100)
+    found = {p: RunningStatistics(x, rows * (method == "quantile")) for p, x in shapes.items()}
+    for source, leaves in zip(sources, chosen, strict=True):
+        for leaf, values in source.values(leaves):
+            found[leaf.path].add(values)
+    figures = {x.path: _figures(x, found[x.path], method, skipped.get(x.path)) for x in chosen[0]}
+    paths = {leaf.path for source in sources for leaf in source.leaves if leaf.path[0] in fields}
+    return Fit(figures, sorted(paths - figures.keys()), skipped)
+
+
+def _chosen(leaves: Sequence[Leaf], fields: Sequence[str], keys: Names | None) -> list[Leaf]:
+    """A field of which `keys` names no leaf is measured whole."""
+    for field in set(fields) - {leaf.path[0] for leaf in leaves}:
+        raise ValueError(f"The samples have no {field!r}. Say what to measure with fields=.")
+    leaves = [leaf for leaf in leaves if leaf.path[0] in fields]
+    if keys is not None:
+        if not (names := as_names("keys", keys)):
+            raise ValueError("keys= is empty. Name at least one leaf, or pass None for all.")
+        named = {leaf for name in names for leaf in _named(leaves, name, "keys")}
+        picked_from = {leaf.path[0] for leaf in named}
+        leaves = [leaf for leaf in leaves if leaf in named or leaf.path[0] not in picked_from]
+    return [leaf for leaf in leaves if leaf.dtype != TEXT]
+
+
+def _named(leaves: Sequence[Leaf], name: str, option: str) -> list[Leaf]:
+    """A name within the observation, within the action, or with its field: 'action:gripper'."""
+    names: dict[str, list[Leaf]] = {}
+    for prefix in ("observation", "action", None):
+        within: dict[str, list[Leaf]] = {}
+        for leaf in (x for x in leaves if prefix in (None, x.path[0])):
+            path = leaf.path[1:] if prefix else leaf.path
+            for depth in range(1, len(path) + 1):
+                within.setdefault(nests.path_name(path[:depth]), []).append(leaf)
+        names = within | names
+    if name in names:
+        return names[name]
+    if name.partition(DELIMITER)[0] == "action" and "action" not in names:
+        raise ValueError(f"{option}= names {name!r}, so pass fields=['observation', 'action'].")
+    if "observation" not in names:
+        raise ValueError(
+            f"{option}= names {name!r}, which is no leaf of the action ({', '.join(names)}). The "
+            "observation is not among the fields."
+        )
+    select_paths([leaf.path for leaf in leaves if leaf.path[0] == "observation"], name, option)
+    raise unknown_name("key", name, names)
+
+
+def _skipped(leaves: Sequence[Leaf], skip: Mapping[str, Any]) -> dict[Path, Array]:
+    if not isinstance(skip, Mapping):
+        raise TypeError(f"skip must be a dict such as {{'action': [6]}}, not {skip!r}.")
+    masks: dict[Path, Array] = {}
+    for name, dimensions in skip.items():
+        leaf, *others = _named(leaves, name, "skip")
+        if others:
+            names = ", ".join(x.name for x in (leaf, *others))
+            raise ValueError(f"skip= takes single leaves, and {name!r} has several: {names}.")
+        mask = masks.setdefault(leaf.path, np.zeros(leaf.shape, bool))
+        try:
+            np.atleast_1d(mask)[..., list(np.atleast_1d(dimensions))] = True
+        except IndexError:
+            raise ValueError(
+                f"skip= must give dimensions of the last axis of {leaf.name!r}, which is "
+                f"{leaf.describe()}; not {dimensions!r}."
+            ) from None
+    return masks
+
+
+@np.errstate(invalid="ignore", over="ignore", divide="ignore")
+def _figures(
+    leaf: Leaf, found: RunningStatistics, method: str, skipped: Array | None
+) -> tuple[Array, Array]:
+    if not found.count:
+        raise ValueError("There are no episodes to take a mean of.")
+    centre, spread = METHODS[method](found)
+    if leaf.dtype.kind == "f":
+        jitter = _JITTER_STEPS * np.spacing(np.abs(centre).astype(leaf.dtype))
+        spread = np.where(spread <= jitter / 2, 0, spread)
+    if skipped is not None:
+        centre, spread = np.where(skipped, 0.0, centre), np.where(skipped, 1.0, spread)
+    is_scaled = (spread >= LEAST_SPREAD) & (True if skipped is None else ~skipped)
+    rounding = np.abs(centre) * np.finfo(np.float32).eps
+    if leaf.dtype.itemsize == 8 and np.any(is_scaled & (rounding > spread / 100)):
+        warn(
+            f"{leaf.name!r} varies too little for its size to survive float32, to which flat=True "
+            "and JAX round it. With those, normalize the data first: normalizer(episodes)."
+        )
+    reach = np.where(is_scaled, np.maximum(found.high - centre, centre - found.low) / spread, 0)
+    if len(dimensions := np.flatnonzero(np.isfinite(reach) & (reach > _FARTHEST))):
+        warn(
+            f"{leaf.name!r} hardly varies in the dimensions {dimensions[:10].tolist()}, but for a "
+            f"few values, which map to as much as {reach.flat[dimensions].max():,.0f}. If the rest "
+            "is noise, pass method='minmax', or name those dimensions in skip=. If the few are "
+            "glitches, pass clip=True."
+        )
+    return np.asarray(centre), np.asarray(spread)

@@ -43,7 +43,7 @@ def to_torch(data: Any, *, device: Any = None, share: bool = False) -> Any:
         tensor([1., 2.])
     """
     share = flag("share", share)
-    torch = import_framework("torch", "to_torch")
+    torch = import_framework("torch", "rd.to_torch")
     on_cpu = device is None or torch.device(device).type == "cpu"
 
     def convert(array: Array, name: str) -> Any:
@@ -86,7 +86,7 @@ def to_jax(data: Any, *, device: Any = None) -> Any:
         >>> rd.to_jax(rd.transitions(rd.Episodes.example())[:2]).reward
         Array([1., 2.], dtype=float32)
     """
-    jax = import_framework("jax", "to_jax")
+    jax = import_framework("jax", "rd.to_jax")
 
     def convert(array: Array, name: str) -> Any:
         if array.dtype == TEXT:
@@ -128,7 +128,7 @@ def import_framework(module: str, function: str) -> ModuleType:
         if error.name != module:
             raise
         raise ImportError(
-            f"rd.{function} needs the package {module}. Install it with: pip install {module}"
+            f"{function} needs the package {module}. Install it with: pip install {module}"
         ) from error
 
 

@@ -1,31 +1,28 @@
 """Observations and actions, shifted and scaled."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.files.documents import save_document, saved_document
-from rwrl_data.files.locations import PathLike
 from rwrl_data.store.backend import Backend
-from rwrl_data.store.fixed import EpisodeStore
-from rwrl_data.store.layout import Leaf, Names, as_names, select
+from rwrl_data.store.layout import Names, as_names
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
-from rwrl_data.support.arrays import TEXT, Array, read_only
-from rwrl_data.support.errors import unknown_name, warn
+from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support.arrays import Array, read_only
+from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.nests import Nest, Path
-from rwrl_data.transforms.fitting import METHODS
+from rwrl_data.transforms.fitting import METHODS, fitted
 from rwrl_data.transforms.scaling import FIELDS, LEAST_SPREAD, Scaling
 from rwrl_data.transforms.transform import SampleSpec, Transform
 
-# The first format holds observations by the standard method. The second has any field and method,
-# and a name of its own, so that a release that knows only the first refuses it.
+# The first format holds observations by the standard method, the second any field and method, and
+# the third also bounds. Each has a name of its own, so that a release that lacks it refuses it.
 _FORMAT, _GENERAL_FORMAT, _VERSION = "rwrl_data.normalizer", "rwrl_data.field_normalizer", 1
+_CLIPPING_FORMAT = "rwrl_data.clipping_normalizer"
 
 
 class Normalizer:
@@ -48,7 +45,10 @@ class Normalizer:
         moments: Mapping[Path, tuple[Array, Array]],
         untouched: Iterable[Path],
         method: str = "standard",
+        *,
+        _bounds: Mapping[Path, Array] = {},
     ) -> None:
+        self._bounds = dict(sorted(_bounds.items()))  # For every leaf, or for none.
         self._figures = {
             path: (np.asarray(centre), np.asarray(spread))
             for path, (centre, spread) in sorted(moments.items())
@@ -62,29 +62,34 @@ class Normalizer:
                 raise ValueError(f"{name!r} has values that are not finite.")
             if centre.shape != spread.shape or (spread < 0).any():
                 raise ValueError(f"{name!r} needs a standard deviation ≥ 0 for each mean.")
-        self._forwards, self._backwards = (
-            Scaling(self._figures, self._untouched, is_inverse) for is_inverse in (False, True)
-        )
+        self._forwards = Scaling(self._figures, self._untouched, False, self._bounds)
+        self._backwards = Scaling(self._figures, self._untouched, is_inverse=True)
 
     @classmethod
     def fit(
         cls,
-        episodes: Episodes | PathLike | Dataset,
+        episodes: Any,
         *,
         keys: Names | None = None,
         fields: Names = ("observation",),
         method: str = "standard",
+        skip: Mapping[str, Sequence[int]] | None = None,
+        clip: bool | float = False,
     ) -> "Normalizer":
-        """Measures each dimension of some data.
+        """Measures each dimension of some data. It decodes no image that it doesn't measure.
 
         Args:
-            episodes: `Episodes`, or a dataset's path, which is read in bounded memory.
-            keys: the observation's leaves to measure. By default all. The others, and text, will
-                pass unchanged.
+            episodes: `Episodes`; a path or a `Dataset`, which is read in bounded memory; a view,
+                of which each real step of each sample counts; or a list of those, taken together.
+            keys: the leaves to measure, such as 'state' or 'action:arm'. A field of which none is
+                named is measured whole. The others, and text, will pass unchanged.
             fields: "observation", "action" or both.
             method: "standard" gives a mean of 0 and a standard deviation of 1. "minmax" maps the
                 least and the greatest value to −1 and 1, and "quantile" the 1st and the 99th
-                percentile. Nothing is clipped.
+                percentile.
+            skip: for some leaves, the dimensions of the last axis that stay as they are, such as a
+                gripper's in {"action": [6]}.
+            clip: keeps the results within [−1, 1]; or for a number, within plus or minus that.
 
         Returns:
             The normalizer.
@@ -103,32 +108,19 @@ class Normalizer:
         for field in (names := as_names("fields", fields)):
             if field not in FIELDS:
                 raise unknown_name("field", field, FIELDS)
-        if keys is not None and "observation" not in names:
+        if not isinstance(clip, bool | np.bool_):
+            real_number("clip", clip, LEAST_SPREAD, float(np.finfo(np.float32).max))
+        elif clip and method == "standard":
             raise ValueError(
-                "keys= picks leaves of the observation, which is not among the fields."
+                "clip=True is for the methods 'quantile' and 'minmax'. For 'standard', say how "
+                "many standard deviations to keep, as in clip=5."
             )
-        dataset = reader_of(episodes) if isinstance(episodes, str | os.PathLike | Dataset) else None
-        layout = (dataset or episode_store(episodes)).layout
-
-        def pieces() -> Iterator[EpisodeStore]:
-            for store in map(episode_store, dataset.pieces() if dataset else [episodes]):
-                if not len(store.catalog):
-                    raise ValueError("There are no episodes to take a mean of.")
-                yield store
-
-        chosen = [
-            leaf
-            for field in names
-            for leaf in select(layout.under(field), keys if field == "observation" else None, False)
-            if leaf.dtype != TEXT
-        ]
-        with np.errstate(invalid="ignore", over="ignore"):
-            measured = METHODS[method](pieces, chosen)
-        for leaf, (centre, spread) in measured.items():
-            _warn_if_float32_is_too_coarse(leaf, centre, spread)
-        figures = {leaf.path: x for leaf, x in measured.items()}
-        leaves = [leaf for field in names for leaf in layout.under(field)]
-        return cls(figures, [leaf.path for leaf in leaves if leaf.path not in figures], method)
+        figures, untouched, skipped = fitted(episodes, names, keys, method, skip or {})
+        bounds = {
+            path: np.where(skipped.get(path, False), np.inf, np.full_like(centre, clip))
+            for path, (centre, _) in figures.items()
+        }
+        return cls(figures, untouched, method, _bounds=bounds if clip else {})
 
     @property
     def mean(self) -> Nest:
@@ -180,6 +172,7 @@ class Normalizer:
         """
         paths = (*self._figures, *self._untouched)
         is_first = self.method == "standard" and all(p[0] == "observation" for p in paths)
+        is_first &= not self._bounds
         start = 1 if is_first else 0  # The first format's paths begin within the observation.
         leaves = [
             {
@@ -190,11 +183,14 @@ class Normalizer:
             }
             for p, (m, s) in self._figures.items()
         ]
+        for leaf, bound in zip(leaves, self._bounds.values(), strict=False):
+            leaf["clip"] = [x if x < np.inf else None for x in bound.ravel().tolist()]
         items = {"leaves": leaves, "untouched": [p[start:] for p in self._untouched]}
         if is_first:
             save_document(path, _FORMAT, _VERSION, **items)
         else:
-            save_document(path, _GENERAL_FORMAT, _VERSION, method=self.method, **items)
+            name = _CLIPPING_FORMAT if self._bounds else _GENERAL_FORMAT
+            save_document(path, name, _VERSION, method=self.method, **items)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Normalizer":
@@ -214,15 +210,18 @@ class Normalizer:
             >>> float(rd.Normalizer.load("normalizer.json").mean)
             2.0
         """
-        with saved_document(path, _FORMAT, _VERSION, _GENERAL_FORMAT) as document:
+        with saved_document(path, _FORMAT, _VERSION, _GENERAL_FORMAT, _CLIPPING_FORMAT) as document:
             root, method = ("observation",), "standard"
-            if document["format"] == _GENERAL_FORMAT:
+            if document["format"] != _FORMAT:
                 root, method = (), document["method"]  # type: ignore[assignment]
             if method not in METHODS:
                 raise unknown_name("method", method, METHODS)
             leaves = [(_path(root, x["path"]), _stored_figures(x)) for x in document["leaves"]]
             nests.unflatten(leaves)  # Refuses paths that clash.
-            return cls(dict(leaves), [_path(root, x) for x in document["untouched"]], method)
+            untouched = [_path(root, x) for x in document["untouched"]]
+            clipped = document["leaves"] if document["format"] == _CLIPPING_FORMAT else ()
+            bounds = {_path(root, x["path"]): _stored_bound(x) for x in clipped}
+            return cls(dict(leaves), untouched, method, _bounds=bounds)
 
     def _nested(self, which: int) -> Nest:
         by_field = nests.unflatten((p, read_only(x[which])) for p, x in self._figures.items())
@@ -238,22 +237,12 @@ class Normalization(Transform):
         self._normalizer = normalizer
 
     def identity(self) -> dict[str, Any]:
-        figures = self._normalizer._figures
-        return {
-            "normalizer": fingerprint(list(figures), (x for pair in figures.values() for x in pair))
-        }
+        figures, bounds = self._normalizer._figures, self._normalizer._bounds
+        arrays = (x for pair in (*figures.values(), bounds.values()) for x in pair)
+        return {"normalizer": fingerprint(list(figures), arrays)}
 
     def apply(self, batch: Any, rng: Any, spec: SampleSpec | None, backend: Backend) -> Any:
         return self._normalizer._forwards.of(batch, None, spec)
-
-
-def _warn_if_float32_is_too_coarse(leaf: Leaf, centre: Array, spread: Array) -> None:
-    rounding = np.abs(centre) * np.finfo(np.float32).eps
-    if leaf.dtype.itemsize == 8 and np.any((spread >= LEAST_SPREAD) & (rounding > spread / 100)):
-        warn(
-            f"{leaf.name!r} varies too little for its size to survive float32, to which flat=True "
-            "and JAX round it. With those, normalize the data first: normalizer(episodes)."
-        )
 
 
 def _path(root: Path, listed: Any) -> Path:
@@ -266,3 +255,10 @@ def _path(root: Path, listed: Any) -> Path:
 def _stored_figures(leaf: Any) -> tuple[Array, Array]:
     mean, std = (np.array(leaf[key], np.float64).reshape(leaf["shape"]) for key in ("mean", "std"))
     return mean, std
+
+
+def _stored_bound(leaf: Any) -> Array:
+    bound = np.array([np.inf if x is None else x for x in leaf["clip"]], np.float64)
+    if not (bound > 0).all():
+        raise ValueError("a bound isn't above 0")
+    return bound.reshape(leaf["shape"])

@@ -29,24 +29,30 @@ LEAST_SPREAD = 1e-8
 
 
 class Scaling:
-    """One direction of a normalizer. `figures` has each leaf's centre and spread."""
+    """One direction of a normalizer.
+
+    `figures` has each leaf's centre and spread. `bounds` has, for all leaves or none, the size
+    that no result exceeds.
+    """
 
     def __init__(
         self,
         figures: Mapping[Path, tuple[Array, Array]],
         untouched: Sequence[Path],
         is_inverse: bool,
+        bounds: Mapping[Path, Array] = {},
     ) -> None:
         self._untouched, self._is_inverse = set(untouched), is_inverse
-        # For each field that is measured, and each of its leaves: (x - shift)·factor.
-        self._terms: dict[str, dict[Path, tuple[Array, Array]]] = {}
+        # For each field that is measured, and each of its leaves: (x - shift)·factor, and a bound.
+        self._terms: dict[str, dict[Path, Sequence[Array]]] = {}
         for path, (centre, spread) in figures.items():
             spread = np.where(spread < LEAST_SPREAD, 1.0, spread)
             shift, factor = (-centre / spread, spread) if is_inverse else (centre, 1 / spread)
-            terms = np.array(shift, np.float64, order="C"), np.array(factor, np.float64, order="C")
+            terms = [np.array(x, np.float64, order="C") for x in (shift, factor)]
+            terms += [np.asarray(bounds[path], np.float32)] if bounds else []
             self._terms.setdefault(path[0], {})[path] = terms
         self._flat_terms = {
-            field: [np.concatenate([pair[i].ravel() for pair in own.values()]) for i in (0, 1)]
+            field: [np.concatenate(list(map(np.ravel, x))) for x in zip(*own.values(), strict=True)]
             for field, own in self._terms.items()
         }
 
@@ -160,15 +166,13 @@ class Scaling:
         if not isinstance(values, Mapping):
             array = _as_tensor(values, root)
             if root not in terms or not _ends_with(array.shape, terms[root][0].shape):
-                shift, factor = self._flat(field, array, history)
-                return _scaled(array, root, shift, factor, mask)
+                return _scaled(array, root, self._flat(field, array, history), mask)
         measured: list[Path] = []
 
         def scaled(node: Nest, path: Path) -> Nest:
             if path in terms and (type(node) is np.ndarray or not isinstance(node, Mapping)):
                 measured.append(path)
-                shift, factor = terms[path]
-                return _scaled(_as_tensor(node, path), path, shift, factor, mask)
+                return _scaled(_as_tensor(node, path), path, terms[path], mask)
             if isinstance(node, Mapping):
                 return {key: scaled(node[key], (*path, key)) for key in sorted(node)}
             if path not in self._untouched:
@@ -215,7 +219,8 @@ def _ends_with(shape: Sequence[int], last: tuple[int, ...]) -> bool:
     return len(shape) >= len(last) and tuple(shape[len(shape) - len(last) :]) == last
 
 
-def _scaled(array: Tensor, path: Path, shift: Array, factor: Array, mask: Any) -> Tensor:
+def _scaled(array: Tensor, path: Path, terms: Sequence[Array], mask: Any) -> Tensor:
+    shift = terms[0]
     backend = framework_of(array) or kernel.host
     if backend is kernel.host and array.dtype == TEXT:
         raise ValueError(f"{nests.path_name(path)!r} must hold numbers, not text.")
@@ -224,5 +229,8 @@ def _scaled(array: Tensor, path: Path, shift: Array, factor: Array, mask: Any) -
             f"{nests.path_name(path)!r} must have a shape that ends in {list(shift.shape)}, "
             f"not {list(array.shape)}."
         )
-    scaled = backend.affine(array, shift, factor)
+    scaled = backend.affine(array, shift, terms[1])
+    if len(terms) > 2:
+        bound = backend.constant(terms[2], scaled)
+        scaled = backend.minimum(backend.maximum(scaled, -bound), bound)
     return scaled if mask is None else backend.masked(scaled, mask)

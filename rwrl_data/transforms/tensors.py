@@ -169,6 +169,9 @@ class TorchDraws:
 class TensorFlowArithmetic(FrameworkBackend):
     """What a normalizer needs of TensorFlow. The backend of the tf.data graph adds the rest."""
 
+    minimum = staticmethod(lambda *pair: sys.modules["tensorflow"].minimum(*pair))
+    maximum = staticmethod(lambda *pair: sys.modules["tensorflow"].maximum(*pair))
+
     def cast(self, values: Tensor, dtype: Any) -> Tensor:
         tf = sys.modules["tensorflow"]
         return values if values.dtype == tf.string else tf.cast(values, dtype)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.core.deferred import DeferredPixels
 from rwrl_data.core.samples import Pair
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.layout import Leaf
@@ -86,7 +87,7 @@ class UsersFunction(Transform):
         result = context.run(self._function, *((batch, rng) if self.draws else (batch,)))
 
         def checked(leaf: Any) -> Tensor:
-            if not backend.is_array(leaf):
+            if not (backend.is_array(leaf) or isinstance(leaf, DeferredPixels)):
                 found = "nothing" if leaf is None else f"a {type(leaf).__name__}"
                 raise TypeError(
                     f"{self.name} returned {found} "

@@ -1,9 +1,12 @@
 """The record that defines a view, and how a batch is read from it."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from rwrl_data.core.deferred import DeferredPixels
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Backend, Tensor
 from rwrl_data.store.fixed import EpisodeStore
@@ -63,14 +66,17 @@ class ViewReader:
     `gather` copies samples out of the source, under the store's lock. `transform` then changes that
     copy without the lock, so a slow `map` never holds up a buffer's writer.
 
+    Args:
+        defers: frames are decoded only if a transform or the caller uses their values.
+
     Attributes:
         space: the view's samples.
         decodes: whether a batch has frames to decode.
         spec: describes them after all transforms. None if the record has no span.
     """
 
-    def __init__(self, record: ViewRecord, on_host: bool = True) -> None:
-        self._record, self._has_span = record, record.span is not None
+    def __init__(self, record: ViewRecord, on_host: bool = True, defers: bool = False) -> None:
+        self._record, self._has_span, self._defers = record, record.span is not None, defers
         self.spec: SampleSpec | None = None
         self._shifted_slabs: dict[Leaf, Array] = {}
         if record.span is None:
@@ -95,8 +101,8 @@ class ViewReader:
             return self._record.source._fetch(keys, rng)
         batch = self.samples.read_keys(self.store, keys, rng)
         if self.decodes:  # Only fixed stores have encoded leaves, so this holds up no writer.
-            pixels_at = cast(EpisodeStore, self.store).pixels_at
-            encoded = self.samples.encoded
+            store, encoded = cast(EpisodeStore, self.store), self.samples.encoded
+            pixels_at = functools.partial(_deferred, store) if self._defers else store.pixels_at
             batch = decode_batch(batch, self._gathered_spec, encoded, pixels_at, kernel.host)
         if self._shift is None:
             return batch
@@ -142,3 +148,7 @@ class ViewReader:
 
     def _space_of(self, keys: Array | None) -> KeySpace:
         return self._whole if keys is None else ChosenKeys(self._whole, keys)
+
+
+def _deferred(store: EpisodeStore, wanted: Sequence[tuple[Leaf, Array]]) -> list[Any]:
+    return [DeferredPixels(store, leaf, rows) for leaf, rows in wanted]

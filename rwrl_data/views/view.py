@@ -11,6 +11,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import counted
+from rwrl_data.transforms.images import ImageTransform
 from rwrl_data.transforms.normalizer import Normalization, Normalizer
 from rwrl_data.transforms.transform import SampleSpec, Transform, UsersFunction
 from rwrl_data.views.keys import KeySpace, Rng, generator
@@ -251,6 +252,13 @@ class View(abc.ABC, Generic[Sample]):
     def _after_lock(self, batch: Any, rng: np.random.Generator) -> Sample:
         return batch
 
+    def _all_samples(self, batch_size: int, needs_images: bool) -> Iterator[Sample]:
+        """Batches to measure, in order. Without `needs_images`, any images may be left undone."""
+        view = self if needs_images else _without_image_work(self)
+        rng, size = generator(0), len(view)
+        for start in range(0, size, batch_size):
+            yield checked_draw(view, np.arange(start, min(start + batch_size, size)), rng)
+
     def _checked_read(self, key: Any) -> tuple[Sample, Array]:
         """The batch that a user's indices, slice or mask pick, and those as indices."""
         with self._space.lock:
@@ -293,8 +301,8 @@ class KeyedView(View[Sample]):
 class RecordView(KeyedView[Any]):
     """The view that a `ViewRecord` defines: transitions, windows, and any view made from a view."""
 
-    def __init__(self, record: ViewRecord) -> None:
-        self._record, self._reader = record, ViewReader(record)
+    def __init__(self, record: ViewRecord, _defers: bool = False) -> None:
+        self._record, self._reader = record, ViewReader(record, defers=_defers)
         super().__init__(self._reader.space)
         self._sample_spec, self._decodes = self._reader.spec, self._reader.decodes
         # Bound directly: forwarding methods would slow a small batch by 1%.
@@ -315,6 +323,25 @@ class RecordView(KeyedView[Any]):
     def __repr__(self) -> str:
         _, span, _, *parts = self._record
         return f"View({len(self):,} {span.noun if span and not any(parts) else 'samples'})"
+
+
+def _without_image_work(view: View[Any]) -> View[Any]:
+    """The view with the same numbers, which decodes only the frames that a user's function uses."""
+    if not isinstance(view, RecordView) or not view._decodes:
+        return view
+    transforms = view._record.transforms
+    maps = [at for at, x in enumerate(transforms) if isinstance(x, UsersFunction)]
+    seen = max(maps, default=-1) + 1  # What comes before a user's function may matter to it.
+    kept = (
+        *transforms[:seen],
+        *(x for x in transforms[seen:] if not isinstance(x, ImageTransform)),
+    )
+    lazy = RecordView(view._record._replace(transforms=kept), _defers=True)
+    try:
+        example_batch(lazy)
+    except Exception:  # A function takes only real arrays, or has a fault that `view` shows too.
+        return view
+    return lazy
 
 
 def record_of(view: object) -> ViewRecord:

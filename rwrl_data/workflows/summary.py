@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import episode_store
+from rwrl_data.core.instructions import instructions_of
 from rwrl_data.core.statistics import statistics
 from rwrl_data.files.frames.raw import RAW
 from rwrl_data.formats.reader import Reader
@@ -16,6 +17,7 @@ from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.json_values import to_json
+from rwrl_data.workflows.report.distributions import TextCounts
 
 
 @dataclasses.dataclass
@@ -52,6 +54,8 @@ class Summary:
     layout: Layout
     metadata: Mapping[str, Any]
     cameras: Mapping[str, CameraSizes]
+    splits: Mapping[str, int | None]
+    tasks: TextCounts  # Counts the episodes that have each.
     transitions: int
     lengths: Array
     returns: Array
@@ -86,17 +90,21 @@ class Summary:
                 }
                 for name, x in self.cameras.items()
             },
+            "splits": dict(self.splits),
+            "tasks": dict(self.tasks.counts.most_common()),
             "metadata": to_json(self.metadata, "metadata"),
         }
 
 
 def summarize(dataset: Reader) -> Summary:
     cameras = {leaf: CameraSizes() for leaf in dataset.layout.under("observation") if leaf.is_image}
-    pieces = []
+    pieces, tasks = [], TextCounts()
     for piece in dataset.pieces():
         pieces.append((piece.num_transitions, piece.lengths, piece.returns(), piece.endings))
         for leaf, camera in cameras.items():
             camera.include(episode_store(piece), leaf)
+        for episode in map(episode_store(piece).episode, range(len(piece))):
+            tasks.count(filter(None, dict.fromkeys(instructions_of(episode).tolist())))
     transitions, *columns = zip(*pieces, strict=True)
     return Summary(
         dataset.title,
@@ -107,6 +115,8 @@ def summarize(dataset: Reader) -> Summary:
         dataset.layout,
         dataset.metadata,
         {nests.path_name(leaf.path[1:]) or leaf.name: x for leaf, x in cameras.items()},
+        dataset.splits,
+        tasks,
         sum(transitions),
         *map(np.concatenate, columns),
     )

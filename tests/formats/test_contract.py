@@ -11,7 +11,7 @@ import pytest
 import rwrl_data as rd
 from rwrl_data.cli.main import main
 from rwrl_data.datasets.registry import FORMATS
-from tests import lerobot_files
+from tests import lerobot_files, robot_files
 from tests.support import assert_same, assert_same_episodes, join, write_with_tf
 
 LENGTHS = (5, 2, 9, 4)
@@ -115,6 +115,80 @@ def lerobot(folder, episodes):
     return lerobot_files.write(folder / "data", lengths=lengths, columns=columns, cameras=())
 
 
+def steps_of(episode):
+    """For formats without final observations: each is one more step, which is no transition."""
+    action, reward = (padded(x, before=False) for x in (episode.action, episode.reward))
+    return {"x": episode.observation, "action": action, "reward": reward}
+
+
+def aloha(folder, episodes):
+    names = {"x": "observations/qpos"}
+    arrays = [{names.get(k, k): x for k, x in steps_of(y).items()} for y in episodes]
+    # With rewards, they would be read as flat arrays.
+    return rd.open_dataset(robot_files.aloha(folder / "data", arrays), format="aloha")
+
+
+def zarr(folder, episodes):
+    arrays = join([steps_of(x) for x in episodes])
+    ends = np.cumsum([len(x) + 1 for x in episodes])
+    return robot_files.zarr_store(folder / "data.zarr", arrays, ends)
+
+
+def maniskill(folder, episodes):
+    arrays = [
+        {
+            "obs": x.observation,
+            "actions": x.action,
+            "rewards": x.reward,
+            "truncated": last_only(len(x)),
+        }
+        for x in episodes
+    ]
+    return robot_files.maniskill(folder / "data.h5", arrays)
+
+
+def vd4rl(folder, episodes):
+    (folder / "data").mkdir()
+    for number in (0, 2):
+        robot_files.vd4rl(folder / f"data/shard_{number}.hdf5", episodes[number : number + 2])
+    return folder / "data"
+
+
+def pictures_of(episode):
+    """The observation is in the first four pixels."""
+    values = np.zeros((len(episode) + 1, 4, 8, 3), np.uint8)
+    values[:, :, 0] = episode.observation.view(np.uint8)[..., None]
+    return values
+
+
+def rl_unplugged_atari(folder, episodes):
+    records = [
+        {
+            "observations": [lerobot_files.picture(y[..., 0], "PNG") for y in pictures_of(x)],
+            "actions": steps_of(x)["action"],
+            "clipped_rewards": steps_of(x)["reward"],
+            "discounts": np.ones(len(x) + 1),
+        }
+        for x in episodes
+    ]
+    return robot_files.pixel_records(folder / "data", records)
+
+
+def rl_unplugged_dmlab(folder, episodes):
+    records = [
+        {
+            "observations_pixels": [lerobot_files.picture(y, "PNG") for y in pictures_of(x)],
+            **dict.fromkeys(
+                ["observations_action", "observations_reward", "discounts"], np.ones(len(x) + 1)
+            ),
+            "actions": steps_of(x)["action"],
+            "rewards": steps_of(x)["reward"],
+        }
+        for x in episodes
+    ]
+    return robot_files.pixel_records(folder / "data", records, gzipped=False)
+
+
 def by_plugin(folder, episodes):
     (folder / "data").mkdir()
     (folder / "data/walks.txt").write_text(str(len(episodes)))
@@ -157,7 +231,9 @@ WRITERS = {
     "minari": by_save("minari", "data-v0"),
     "rlds": by_save("rlds", "data"),
     **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes, lerobot)},
+    **{x.__name__: x for x in (zarr, maniskill, vd4rl, rl_unplugged_atari, rl_unplugged_dmlab)},
     # These must be named, so they give a `Dataset` in place of a path.
+    "aloha": aloha,
     "libero": libero,
     "plugin": by_plugin,
 }
@@ -181,6 +257,14 @@ def write(format, tmp_path):
 def assert_true_transitions(batch, offset=0):
     expected = rd.transitions(rd.Episodes.from_episodes(episodes(offset)))[:]
     order = np.argsort(batch.reward)
+    if (width := batch.observation.shape[1]) > 1:  # See `pictures_of`. Pixels come last.
+        start, stride = (0, 8) if width == 32 else (2, 24)
+        seen, following = (
+            np.ascontiguousarray(batch[n][:, start::stride], "u1").view("f4") for n in (0, 4)
+        )
+        batch = batch._replace(
+            observation=seen, action=batch.action[:, None], next_observation=following
+        )
     assert_same(tuple(np.asarray(field)[order] for field in batch[:5]), expected[:5])
 
 

@@ -11,7 +11,7 @@ import pytest
 import rwrl_data as rd
 from rwrl_data.files.frames import frames as frames_module
 from rwrl_data.files.frames.frames import Frames
-from tests import lerobot_files, sources
+from tests import lerobot_files, robot_files, sources
 from tests.lerobot_files import frames_of, picture
 from tests.support import assert_same, assert_same_episodes, from_tf, join
 
@@ -88,6 +88,28 @@ def lerobot(path):
     lerobot_files.write(path, lengths=LENGTHS, columns=columns, cameras=["observation.pixels"])
 
 
+def steps_of(episode, prefix=""):
+    observed = {prefix + key: rows[:-1] for key, rows in episode.observation.items()}
+    return {**observed, "action": episode.action}
+
+
+def aloha(path):
+    robot_files.aloha(
+        path, [steps_of(x, "observations/") | {"observations/qpos": x.reward} for x in episodes()]
+    )
+
+
+def maniskill(path):
+    observed = [{f"obs/{k}": rows for k, rows in x.observation.items()} for x in episodes()]
+    arrays = [{**own, "actions": x.action} for own, x in zip(observed, episodes(), strict=True)]
+    robot_files.maniskill(path, arrays)
+
+
+def zarr(path):
+    arrays = join([steps_of(x) for x in episodes()])
+    robot_files.zarr_store(path, arrays, np.cumsum(LENGTHS), chunk_rows=1)
+
+
 # By the path's name: its writer, and whether its frames can stay in the files.
 WRITERS = {
     "shards": (by_save(), False),
@@ -103,6 +125,10 @@ WRITERS = {
     "flat with next.hdf5": (flat(has_next=True), True),
     "npz": (npz, False),
     "lerobot": (lerobot, True),
+    "aloha": (aloha, True),
+    "maniskill.h5": (maniskill, True),
+    "folder.zarr": (zarr, True),
+    "file.zarr.zip": (zarr, True),
 }
 
 

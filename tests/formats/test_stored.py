@@ -55,6 +55,11 @@ def test_dataset():
     assert episodes.metadata == METADATA
 
 
+def test_a_normalizer_that_clips():
+    normalizer = rd.Normalizer.load(STORED / "clipping_normalizer.json")
+    assert normalizer([[3, 20], [9, -50]]).tolist() == [[0.5, 20], [1, -50]]
+
+
 @pytest.mark.parametrize("name", ["minari-v0", "rlds"])
 def test_our_notes_in_other_formats(name):
     episodes = rd.load(STORED / name)

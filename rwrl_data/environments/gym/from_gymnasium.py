@@ -24,10 +24,10 @@ def as_dm_env(environment: Any) -> Any:
 
 
 class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
-    """`cost` is the latest step's `info["cost"]`, or None if it had none."""
+    """`cost` and `success` are those in the latest step's info, or None if it had none."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
-        self.env, self.cost = env, None
+        self.env, self.cost, self.success = env, None, None
         self._seed: int | None = None
 
     @property
@@ -45,13 +45,14 @@ class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
 
     def reset(self) -> dm_env.TimeStep:
         observation, _ = self.env.reset(seed=self._seed)
-        self._seed = self.cost = None
+        self._seed = self.cost = self.success = None
         return dm_env.restart(observation)
 
     def step(self, action: Any) -> dm_env.TimeStep:
         action = member_of(self.env.action_space, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
         self.cost = info.get("cost")
+        self.success = info.get("success", info.get("is_success"))
         if terminated:
             return dm_env.termination(reward, observation)
         return (dm_env.truncation if truncated else dm_env.transition)(reward, observation)

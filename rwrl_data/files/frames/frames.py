@@ -41,11 +41,15 @@ class Frames:
 
     @classmethod
     def of_pictures(
-        cls, contents: Sequence[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]
+        cls,
+        contents: Sequence[bytes],
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        kind: type[Pictures] = Pictures,
     ) -> "Frames":
         """Holds the pictures' bytes."""
         codec = pictures.codec_of(contents[0] if contents else b"")
-        track = Pictures(b"".join(contents), codec, shape, dtype)
+        track = kind(b"".join(contents), codec, shape, dtype)
         return cls(track, pictures.addresses_of(contents))
 
     @classmethod
@@ -94,7 +98,7 @@ class Frames:
     @property
     def are_pictures(self) -> bool:
         """Whether each frame is stored as a JPEG or PNG of exactly its pixels."""
-        return isinstance(self.track, Pictures) and self.resize is None
+        return type(self.track) is Pictures and self.resize is None
 
     def signature(self) -> Array:
         """Tells these frames from others, without reading them."""

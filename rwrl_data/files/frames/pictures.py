@@ -42,6 +42,21 @@ class Pictures(Track):
         return content
 
 
+class BgrPictures(Pictures):
+    """Pictures with red and blue exchanged, as OpenCV writes them when it is given RGB."""
+
+    def decode(
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
+    ) -> Iterator[Array]:
+        for address, buffer in zip(addresses, buffers, strict=True):
+            content = self.content(file, address)
+            yield decode_picture(content, self.shape, self.dtype, buffer, is_bgr=True)
+
+
 def addresses_of(contents: Sequence[bytes], starts: Sequence[int] | None = None) -> Array:
     """For pictures at these offsets; by default, one after the other."""
     addresses = np.empty(len(contents), ADDRESS)
@@ -64,7 +79,11 @@ def spec_of(content: bytes) -> tuple[tuple[int, int, int], np.dtype[Any]]:
 
 
 def decode_picture(
-    content: bytes, shape: tuple[int | None, ...], dtype: np.dtype[Any], buffer: Array | None = None
+    content: bytes,
+    shape: tuple[int | None, ...],
+    dtype: np.dtype[Any],
+    buffer: Array | None = None,
+    is_bgr: bool = False,
 ) -> Array:
     """`shape` is [height, width] or [height, width, channels], with None for any size.
 
@@ -78,13 +97,14 @@ def decode_picture(
             if buffer is None:  # Otherwise the buffer's size bounds what a header can ask for.
                 height, width, *_ = simplejpeg.decode_jpeg_header(content)
                 _check_size(height, width, 3, shape)
-            pixels = simplejpeg.decode_jpeg(content, buffer=buffer)
+            pixels = simplejpeg.decode_jpeg(content, "BGR" if is_bgr else "RGB", buffer=buffer)
             if pixels.shape == shape:
                 return pixels if buffer is None else buffer
         except ValueError as error:  # Pillow reads the rarer kinds, but passes over damage.
             if _shows_damage(str(error), content):
                 raise
-    return _decoded_by_pillow(content, shape, dtype)
+    pixels = _decoded_by_pillow(content, shape, dtype)
+    return pixels[..., ::-1] if is_bgr else pixels
 
 
 def encode_png(pixels: Array) -> bytes:

@@ -1,4 +1,4 @@
-"""Frames that are stored as their pixels: in a run of bytes each, or in HDF5's chunks."""
+"""Frames that are the rows of an array: in a run of bytes each, or in HDF5's chunks."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from rwrl_data.files.frames.pictures import decode_picture
 from rwrl_data.files.frames.track import Address, Size, Track
 from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import Array
@@ -59,3 +60,19 @@ class Hdf5Frames(Track):
 
     def signature(self, addresses: Array) -> Array:
         return addresses["size"]
+
+
+class Hdf5Pictures(Hdf5Frames):
+    """Each row is a picture that OpenCV made of RGB pixels, perhaps padded with zeros."""
+
+    def decode(
+        self,
+        file: BinaryIO,
+        addresses: Sequence[Address],
+        buffers: Sequence[Array | None],
+        size: Size,
+    ) -> Iterator[Array]:
+        for row, buffer in zip(
+            super().decode(file, addresses, buffers, size), buffers, strict=True
+        ):
+            yield decode_picture(bytes(row), self.shape, self.dtype, buffer, is_bgr=True)

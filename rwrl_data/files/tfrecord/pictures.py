@@ -19,6 +19,7 @@ def frames_in(
     rows: int,
     shape: tuple[Any, ...],
     dtype: np.dtype[Any],
+    kind: type[pictures.Pictures] = pictures.Pictures,
 ) -> Frames:
     """Where `shape` has None, the first picture gives the size."""
     contents = features.get(key)
@@ -30,18 +31,20 @@ def frames_in(
             own if size is None else size for size, own in zip(shape, found, strict=False)
         )
     if not isinstance(features, Features) or features.origin is None:
-        return Frames.of_pictures(contents, shape, dtype)
+        return Frames.of_pictures(contents, shape, dtype, kind)
     (file, offset), record, starts, end = features.origin, features.record, [], 0
     for content in contents:
         start = end + field_bytes(len(content)) - len(content)  # If it follows the one before it.
         start = start if record.startswith(content, start) else record.index(content)
         starts.append(offset + start)
         end = start + len(content)
-    track = _track(file, file.stamp, pictures.codec_of(contents[0]), shape, dtype)
+    track = _track(kind, file, file.stamp, pictures.codec_of(contents[0]), shape, dtype)
     return Frames(track, pictures.addresses_of(contents, starts))
 
 
 @functools.lru_cache(maxsize=256)
-def _track(file: Location, stamp: Stamp, *facts: Any) -> pictures.Pictures:
+def _track(
+    kind: type[pictures.Pictures], file: Location, stamp: Stamp, *facts: Any
+) -> pictures.Pictures:
     """One for all episodes of a shard, so that a batch opens the shard once."""
-    return pictures.Pictures(file, *facts)
+    return kind(file, *facts)

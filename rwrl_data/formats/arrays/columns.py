@@ -33,9 +33,13 @@ class Columns:
             or 'discounts'; 'infos'; or the name of a flag or a fact that the format reads itself.
         flags: which roles are flags, of one value a row.
         required: the roles that must be there.
+        final_rows: 1 if observations have a row more than actions. So may extras then.
+        rename: in place of the user's.
 
     Attributes:
         rows: how many each array of steps has.
+        counted: the stored key of one such array.
+        longer: the stored keys of the arrays with a row for the final observation.
         paths: for the stored keys of the leaves and the next observations, where they go.
         by_role: the stored keys of all other arrays that have a role.
         in_place: the stored keys of the images that `read` gives as `Frames`.
@@ -50,20 +54,23 @@ class Columns:
         request: Request,
         flags: Collection[str] = (),
         required: Collection[str] = ("observations", "actions", "rewards"),
+        final_rows: int = 0,
+        rename: Mapping[str, str] | None = None,
     ) -> None:
-        self.place, self._request = place, request
-        self._names = {key: x for x, key in rename_keys(arrays, request.options.rename).items()}
+        self.place, self._request, self._final_rows = place, request, final_rows
+        rename = rename or request.options.rename
+        self._names = {key: x for x, key in rename_keys(arrays, rename).items()}
         self._require(required, roles)
         self.paths: dict[str, Path] = {}
         self.by_role: dict[str, str] = {}
         self.facts: dict[str, Path] = {}
         self._unexplained: list[str] = []
         assigned = {key: _with_role(name, roles) for key, name in self._names.items()}
-        self._counted = min(
+        self.counted = min(
             (key for key, path in assigned.items() if path and path[0] in ("rewards", "actions")),
             key=lambda key: assigned[key] != ("rewards",),
         )
-        self.rows = (arrays[self._counted].shape or (0,))[0]
+        self.rows = (arrays[self.counted].shape or (0,))[0]
         for key, path in assigned.items():
             if path is None:
                 self._add_other(key, arrays[key])
@@ -74,6 +81,7 @@ class Columns:
             if uses[path] > 1 and self._names[key].startswith("infos/"):
                 self.paths[key] = ("extras", "infos", *path[1:])
         self._examples = {path: _no_rows(arrays[key], key) for key, path in self.paths.items()}
+        self.longer = {key for key in self.paths if arrays[key].shape[0] > self.rows}
         self._check_next_observations()
         observed = {key: x[1:] for key, x in self.paths.items() if x[0] in ("observation", NEXT)}
         decoded = {
@@ -90,6 +98,7 @@ class Columns:
             if path[0] in ("observation", NEXT) and path[1:] in unread:
                 del self.paths[key], self._examples[path]
                 self.in_place.discard(key)
+                self.longer.discard(key)
 
     @property
     def has_next_observations(self) -> bool:
@@ -122,7 +131,8 @@ class Columns:
         rows: dict[Path, Any] = {}
         for key, path in self.paths.items():
             frames = frames_of(arrays[key]) if key in self.in_place else None
-            rows[path] = frames(start, stop) if frames else as_array(arrays[key][start:stop], key)
+            end = stop + (key in self.longer)
+            rows[path] = frames(start, end) if frames else as_array(arrays[key][start:end], key)
         for path, default in ((REWARD, 0), (DISCOUNT, 1)):
             if path in rows:
                 rows[path] = rows[path].reshape(-1).astype(_FLOAT, copy=False)
@@ -190,10 +200,13 @@ class Columns:
                 found = "a group" if inner else f"{array.dtype}{list(array.shape)}"
                 name = self._names[key].partition("/")[0]
                 raise DataError(f"{self.place}: {name!r} must be [N] or [N, 1], not {found}.")
-        if role in (*_NESTS, *_SCALARS, *flags, "infos") and array.shape[:1] != (self.rows,):
+        more = {"observations": [self._final_rows], "infos": [0, self._final_rows]}.get(role, [0])
+        fits = array.shape and array.shape[0] - self.rows in more
+        if role in (*_NESTS, *_SCALARS, *flags, "infos") and not fits:
             found = counted(array.shape[0], "row") if array.shape else "no rows"
             raise DataError(
-                f"{self.place}: {key!r} has {found}, but {self._counted!r} has {self.rows:,}."
+                f"{self.place}: {key!r} has {found}, but {self.counted!r} has {self.rows:,}."
+                + " Observations need one more." * (more == [1])
             )
         if role in _NESTS:
             self.paths[key] = (_NESTS[role], *inner)
@@ -213,7 +226,7 @@ class Columns:
             self._add(key, (top, *inner), array, ())
         else:
             self._unexplained.append(key)
-            if array.shape[:1] == (self.rows,):
+            if array.shape[:1] in ((self.rows,), (self.rows + self._final_rows,)):
                 self.paths[key] = ("extras", top, *inner)
             else:
                 self.facts[key] = (top, *inner)

@@ -39,6 +39,7 @@ class Alignment(enum.Enum):
     STEPS = enum.auto()  # Every row is a step, with the reward that its action earns.
     FINAL_ROW = enum.auto()  # The same, but an episode's last row is its final observation alone.
     REWARD_AFTER = enum.auto()  # As FINAL_ROW, but an action's reward is in the row after it.
+    ARRIVALS = enum.auto()  # A row holds the action, reward and discount that led to it instead.
 
 
 class _Piece(NamedTuple):
@@ -161,6 +162,8 @@ class FlatFile(Part):
         """Makes the rows fit the layout. Returns the entries and the final observations."""
         if self._alignment is Alignment.REWARD_AFTER:
             piece.rows[REWARD] = piece.rows[REWARD][1:]
+        if self._alignment is Alignment.ARRIVALS:
+            piece.rows.update({p: x[1:] for p, x in piece.rows.items() if p[0] != "observation"})
         last_steps = piece.cuts.last_rows - self._has_final_row
         discounts = piece.rows[DISCOUNT] = piece.rows[DISCOUNT].copy()
         discounts[last_steps[piece.cuts.endings == TERMINATED]] = 0

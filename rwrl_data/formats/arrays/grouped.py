@@ -153,7 +153,7 @@ class GroupedEpisodes(Part):
             columns, layout = self._columns(group, arrays)
         if layout is not self.layout and (difference := self.layout.difference(layout)):
             raise self.reader.unlike_first(group.place, difference, self._model)
-        if (rows := arrays[next(iter(columns.paths))].shape[0]) <= self.spare_rows:
+        if (rows := arrays[columns.counted].shape[0]) <= self.spare_rows:
             self.request.warn(f"{group.place} holds no step, and is left out.")
             return None
         return Opened(group, container, arrays, columns, rows)

@@ -1,6 +1,7 @@
 """The reader of every format whose files are named arrays."""
 
 import abc
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,13 @@ import numpy as np
 
 from rwrl_data.core.episodes import Episodes
 from rwrl_data.files.locations import Location
-from rwrl_data.formats.arrays.sources import SUFFIXES, ArraySource, is_folder, sources_of
+from rwrl_data.formats.arrays.sources import (
+    HDF5_SUFFIXES,
+    SUFFIXES,
+    ArraySource,
+    is_folder,
+    sources_of,
+)
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.renaming import renamed
 from rwrl_data.formats.request import Request
@@ -18,6 +25,8 @@ from rwrl_data.store.packing import Packer
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.json_values import merge_metadata
+
+_MOST_TRIED = 20
 
 
 class Part(abc.ABC):
@@ -82,7 +91,7 @@ class ArrayReader(Reader):
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
-        if not (sources := sources_of(request)):
+        if not (sources := self.sources()):
             raise DataError(
                 f"{request.name} is no HDF5 or npz file, nor a pattern of such files, such as "
                 "FOLDER/*.hdf5."
@@ -98,6 +107,9 @@ class ArrayReader(Reader):
                 raise DataError(f"{part.name}: {difference}, unlike in {first.name}.")
         self.metadata = merge_metadata(part.metadata for part in self._parts)
         self.losses = list(dict.fromkeys(loss for part in self._parts for loss in part.losses))
+
+    def sources(self) -> Sequence[ArraySource]:
+        return sources_of(self.request)
 
     def check_kinds(self, sources: Sequence[ArraySource]) -> None:
         for source in sources if self.request.options.format is None else ():
@@ -154,6 +166,23 @@ class ArrayReader(Reader):
     @functools.cached_property
     def _first_numbers(self) -> Array:
         return offsets(np.array([len(part) for part in self._parts]))
+
+
+class Hdf5FolderReader(ArrayReader):
+    """For a format whose datasets are usually folders of HDF5 files."""
+
+    yields_to = ("shards", "rlds", "minari", "lerobot")
+
+    @classmethod
+    def claims(cls, request: Request) -> bool:
+        for source in sources_of(request, HDF5_SUFFIXES)[:_MOST_TRIED]:
+            with contextlib.suppress(DataError):  # A damaged file may come first.
+                if source.is_hdf5 and cls.recognises(source, top_names(source, request)):
+                    return True
+        return False
+
+    def sources(self) -> Sequence[ArraySource]:
+        return sources_of(self.request, HDF5_SUFFIXES)
 
 
 def top_names(source: ArraySource, request: Request) -> set[str]:

@@ -17,8 +17,8 @@ from rwrl_data.support.arrays import as_array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
 
-_HDF5_SUFFIXES, _NPZ_SUFFIX = (".hdf5", ".h5"), ".npz"
-SUFFIXES = (*_HDF5_SUFFIXES, _NPZ_SUFFIX)
+HDF5_SUFFIXES, _NPZ_SUFFIX = (".hdf5", ".h5"), ".npz"
+SUFFIXES = (*HDF5_SUFFIXES, _NPZ_SUFFIX)
 
 
 class ArraySource:
@@ -31,7 +31,7 @@ class ArraySource:
     def is_hdf5(self) -> bool:
         if self.file is None or self.file.name.lower().endswith(_NPZ_SUFFIX):
             return False
-        if self.file.name.lower().endswith(_HDF5_SUFFIXES):
+        if self.file.name.lower().endswith(HDF5_SUFFIXES):
             return True
         with self.file.open() as stream:
             return stream.read(2) != b"PK"
@@ -75,20 +75,30 @@ class ArraySource:
             raise DataError(f"{self.name} is {kind}.") from None
 
 
-class _DictSource(ArraySource):
-    def __init__(self, name: str, nest: Mapping[str, Any]) -> None:
-        super().__init__(name, None)
+class OpenSource(ArraySource):
+    """A container that needs no opening."""
+
+    def __init__(self, name: str, container: Container, file: Location | None = None) -> None:
+        super().__init__(name, file)
+        self._container = container
+
+    @classmethod
+    def of_dict(cls, name: str, nest: Mapping[str, Any]) -> "OpenSource":
         flat = {"/".join(path): values for path, values in nests.flatten(nest).items()}
         arrays = {key: as_array(values, key) for key, values in flat.items()}
-        self._container = KeyedContainer(arrays, arrays.__getitem__)
+        return cls(name, KeyedContainer(arrays, arrays.__getitem__))
 
     def _open(self) -> contextlib.AbstractContextManager[Container]:
         return contextlib.nullcontext(self._container)
 
 
-def sources_of(request: Request) -> list[ArraySource]:
-    """The request's files of arrays, pinned, in the natural order of their paths."""
-    return request.once(ArraySource, lambda: _find(request))
+def sources_of(request: Request, in_folder: tuple[str, ...] = (_NPZ_SUFFIX,)) -> list[ArraySource]:
+    """The request's files of arrays, pinned, in the natural order of their paths.
+
+    Of a folder's files, only those count whose names end in one of `in_folder`.
+    """
+    suffixes = in_folder if is_folder(request) else SUFFIXES
+    return request.once((ArraySource, suffixes), lambda: _find(request, suffixes))
 
 
 def is_folder(request: Request) -> bool:
@@ -101,10 +111,9 @@ def natural_order(name: str) -> list[Any]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def _find(request: Request) -> list[ArraySource]:
+def _find(request: Request, suffixes: tuple[str, ...]) -> list[ArraySource]:
     if request.arrays is not None:
-        return [_DictSource(request.name, request.arrays)]
-    suffixes = (_NPZ_SUFFIX,) if is_folder(request) else SUFFIXES
+        return [OpenSource.of_dict(request.name, request.arrays)]
     files = [file for file in request.files if file.name.lower().endswith(suffixes)]
     if request.options.format is not None:
         if request.files == [request.single]:  # Then its name doesn't matter.

@@ -15,7 +15,7 @@ INFO = "meta/info.json"
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _TEMPLATE_FIELD = re.compile(r"\{(\w+)(?::(0?\d{0,2})d)?\}")
-_EPISODE_FILES = "meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet"
+EPISODE_FILES = "meta/episodes/chunk-{chunk:03d}/file-{file:03d}.parquet"
 
 
 class Clip(NamedTuple):
@@ -104,7 +104,7 @@ class Description:
             files = [self._folder / "meta/episodes.jsonl"]
         elif folder.is_http:  # A server need not list its folders.
             files, size = [], int(self.info.get("chunks_size") or 1000)
-            while (file := self._path(_EPISODE_FILES, "", 0, *divmod(len(files), size))).exists():
+            while (file := self._path(EPISODE_FILES, "", 0, *divmod(len(files), size))).exists():
                 files.append(file)
         else:
             chunks = [x for x in folder.children() if x.is_folder()] if folder.exists() else []

@@ -4,6 +4,7 @@ Row t has observation t, action t and the reward that follows. No final observat
 The metadata is often wrong, so wherever the files settle a matter, they decide it.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class LeRobot(DecodedReader):
     name, title, boundaries = "lerobot", "LeRobot", "by episode_index"
     looks_like = f"a folder with {INFO}"
     takes = frozenset({"split", "rename"})
-    has_files_by_leaf, default_images = True, "encoded"
+    writer, has_files_by_leaf, default_images = f"{__package__}.writing", True, "encoded"
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -46,6 +47,10 @@ class LeRobot(DecodedReader):
     @classmethod
     def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
         return place if {"meta", "data"} <= set(names_within) else None
+
+    @classmethod
+    def written_codec(cls, frames: Frames) -> str | None:
+        return frames.track.codec  # The writer decodes a few frames at a time.
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)
@@ -72,12 +77,20 @@ class LeRobot(DecodedReader):
             if x.get("names") and name not in self._all_cameras
         }
         self.metadata = {"lerobot": {**facts, "names": names}}
+        self.splits = dict.fromkeys(described.info.get("splits") or ())
+        for name in self.splits:
+            with contextlib.suppress(DataError):  # It matters only to those who ask for the split.
+                self.splits[name] = len(self._episodes_in(name))
         self.layout = self.first_layout()
 
     def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
         for number in range(self.num_stored) if numbers is None else numbers.tolist():
             episode = self._episodes_read[number]
             yield Encoded(number, f"{self.request.name}, episode {episode.episode_index}", episode)
+
+    def finish_pass(self) -> None:
+        super().finish_pass()
+        self._rows.forget()
 
     def decode(self, stored: Encoded) -> Episode:
         episode: Listed = stored.content
@@ -143,11 +156,15 @@ class LeRobot(DecodedReader):
             raise unknown_name(f"split of {self.request.name}:", split, splits)
         for fault in self._split_beyond_episodes(split):
             self.request.warn(fault)
-        return [x for x in described.episodes if x.episode_index in described.split(split)]
+        return self._episodes_in(split)
+
+    def _episodes_in(self, split: str) -> list[Listed]:
+        named = self._described.split(split)
+        return [x for x in self._described.episodes if x.episode_index in named]
 
     def _split_beyond_episodes(self, name: str) -> Iterator[str]:
         named = self._described.split(name)
-        if (found := sum(x.episode_index in named for x in self._described.episodes)) < len(named):
+        if (found := len(self._episodes_in(name))) < len(named):
             yield (
                 f"{self.request.name}: the split {name!r} names {counted(len(named), 'episode')}, "
                 f"but only {found:,} of them exist. Those are read."

@@ -104,6 +104,13 @@ class Rows:
         }
         return own, len(rows)
 
+    def forget(self) -> None:
+        """Frees the latest file. Arrow would otherwise keep that memory for later tables."""
+        import pyarrow
+
+        self._latest = None
+        pyarrow.default_memory_pool().release_unused()
+
     def _among_others(
         self, episode: Listed, stated: int, skipped: Collection[str]
     ) -> tuple[_File, Array]:

@@ -31,6 +31,8 @@ class Description(NamedTuple):
         stated = _camel_case(read_object(file))
         with wrap_errors(file):
             name, kind, splits = stated["name"], stated.get("fileFormat") or "tfrecord", {}
+            if "tfrecord" in stated.get("alternativeFileFormats", ()):
+                kind = "tfrecord"
             for split in map(_camel_case, stated.get("splits", ())):
                 counts = [int(count) for count in split.get("shardLengths", ())]
                 limits.SHARDS.check(len(counts), f"{file}: the split {split['name']!r}")

@@ -3,17 +3,21 @@
 import functools
 import itertools
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.files.bad_content import read_object, wrap_errors
+from rwrl_data.files.frames.frames import Frames
+from rwrl_data.files.frames.pictures import PNG
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.files.tfrecord.example import decode_example
 from rwrl_data.files.tfrecord.records import RecordFile
 from rwrl_data.files.tfrecord.shard_names import is_shard, lacking
 from rwrl_data.formats.decoded import DecodedReader, Encoded
+from rwrl_data.formats.foreign import refuse_foreign_format
 from rwrl_data.formats.notes import NOTES, DatasetNotes
 from rwrl_data.formats.reader import Contents
 from rwrl_data.formats.request import OnFault, Request
@@ -33,7 +37,7 @@ _SHARD_WITHOUT_TOTAL = re.compile(r"\w+-\w+\.tfrecord-\d{5}")
 class Rlds(DecodedReader):
     name, title, boundaries = "rlds", "RLDS", "one a record"
     looks_like = f"a folder with {INFO}"
-    writer, writes_pictures = f"{__package__}.writing", True
+    writer = f"{__package__}.writing"
     takes = frozenset({"split", "rename", "last_step"})
 
     @classmethod
@@ -46,6 +50,14 @@ class Rlds(DecodedReader):
     def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
         return place if INFO in names_within else None
 
+    @classmethod
+    def written_codec(cls, frames: Frames) -> str | None:
+        if frames.ndim != 4:  # TensorFlow Datasets opens no image without an axis of channels.
+            return None
+        if frames.are_pictures:
+            return frames.track.codec
+        return PNG if frames.dtype == np.uint8 and frames.shape[-1] in (1, 3, 4) else None
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         if request.arrays is not None or (folder := _version_folder(request)) is None:
@@ -54,6 +66,7 @@ class Rlds(DecodedReader):
                 "must lie beside the shards."
             )
         if not (folder / FEATURES).exists():
+            refuse_foreign_format(request)
             raise DataError(f"{folder} has {INFO} but lacks {FEATURES}, which gives the fields.")
         info, features, metadata = (
             file.pinned() if file.exists() else file
@@ -62,8 +75,11 @@ class Rlds(DecodedReader):
         description = Description.read(info)
         if description.file_format != "tfrecord":
             raise DataError(
-                f"{info}: the files are {description.file_format!r}, and only 'tfrecord' is read."
+                f"{info}: the files are {description.file_format!r}, and only 'tfrecord' is read. "
+                "TensorFlow Datasets adds that format to the folder: tfds convert_format "
+                f"--dataset_version_dir {shlex.quote(str(folder))} --out_file_format tfrecord"
             )
+        self.splits = {name: sum(x.values()) for name, x in description.splits.items()}
         split, counts = _chosen_shards(request, folder, description)
         self.files = [file.pinned() for file in _present(request, folder, list(counts))]
         self._counts = np.array([counts[file] for file in self.files], np.int64)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.locations import ChangedError, Location
 from rwrl_data.files.tfrecord.example import Feature, Features
 from rwrl_data.files.tfrecord.shard_names import STEM, ShardName
@@ -25,11 +26,15 @@ class RwrlShards(ShardedReader):
 
     name, title = "shards", "RWRL"
     looks_like, stands_for_folder = "TFRecord shards", MANIFEST
-    writer, writes_pictures, default_images = f"{__package__}.writing", True, "encoded"
+    writer, default_images = f"{__package__}.writing", "encoded"
 
     @classmethod
     def claims(cls, request: Request) -> bool:
         return bool(shard_files(request))
+
+    @classmethod
+    def written_codec(cls, frames: Frames) -> str | None:
+        return frames.track.codec if frames.are_pictures and frames.ndim == 4 else None
 
     def __init__(self, request: Request) -> None:
         super().__init__(request)

@@ -48,6 +48,9 @@ class ShardedReader(Reader):
         self.files = shard_files(request)
         if not self.files:
             raise NoDatasetError
+        names = (ShardName.parse(file.name) for file in request.files)
+        splits = sorted({name.split for name in names if name})
+        self.splits = dict.fromkeys(splits) if len(splits) > 1 else {}
 
     @abc.abstractmethod
     def episode(self, features: Mapping[str, Feature], entry: Entry | None) -> RawEpisode:

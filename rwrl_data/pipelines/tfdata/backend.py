@@ -12,8 +12,6 @@ from rwrl_data.transforms.tensors import TensorFlowArithmetic
 
 class TensorFlowBackend(TensorFlowArithmetic):
     take = staticmethod(tf.gather)
-    minimum = staticmethod(tf.minimum)
-    maximum = staticmethod(tf.maximum)
     where = staticmethod(tf.where)
 
     def arange(self, size: Tensor) -> Tensor:

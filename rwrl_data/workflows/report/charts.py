@@ -1,13 +1,14 @@
 """Small charts as inline SVG: a thousand take no time, and their labels are ordinary text."""
 
 import base64
-import io
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from rwrl_data.core.display import number, text
+from rwrl_data.files.frames.pictures import encode_png
 from rwrl_data.support.arrays import Array
+from rwrl_data.workflows.cameras import as_rgb
 from rwrl_data.workflows.report.distributions import Histograms
 
 COLOURS = ("#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
@@ -101,14 +102,8 @@ def curves(title: str, series: Sequence[tuple[Array, Array]], across: str) -> st
 
 def picture(title: str, pixels: Array, low: float, high: float) -> str:
     """A frame with `low` as black and `high` as white. Of four channels, it shows three."""
-    from matplotlib.image import imsave
-
-    levels = _scaled(np.atleast_3d(pixels)[..., :3], np.array([low, high])) / _SIDE
-    levels = (255 * np.nan_to_num(levels).clip(0, 1)).round().astype(np.uint8)
-    file = io.BytesIO()
-    rgb = np.ascontiguousarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
-    imsave(file, rgb, format="png", origin="upper")
-    source = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    content = encode_png(as_rgb(pixels, low, high))
+    source = "data:image/png;base64," + base64.b64encode(content).decode()
     return _figure(title, f'<img alt="{text(title)}" src="{source}">')
 
 

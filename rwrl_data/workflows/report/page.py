@@ -15,6 +15,7 @@ from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted
+from rwrl_data.workflows.cameras import is_picture
 from rwrl_data.workflows.report import charts
 from rwrl_data.workflows.report.distributions import MOST_TEXTS, Histograms
 from rwrl_data.workflows.report.survey import (
@@ -24,11 +25,10 @@ from rwrl_data.workflows.report.survey import (
     Survey,
     dimension_name,
     in_reading_order,
-    is_picture,
     survey,
 )
 
-_MOST_ROWS, _TEXTS_SHOWN = 500, 10
+_MOST_ROWS, _MOST_STANDOUTS, _TEXTS_SHOWN = 500, 100, 10
 _STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1200px;
   margin: 24px auto; padding: 0 16px; overflow-wrap: anywhere }
@@ -85,6 +85,7 @@ def _one_dataset(dataset: Reader, found: Survey) -> Iterator[str]:
     yield f"<p>{text(_sizes(dataset, found))}</p>"
     yield from (f'<p class="warning">{text(x, 1000)}</p>' for x in dataset.request.warnings)
     if len(found.lengths):
+        yield from _standouts(found)
         yield from _episodes(found)
         yield from _distributions(found)
         yield from _trajectories(found)
@@ -106,6 +107,19 @@ def _sizes(dataset: Reader, found: Survey) -> str:
         f"{counted(found.transitions, 'transition')}. Format {dataset.title}, "
         f"{counted(len(dataset.files), 'file')}, {megabytes:,.2f} MB."
     )
+
+
+def _standouts(found: Survey) -> Iterator[str]:
+    general, by_episode = found.standouts
+    yield "<h2>Episodes that stand out</h2>"
+    yield from (f'<p class="warning">{text(sentence, 1000)}</p>' for sentence in general)
+    if not by_episode:
+        yield f"<p>{'No single episode does.' if general else 'None does.'}</p>"
+        return
+    rows = [(n, f"{found.lengths[n]:,}", x) for n, phrases in by_episode.items() for x in phrases]
+    yield f"<p>{len(by_episode):,} of {len(found.lengths):,}. To watch one: "
+    yield f"<code>rwrl-data show PATH --episode {rows[0][0]}</code></p>"
+    yield table(("episode", "steps", "why"), rows, most=_MOST_STANDOUTS)
 
 
 def _episodes(found: Survey) -> Iterator[str]:
@@ -162,6 +176,8 @@ def _omissions(found: Survey) -> Iterator[str]:
     for leaf, each in found.histograms.items():
         if len(each.low) < leaf.width:
             yield f"{leaf.name}: its {leaf.width:,} dimensions are pooled in one histogram."
+    for leaf in found.sampled:
+        yield f"{leaf.name}: its histogram is of some pixels of {MOST_FRAMES} frames an episode."
     for leaf, texts in found.texts.items():
         if texts.others:
             yield (

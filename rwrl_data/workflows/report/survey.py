@@ -7,15 +7,18 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.core.statistics import RunningStatistics
 from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Entry
 from rwrl_data.store.layout import FIELDS, Layout, Leaf
 from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.workflows.cameras import channels_last, is_picture
 from rwrl_data.workflows.report.distributions import Histograms, TextCounts
+from rwrl_data.workflows.report.standouts import Findings, Standouts
 
 MOST_HISTOGRAMS, MOST_CURVES, MOST_POINTS = 1000, 96, 500
 MOST_FRAMES, MOST_PIXELS, MOST_STRIPS = 8, 128, 4
-_VALUES_AT_ONCE = 2**18
+_VALUES_AT_ONCE, _SAMPLED_PIXELS = 2**18, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Survey:
     curves: dict[Leaf, int]
     strips: list[Leaf]
     trajectories: list[Trajectory]
+    standouts: Findings
+    sampled: list[Leaf]  # The encoded leaves, of which only some frames are looked at.
 
     def dimensions(self, leaves: Iterable[Leaf] | None = None) -> dict[str, tuple[Histograms, int]]:
         """Each histogram by its title, with its column. By default those of all leaves."""
@@ -56,24 +61,37 @@ def survey(dataset: Reader) -> Survey:
     leaves = [leaf for leaf in in_reading_order(dataset.layout.leaves) if leaf.width]
     histograms = _empty_histograms([leaf for leaf in leaves if leaf.dtype != TEXT])
     texts = {leaf: TextCounts() for leaf in leaves if leaf.dtype == TEXT}
-    transitions, columns = 0, []
+    cameras = [x for x in leaves if is_picture(x) and x.path[0] == "observation"]
+    sampled = [leaf for leaf in cameras if leaf.path in dataset.layout.encoded]
+    whole = {leaf: found for leaf, found in histograms.items() if leaf not in sampled}
+    transitions, columns, standouts = 0, [], Standouts()
+    pixels = {leaf: RunningStatistics((), _SAMPLED_PIXELS) for leaf in sampled}
     for piece in dataset.pieces():
         transitions += piece.num_transitions
         with np.errstate(invalid="ignore"):
             columns.append((piece.lengths, piece.returns(), piece.endings))
-        for leaf, found in histograms.items():
+        for leaf, found in whole.items():
             for rows in _chunks(piece, leaf, len(found.low)):
                 found.bound(rows)
         for leaf, counts in texts.items():
             for rows in _chunks(piece, leaf, 1):
                 counts.count(rows.ravel())
+        for episode in map(episode_store(piece).episode, range(len(piece))):
+            frames = {leaf: _some_frames(episode[0][leaf.path]) for leaf in cameras}
+            standouts.add(episode, frames)
+            for leaf, running in pixels.items():
+                running.add(frames[leaf][1][:, ::2, ::2].ravel())
     lengths, returns, endings = map(np.concatenate, zip(*columns, strict=True))
+    histograms |= {leaf: Histograms.of(x.sample) for leaf, x in pixels.items() if x.count}
 
     curves = _share_curves(dataset.layout)
-    strips = [leaf for leaf in leaves if is_picture(leaf) or leaf.dtype == TEXT][:MOST_STRIPS]
-    chosen, trajectories, first = _choose(returns), {}, 0
+    strips = sorted(
+        (leaf for leaf in leaves if is_picture(leaf) or leaf.dtype == TEXT),
+        key=lambda x: not is_picture(x),
+    )[:MOST_STRIPS]
+    chosen, trajectories, first = _choose(returns, lengths), {}, 0
     for piece in dataset.pieces():
-        for leaf, found in histograms.items():
+        for leaf, found in whole.items():
             for rows in _chunks(piece, leaf, len(found.low)):
                 found.count(rows)
         for index, label in chosen.items():
@@ -83,9 +101,18 @@ def survey(dataset: Reader) -> Survey:
                     label, index, episode_store(piece).catalog.entry(place), thinned
                 )
         first += len(piece)
-    ordered = [trajectories[index] for index in chosen]
     return Survey(
-        transitions, lengths, returns, endings, histograms, texts, curves, strips, ordered
+        transitions=transitions,
+        lengths=lengths,
+        returns=returns,
+        endings=endings,
+        histograms=histograms,
+        texts=texts,
+        curves=curves,
+        strips=strips,
+        trajectories=[trajectories[index] for index in chosen],
+        standouts=standouts.findings(),
+        sampled=sampled,
     )
 
 
@@ -106,27 +133,25 @@ def _dummy_number(leaf: Leaf) -> int:
     return int(found[1]) if found else -1
 
 
-def is_picture(leaf: Leaf) -> bool:
-    """Whether a leaf looks like [height, width, 1, 3 or 4 channels], or like rows of bytes."""
-    if leaf.dtype == TEXT or min(leaf.shape[:2], default=0) < 8:
-        return False
-    if len(leaf.shape) == 2:
-        return leaf.dtype.name == "uint8"
-    return leaf.shape[2:] in ((1,), (3,), (4,))
+def is_pooled(leaf: Leaf) -> bool:
+    """Whether its single dimensions mean little, as in an image or an embedding."""
+    is_named = leaf.width > 16 and "embed" in leaf.name.lower()
+    is_embedding = is_named or (leaf.width >= 384 and leaf.width % 128 == 0)  # 384, 512, 768, …
+    return is_picture(leaf) or is_embedding
 
 
 def _empty_histograms(leaves: list[Leaf]) -> dict[Leaf, Histograms]:
-    """A histogram a dimension, narrow leaves first. Images, and what doesn't fit, get one each."""
+    """A histogram a dimension, narrow leaves first. What is pooled or doesn't fit gets one."""
     columns, room = {}, MOST_HISTOGRAMS
     for leaf in sorted(leaves, key=lambda leaf: leaf.width):
-        columns[leaf] = 1 if is_picture(leaf) or leaf.width > room else leaf.width
+        columns[leaf] = 1 if is_pooled(leaf) or leaf.width > room else leaf.width
         room -= columns[leaf]
     return {leaf: Histograms(columns[leaf], whole=leaf.dtype.kind != "f") for leaf in leaves}
 
 
 def _share_curves(layout: Layout) -> dict[Leaf, int]:
     """Deals out the curves in turn, so that a wide observation doesn't crowd out the action."""
-    leaves = [x for x in in_reading_order(layout.leaves) if x.dtype != TEXT and not is_picture(x)]
+    leaves = [x for x in in_reading_order(layout.leaves) if x.dtype != TEXT and not is_pooled(x)]
     fields = ("reward", "action", *FIELDS)
     turns = sorted(
         (_dummy_number(leaf) >= 0, dimension, fields.index(leaf.path[0]), position)
@@ -137,14 +162,21 @@ def _share_curves(layout: Layout) -> dict[Leaf, int]:
     return dict(zip(leaves, shares.tolist(), strict=True))
 
 
-def _choose(returns: Array) -> dict[int, str]:
-    """The episodes to draw, and why each."""
+def _choose(returns: Array, lengths: Array) -> dict[int, str]:
+    """The episodes to draw, and why each. Demonstrations often all have one return."""
     finite = np.flatnonzero(np.isfinite(returns))
     if len(finite) < 2:
         return {0: "first"} if len(returns) else {}
-    order = finite[np.argsort(returns[finite], kind="stable")].tolist()
-    middle = {order[len(order) // 2]: "median return"} if len(order) > 2 else {}
-    return {order[-1]: "highest return", **middle, order[0]: "lowest return"}
+    for values, labels in (
+        (returns, ("highest return", "median return", "lowest return")),
+        (lengths, ("longest", "median length", "shortest")),
+        (-np.arange(len(lengths)), ("first", "middle", "last")),
+    ):
+        if np.ptp(values[finite]):
+            order = finite[np.argsort(values[finite], kind="stable")].tolist()
+            middle = {order[len(order) // 2]: labels[1]} if len(order) > 2 else {}
+            break
+    return {order[-1]: labels[0], **middle, order[0]: labels[2]}
 
 
 def _chunks(piece: Episodes, leaf: Leaf, columns: int) -> Iterator[Array]:
@@ -161,12 +193,22 @@ def _thinned(
     (stored, entry), kept = episode_store(piece).episode(index), {}
     for leaf in [*curves, *strips]:
         rows = stored[leaf.path]
-        count = min(len(rows), MOST_POINTS if leaf in curves else MOST_FRAMES)
-        steps = np.linspace(0, len(rows) - 1, count).round().astype(np.int64)
         if is_picture(leaf):
-            stride = -(-max(leaf.shape[:2]) // MOST_PIXELS)
-            values = np.asarray(rows[steps])[:, ::stride, ::stride].copy()
+            steps, values = _some_frames(rows)
         else:
-            values = np.asarray(rows[steps]).reshape(count, -1)[:, : curves.get(leaf)].copy()
+            steps = _evenly_spaced(len(rows), MOST_POINTS if leaf in curves else MOST_FRAMES)
+            values = np.asarray(rows[steps]).reshape(len(steps), -1)[:, : curves.get(leaf)].copy()
         kept[leaf] = steps + entry.first_step, values
     return kept
+
+
+def _some_frames(frames: Array) -> tuple[Array, Array]:
+    """Evenly spaced steps, and their frames at a small size. Only those are decoded."""
+    steps = _evenly_spaced(len(frames), MOST_FRAMES)
+    pixels = channels_last(frames[steps])
+    stride = -(-max(pixels.shape[1:3]) // MOST_PIXELS)
+    return steps, pixels[:, ::stride, ::stride].copy()
+
+
+def _evenly_spaced(size: int, most: int) -> Array:
+    return np.linspace(0, size - 1, min(size, most)).round().astype(np.int64)

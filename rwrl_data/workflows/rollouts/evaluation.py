@@ -16,6 +16,7 @@ from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
 from rwrl_data.environments.safety import broken_constraints, constraint_names
 from rwrl_data.environments.settings import settings_of
+from rwrl_data.files.frames.encoding import checked_clip_path
 from rwrl_data.files.locations import PathLike
 from rwrl_data.support.arguments import (
     optional_whole_number,
@@ -37,7 +38,7 @@ from rwrl_data.workflows.rollouts.playing import (
     seeded_globals,
 )
 from rwrl_data.workflows.rollouts.policies import Actor, Policy
-from rwrl_data.workflows.rollouts.video import Video, checked_video_path
+from rwrl_data.workflows.rollouts.video import Video
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
 # Mixed into the episodes' seeds. Without it, episode k would replay a recording's shard k.
@@ -58,6 +59,8 @@ class Evaluation:
             environment or wrapper sets `info["cost"]`, its sum is under 'cost' instead.
         episode_violations: the same for each episode.
         dataset_mean: the mean return of the dataset, if that is known.
+        success_rate: the share of the episodes in which a step's `info["success"]` or
+            `info["is_success"]` was true. None if the environment reports neither.
 
     Example:
         >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
@@ -72,6 +75,7 @@ class Evaluation:
     violations: dict[str, float]
     episode_violations: dict[str, Array] = dataclasses.field(default_factory=dict)
     dataset_mean: float | None = None
+    success_rate: float | None = None
 
     @property
     def share_of_dataset(self) -> float | None:
@@ -88,6 +92,8 @@ class Evaluation:
         lines = [
             f"mean return {self.mean:,.1f} ({interval}{counted(len(self.returns), 'episode')})"
         ]
+        if self.success_rate is not None:
+            lines.append(f"success rate {self.success_rate:.0%}")
         if self.dataset_mean is not None:
             share = "" if self.share_of_dataset is None else f"{self.share_of_dataset:.0%} of "
             lines.append(f"{share}the dataset's mean return: {self.dataset_mean:,.1f}")
@@ -108,6 +114,7 @@ def evaluate(
     num_envs: int | None = None,
     video: PathLike | None = None,
     dataset: PathLike | Dataset | Episodes | float | None = None,
+    chunk: int | None = None,
 ) -> Evaluation:
     """Scores a policy over whole episodes.
 
@@ -131,6 +138,8 @@ def evaluate(
         video: the path of a .gif or .mp4 file, for the first episode.
         dataset: a path, `Episodes` or a mean return, to compare with. An environment from
             `rd.environment_for` knows its own, if that is small.
+        chunk: the policy returns a run of actions, with a first axis of steps (after that of
+            `num_envs`). So many of them are played before it is asked again.
 
     Returns:
         An `Evaluation`.
@@ -150,10 +159,10 @@ def evaluate(
     max_steps = optional_whole_number("max_steps", max_steps)
     workers = optional_whole_number("workers", workers)
     num_envs = optional_whole_number("num_envs", num_envs)
-    source, video = as_dm_env(environment), None if video is None else checked_video_path(video)
+    source, video = as_dm_env(environment), None if video is None else checked_clip_path(video)
     example = make_seeded(source, seed) if is_factory(source) else source
     dataset_mean = _dataset_mean(dataset, example, max_steps)
-    player = Player(policy, noise, max_steps, num_envs)
+    player = Player(policy, noise, max_steps, num_envs, optional_whole_number("chunk", chunk))
     job = _Job(player, episodes, video)
     actor = player.actor(example, seed)  # A wrong policy is refused before any worker starts.
     if workers is None and num_envs is None:
@@ -182,6 +191,7 @@ class _Score:
         self.violations = np.zeros(len(self.constraints))
         self.cost = 0.0  # The sum of Gymnasium's `info["cost"]`.
         self.is_cost_foreign = False  # Whether some cost was not our own count of violations.
+        self.success: bool | None = None
 
     def add(self, environment: Any, reward: Any) -> None:
         self.total_reward += float(reward or 0)
@@ -190,6 +200,8 @@ class _Score:
         if isinstance(environment, FromGymnasium) and environment.cost is not None:
             self.cost += float(environment.cost)
             self.is_cost_foreign |= environment.is_cost_foreign
+        if isinstance(environment, FromGymnasium) and environment.success is not None:
+            self.success = self.success or bool(environment.success)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -274,4 +286,6 @@ def _summarized(scores: list[_Score], confidence: float, dataset_mean: float | N
         each = {name: np.array([total.get(name, 0.0) for total in totals]) for name in names}
     means = {name: float(counts.mean()) for name, counts in each.items()}
     interval = mean - margin, mean + margin
-    return Evaluation(returns, mean, interval, confidence, means, each, dataset_mean)
+    successes = [score.success for score in scores]
+    rate = None if set(successes) == {None} else successes.count(True) / count
+    return Evaluation(returns, mean, interval, confidence, means, each, dataset_mean, rate)

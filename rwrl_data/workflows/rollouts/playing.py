@@ -30,6 +30,7 @@ class Player:
     noise: float = 0.0
     max_steps: int | None = None
     num_envs: int | None = None  # The policy's batch size. None if it takes single observations.
+    chunk: int | None = None  # How many actions of each run are played. None if it gives one.
 
     def actor(self, environment: Any, seed: int) -> Actor:
         """Raises if the policy is unknown or doesn't suit the environment."""
@@ -51,9 +52,10 @@ class Player:
                 running.append(index)
         steps = 0
         while running and steps != self.max_steps:
-            choices = self._choose(actors, observations)
+            if not (turn := steps % (self.chunk or 1)):
+                choices = self._choose(actors, observations)
             for index in running.copy():
-                action, extras = choices[index]
+                action, extras = choices[index][turn]
                 # Some environments write into their action.
                 own = action.copy() if isinstance(action, np.ndarray) else copy.deepcopy(action)
                 step = actors[index].environment.step(own)
@@ -68,16 +70,16 @@ class Player:
         with seeded_globals(0):
             actor = Actor(self.policy, make(0), noise=0.0, seed=0)
             actor.start_episode()
-            [(action, _)] = self._choose([actor], [actor.environment.reset().observation])
+            [[(action, _), *_]] = self._choose([actor], [actor.environment.reset().observation])
         return np.concatenate([np.ravel(leaf) for leaf in tree.flatten(action)])
 
-    def _choose(self, actors: Sequence[Actor], observations: list[Nest]) -> list[Choice]:
+    def _choose(self, actors: Sequence[Actor], observations: list[Nest]) -> list[list[Choice]]:
         if self.num_envs is None:
-            return [actors[0].act(observations[0])]
+            return [actors[0].act(observations[0], self.chunk)]
         # Batches keep their size, so that a compiled policy is traced once. Ended episodes repeat
         # their last observation, and a round with too few episodes is padded with the first row.
         padding = observations[:1] * (self.num_envs - len(observations))
-        return Actor.act_together(actors, observations + padding)
+        return Actor.act_together(actors, observations + padding, self.chunk)
 
 
 def is_factory(source: Any) -> bool:

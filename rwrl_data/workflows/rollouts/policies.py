@@ -11,7 +11,7 @@ import numpy as np
 import tree
 
 from rwrl_data.support.arguments import real_number
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.nests import Nest
 
@@ -60,33 +60,66 @@ class Actor:
         if callable(reset := getattr(self._policy, "reset", None)):
             reset()
 
-    def act(self, observation: Nest) -> Choice:
+    def act(self, observation: Nest, chunk: int | None) -> list[Choice]:
+        """What to play next: one action, or the first `chunk` of the policy's run of actions."""
+        if chunk and self._is_built_in:
+            raise ValueError("chunk= is for a policy that returns a run of actions.")
         action, extras = self._split(self._policy(observation))
-        return self._final_action(action), extras
+        return [(self._final_action(x), extras) for x in self._first_of(action, chunk)]
 
     @staticmethod
-    def act_together(actors: Sequence["Actor"], observations: Sequence[Nest]) -> list[Choice]:
+    def act_together(
+        actors: Sequence["Actor"], observations: Sequence[Nest], chunk: int | None
+    ) -> list[list[Choice]]:
         """Calls the actors' shared policy once, on a batch. Rows beyond the actors are padding."""
         first = actors[0]
-        if first._policy in (first._random, swingup):  # The built-in policies take no batches.
-            return [actor.act(x) for actor, x in zip(actors, observations, strict=False)]
+        if first._is_built_in:  # These take no batches.
+            return [actor.act(x, chunk) for actor, x in zip(actors, observations, strict=False)]
         batch = tree.map_structure(lambda *rows: np.stack(rows), *observations)
         actions, _ = first._split(first._policy(batch))
 
         def rows_of(spec: Any, values: Any) -> Array:
             rows = np.asarray(values)
-            if rows.shape != (len(observations), *spec.shape):
+            shape = (
+                len(observations),
+                *((*rows.shape[1:2], chunk)[:1] if chunk else ()),
+                *spec.shape,
+            )
+            if rows.shape != shape:
+                run = ", with a second axis of steps for chunk=" * bool(chunk)
                 raise ValueError(
                     f"With num_envs={len(observations)}, the policy gets a batch and must give "
-                    f"actions of the shape {(len(observations), *spec.shape)}, not {rows.shape}."
+                    f"actions of the shape {(len(observations), *spec.shape)}{run}, "
+                    f"not {rows.shape}."
                 )
             return rows
 
         actions = tree.map_structure_up_to(first._spec, rows_of, first._spec, actions)
+        own = (tree.map_structure(operator.itemgetter(row), actions) for row in range(len(actors)))
         return [
-            (actor._final_action(tree.map_structure(operator.itemgetter(row), actions)), {})
-            for row, actor in enumerate(actors)
+            [(actor._final_action(x), {}) for x in actor._first_of(action, chunk)]
+            for actor, action in zip(actors, own, strict=True)
         ]
+
+    @property
+    def _is_built_in(self) -> bool:
+        return self._policy in (self._random, swingup)
+
+    def _first_of(self, output: Nest, chunk: int | None) -> list[Nest]:
+        if chunk is None:
+            return [output]
+
+        def run_of(spec: Any, values: Any) -> Array:
+            run = as_array(values, "The policy's actions")
+            if run.shape[1:] != spec.shape or run.shape[:1] < (chunk,):
+                raise ValueError(
+                    f"With chunk={chunk}, the policy must give at least so many actions, in the "
+                    f"shape {(chunk, *spec.shape)}; not {run.shape}."
+                )
+            return run
+
+        runs = tree.map_structure_up_to(self._spec, run_of, self._spec, output)
+        return [tree.map_structure(operator.itemgetter(step), runs) for step in range(chunk)]
 
     def _split(self, output: Any) -> Choice:
         """Splits an output `(action, dict)`, unless the action spec itself is such a pair."""
@@ -112,9 +145,12 @@ class Actor:
             is_valid
             and (np.isfinite(values) if is_float else values == values.astype(spec.dtype)).all()
         ):
+            is_run = values.ndim > len(spec.shape) and values.shape[1:] == spec.shape
             raise ValueError(
                 f"The policy gave the action {action!r}, but the environment takes finite "
                 f"{spec.dtype} values of the shape {spec.shape}."
+                + " To play a run of actions, pass rd.evaluate chunk=."
+                * is_run
             )
         if self._noise:
             if not is_float:

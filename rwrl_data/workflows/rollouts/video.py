@@ -6,22 +6,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium
-from rwrl_data.files.atomic import atomic_file
-from rwrl_data.files.locations import PathLike
+from rwrl_data.files.frames.encoding import write_clip
 from rwrl_data.support.arrays import Array
 
 _MOST_FRAMES_A_SECOND = 25
-
-
-def checked_video_path(path: PathLike) -> Path:
-    """Checks the suffix and the encoder, and makes the folder, before any episode is played."""
-    path = Path(path).expanduser().absolute()
-    if path.suffix.lower() not in (".gif", ".mp4"):
-        raise ValueError(f"video must be the path of a .gif or an .mp4 file, not {str(path)!r}.")
-    if path.suffix.lower() == ".mp4":
-        _import_av()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
 
 
 class Video:
@@ -49,8 +37,7 @@ class Video:
         self._states += 1
 
     def write(self) -> None:
-        with atomic_file(self._path) as file:
-            (self._write_gif if self._path.suffix.lower() == ".gif" else self._write_mp4)(file)
+        write_clip(self._path, self._frames, self._rate)
 
     def _render(self) -> Any:
         if isinstance(self._environment, FromGymnasium):
@@ -58,30 +45,3 @@ class Video:
         from rwrl_data.environments.simulator import render
 
         return render(self._environment.physics)
-
-    def _write_gif(self, file: Any) -> None:
-        from PIL import Image
-
-        first, *rest = map(Image.fromarray, self._frames)
-        first.save(
-            file, "GIF", save_all=True, append_images=rest, duration=1000 / self._rate, loop=0
-        )
-
-    def _write_mp4(self, file: Any) -> None:
-        av = _import_av()
-        height, width = (size - size % 2 for size in self._frames[0].shape[:2])  # As H.264 needs.
-        with av.open(file, "w", format="mp4") as container:
-            stream = container.add_stream("libx264", rate=max(round(self._rate), 1))
-            stream.height, stream.width, stream.pix_fmt = height, width, "yuv420p"
-            for frame in self._frames:
-                cropped = np.ascontiguousarray(frame[:height, :width])
-                container.mux(stream.encode(av.VideoFrame.from_ndarray(cropped, format="rgb24")))
-            container.mux(stream.encode())
-
-
-def _import_av() -> Any:
-    try:
-        import av
-    except ModuleNotFoundError as error:
-        raise ImportError("An MP4 needs PyAV: pip install av. A GIF needs nothing.") from error
-    return av

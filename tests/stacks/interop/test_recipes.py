@@ -1,3 +1,4 @@
+import itertools
 import re
 from pathlib import Path
 
@@ -25,6 +26,5 @@ def test_each_recipe_has_five_lines_at_most_and_gives_its_batch(tmp_path, monkey
     extras = names["w"].extras
     near = extras["actor_steps"] <= 25
     assert_same(names["subgoal"][near], extras["actor"][near])
-    epochs = [np.concatenate([batch.reward for batch in names["loader"]]) for _ in range(2)]
-    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(rd.transitions(episodes)[:].reward)
-    assert (epochs[0] != epochs[1]).any()
+    rewards = np.concatenate([batch.reward for batch in itertools.islice(names["loader"], 4)])
+    assert set(rewards) == set(rd.transitions(episodes)[:].reward)

@@ -1,0 +1,73 @@
+"""Writing frames as an MP4 or a GIF."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.files.atomic import atomic_file
+from rwrl_data.files.locations import PathLike
+from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import require
+
+
+class VideoWriter(contextlib.ExitStack):
+    """An MP4 of RGB frames with even sides. It is complete when its `with` block ends."""
+
+    def __init__(
+        self, file: Any, rate: float, shape: tuple[int, ...], codec: str, options: Mapping[str, str]
+    ) -> None:
+        super().__init__()
+        os.environ.setdefault(
+            "SVT_LOG", "1"
+        )  # The AV1 encoder has no other switch for its chatter.
+        self._av = av = _av()
+        self._container = self.enter_context(av.open(file, "w", format="mp4"))
+        exact_rate = Fraction(rate).limit_denominator(1001)
+        self._stream = stream = self._container.add_stream(codec, exact_rate, dict(options))
+        stream.height, stream.width, stream.pix_fmt = *shape[:2], "yuv420p"
+        self._converter = av.video.reformatter.VideoReformatter()
+        self.num_frames = 0
+        self.callback(lambda: self._container.mux(stream.encode()))
+
+    def add(self, frames: Iterable[Array]) -> None:
+        for pixels in frames:
+            frame = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
+            frame = self._converter.reformat(frame, format="yuv420p", threads=1)
+            frame.pts, self.num_frames = self.num_frames, self.num_frames + 1
+            self._container.mux(self._stream.encode(frame))
+
+
+def checked_clip_path(path: PathLike) -> Path:
+    """Checks the suffix and the encoder, and makes the folder, before any frame is drawn."""
+    path = Path(path).expanduser().absolute()
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise ValueError(f"video must be the path of a .gif or an .mp4 file, not {str(path)!r}.")
+    if path.suffix.lower() == ".mp4":
+        _av()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_clip(path: Path, frames: Iterable[Array], rate: float) -> None:
+    """A video to watch, of the kind that its suffix says. It is written whole or not at all."""
+    from PIL import Image
+
+    first = next(rest := iter(frames))
+    with atomic_file(path) as file:
+        if path.suffix.lower() == ".gif":
+            options = {"append_images": map(Image.fromarray, rest), "duration": 1000 / rate}
+            Image.fromarray(first).save(file, "GIF", save_all=True, loop=0, **options)
+            return
+        height, width = (side - side % 2 for side in first.shape[:2])
+        with VideoWriter(file, rate, (height, width), "libx264", {"preset": "veryfast"}) as video:
+            video.add(frame[:height, :width] for frame in itertools.chain([first], rest))
+
+
+def _av() -> Any:
+    return require("av", "video", "Writing an MP4")

@@ -1,0 +1,125 @@
+"""The observations and actions that a normalizer is fitted to, from any kind of data."""
+
+import abc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.core.statistics import CHUNK_VALUES
+from rwrl_data.datasets.dataset import Dataset, reader_of, reopened
+from rwrl_data.formats.reader import Reader
+from rwrl_data.store.layout import Leaf
+from rwrl_data.support import nests
+from rwrl_data.support.arrays import Array
+from rwrl_data.transforms.scaling import FIELDS
+from rwrl_data.transforms.transform import SampleSpec
+
+
+class Measured(abc.ABC):
+    """`leaves` are those of one step's observation and action."""
+
+    leaves: Sequence[Leaf]
+
+    @staticmethod
+    def of(source: Any) -> "Measured":
+        if isinstance(source, str | os.PathLike | Dataset | Episodes):
+            return _Steps(source)
+        if hasattr(source, "_all_samples"):  # A view, which this layer can't import.
+            return _Samples(source)
+        raise TypeError(
+            "A normalizer is fitted to Episodes, a path, a Dataset, a view, or a list of those; "
+            f"not to a {type(source).__name__}. For a buffer, pass rd.transitions(buffer), and for "
+            "single episodes, rd.Episodes.from_episodes(episodes)."
+        )
+
+    @abc.abstractmethod
+    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
+        """All rows of these leaves, a few at a time. It decodes no other image."""
+
+
+class _Steps(Measured):
+    def __init__(self, source: Any) -> None:
+        if not isinstance(source, Episodes):
+            options = {} if isinstance(source, Dataset) else {"images": "encoded"}
+            source = reader_of(source, **options)
+        self._source: Episodes | Reader = source
+        self.leaves = [leaf for field in FIELDS for leaf in source.layout.under(field)]
+
+    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
+        source = self._source
+        for piece in (
+            [source] if isinstance(source, Episodes) else _narrowed(source, leaves).pieces()
+        ):
+            for leaf in leaves:
+                yield from ((leaf, x) for x in episode_store(piece).values_of(leaf, CHUNK_VALUES))
+
+
+def _narrowed(reader: Reader, wanted: Sequence[Leaf]) -> Reader:
+    """The same episodes, without reading the images that aren't wanted."""
+    options, observed = reader.request.options, reader.layout.under("observation")
+    unwanted = [x for x in observed if len(x.shape) >= 2 and x not in wanted]
+    # Where episodes may be left out, other options could change which.
+    may_differ = options.skip_damaged or options.allow_missing
+    if options.cache or may_differ or not set(unwanted) & set(reader.layout.packed):
+        return reader
+    if options.image_size is not None or len(observed) == 1:
+        return reopened(reader, images="encoded")
+    kept = [x for x in observed if x in wanted] or [min(observed, key=lambda x: x.nbytes)]
+    return reopened(reader, images="encoded", keys=[nests.path_name(x.path[1:]) for x in kept])
+
+
+class _Samples(Measured):
+    """A view's samples. Each step of a window or a chunk counts, unless it is padding."""
+
+    def __init__(self, view: Any) -> None:
+        self._view = view
+        self._spec: SampleSpec | None = view._sample_spec
+        if (first := next(view._all_samples(1, needs_images=False), None)) is None:
+            raise ValueError(f"There is nothing to take a mean of: {view!r} is empty.")
+        self._sample_values = sum(int(np.prod(x.shape)) for x in nests.leaves_in(first))
+        self.leaves = list(self._steps_in(first))
+
+    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
+        needs_images = any(len(x.shape) >= 2 and x.path[0] == "observation" for x in leaves)
+        for batch in self._view._all_samples(
+            64 * CHUNK_VALUES // self._sample_values + 1, needs_images
+        ):
+            found = self._steps_in(batch)
+            for leaf in leaves:
+                values, index, mask = found[leaf]
+                values = np.asarray(values)[index]
+                yield leaf, (values if mask is None else values[mask]).reshape(-1, *leaf.shape)
+
+    def _steps_in(self, batch: Any) -> dict[Leaf, tuple[Any, Any, Array | None]]:
+        """For each leaf: its array, the index that gives one step of it, and the padding's mask."""
+        fields = batch._asdict() if hasattr(batch, "_asdict") else batch
+        if not isinstance(fields, Mapping) or not fields.keys() & set(FIELDS):
+            raise TypeError(
+                f"The samples of {self._view!r} have no 'observation' and no 'action'. Fit the "
+                "normalizer before the map that renames them."
+            )
+        spec, found = self._spec, dict[Leaf, tuple[Any, Any, Array | None]]()
+        for path, values in nests.flatten({x: fields[x] for x in FIELDS if x in fields}).items():
+            is_observed, mask = path[0] == "observation", fields.get("mask")
+            has_steps = not is_observed or "reward" in fields  # A chunk has one observation.
+            if mask is not None and mask.ndim > 2:  # It also marks an action's padded dimensions.
+                mask = mask.reshape(*mask.shape[:2], -1).any(-1)
+            mask = (
+                mask if has_steps and mask is not None and values.shape[:2] == mask.shape else None
+            )
+            shape, index = values.shape[1 if mask is None else 2 :], np.s_[...]
+            if is_observed and spec and spec.flat and not spec.is_mapped:
+                # The newest step of a history is at the end of the vector.
+                start = shape[0] - sum(leaf.width for leaf in spec.leaves)
+                for leaf in spec.leaves:
+                    own = Leaf(leaf.path, leaf.shape, values.dtype, True)
+                    found[own] = values, np.s_[..., start : start + leaf.width], mask
+                    start += leaf.width
+                continue
+            if is_observed and spec and spec.history and shape[:1] == (spec.history,):
+                shape, index = shape[1:], (..., -1, *[slice(None)] * len(shape[1:]))  # type: ignore[assignment]
+            found[Leaf(path, shape, values.dtype, is_observed)] = values, index, mask
+        return found
