@@ -143,9 +143,13 @@ def _arranged(widths: list[int]) -> tuple[list[tuple[int, int]], int, int]:
 def _draw_actions(pen: Any, actions: list[Array], xs: list[float], box: tuple[int, ...]) -> str:
     """Returns the plot's legend."""
     columns = [column for leaf in actions for column in leaf.T]
-    for column, colour in zip(columns[:_MOST_CURVES], itertools.cycle(_COLOURS)):
-        values = np.nan_to_num(column.astype(np.float64), posinf=0, neginf=0)
-        heights = (values - values.min()) / np.ptp(values) if np.ptp(values) else 0 * values + 0.5
+    drawn = [
+        np.nan_to_num(x.astype(np.float64), posinf=0, neginf=0) for x in columns[:_MOST_CURVES]
+    ]
+    # A dimension that is all noise must not fill the plot.
+    least = np.median([np.ptp(values) for values in drawn] or [0]) / 10 or 1e-30
+    for values, colour in zip(drawn, itertools.cycle(_COLOURS)):
+        heights = 0.5 + (values - values.min() - np.ptp(values) / 2) / max(np.ptp(values), least)
         pen.line(list(zip(xs, (box[3] - heights * _PLOT_HEIGHT).tolist(), strict=True)), colour, 2)
     first = f"the first {_MOST_CURVES} " * (len(columns) > _MOST_CURVES)
     return f"{first}actions, each over its own range"

@@ -32,10 +32,10 @@ def write(folder, steps, codec):
         "action": {"dtype": "float32", "shape": (2,), "names": None},
         "next.reward": {"dtype": "float32", "shape": (1,), "names": None},
     }
-    # With more frames between HEVC's key frames, LeRobot fails to read its own files.
-    encoder = (
-        None if kind == "image" else RGBEncoderConfig(vcodec=codec, g=12 if codec == "h264" else 2)
-    )
+    # LeRobot fails to read its own HEVC where a group of pictures is open.
+    closed = {"x265-params": "open-gop=0"} if codec == "hevc" else {}
+    settings = {"vcodec": codec, "g": 2 if "av1" in codec else 12, "extra_options": closed}
+    encoder = None if kind == "image" else RGBEncoderConfig(**settings)
     # So small that the files roll over.
     sizes = {"video_files_size_in_mb": 0.0007 * steps, "data_files_size_in_mb": 0.012}
     dataset = LeRobotDataset.create(

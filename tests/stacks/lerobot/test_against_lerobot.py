@@ -27,7 +27,11 @@ def test_batches_equal_lerobots(codec, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::rwrl_data.DataWarning")
 def test_lerobot_opens_what_we_write(tmp_path, monkeypatch):
-    for name, value in {"_VIDEO_SECONDS": 0.6, "_DATA_MEGABYTES": 0, "_EPISODES_A_FILE": 2}.items():
+    for name, value in {
+        "_VIDEO_SECONDS": 0.6,
+        "_DATA_MEGABYTES": 1e-6,
+        "_EPISODES_A_FILE": 2,
+    }.items():
         monkeypatch.setattr(f"rwrl_data.formats.lerobot.writing.{name}", value)
     rd.save(demonstrations(), tmp_path / "set", format="lerobot", fps=10)
     command = [
