@@ -1,6 +1,7 @@
 """Which feature each leaf becomes when LeRobot is written, and how its values are stored."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,23 @@ class Feature(NamedTuple):
         for size in () if self.shape == (1,) else self.shape[::-1]:
             column = pyarrow.ListArray.from_arrays(np.arange(0, len(column) + 1, size), column)
         return column
+
+
+def table_of(columns: Mapping[Feature, Array | Frames]) -> Any:
+    """The rows of a Parquet file, which has no video."""
+    arrays = {x: x.column(values) for x, values in columns.items() if x.dtype != "video"}
+    fields = [pyarrow.field(x.name, arrays[x].type, metadata=_extension(x)) for x in arrays]
+    return pyarrow.table(list(arrays.values()), pyarrow.schema(fields))
+
+
+def _extension(feature: Feature) -> dict[str, str] | None:
+    """LeRobot's editing tools need the package datasets' mark on an array of several axes."""
+    if feature.is_camera or (axes := len(feature.shape)) == 1:
+        return None
+    return {
+        "ARROW:extension:name": f"datasets.features.features.Array{axes}DExtensionType",
+        "ARROW:extension:metadata": json.dumps([feature.shape, feature.dtype]),
+    }
 
 
 def features_of(layout: Layout, is_from_lerobot: bool) -> tuple[dict[Leaf, Feature], list[str]]:

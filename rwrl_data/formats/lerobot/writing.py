@@ -15,7 +15,7 @@ from rwrl_data.core.instructions import instructions_of
 from rwrl_data.files.frames.encoding import VideoWriter
 from rwrl_data.files.locations import Location
 from rwrl_data.formats.lerobot.description import EPISODE_FILES, INFO
-from rwrl_data.formats.lerobot.features import BOOKKEEPING, Feature, features_of
+from rwrl_data.formats.lerobot.features import BOOKKEEPING, Feature, features_of, table_of
 from rwrl_data.formats.lerobot.statistics import Statistics
 from rwrl_data.formats.rates import steps_per_second
 from rwrl_data.formats.writer import Content, Target
@@ -137,9 +137,7 @@ class _Writer(contextlib.ExitStack):
         }
         columns = {x: leaves[leaf.path][: entry.length] for leaf, x in self._leaves.items()}
         columns |= {self._own[name]: np.asarray(x, BOOKKEEPING[name]) for name, x in own.items()}
-        table = pyarrow.table(
-            {x.name: x.column(columns[x]) for x in columns if x not in self._videos}
-        )
+        table = table_of(columns)
         self._schema = table.schema
         listed = {
             "episode_index": self._num_episodes,
