@@ -19,7 +19,7 @@ from torch import nn
 
 import rwrl_data as rd
 
-SIZE, HORIZON, WIDTH, BATCH_SIZE = (64, 64), 8, 16, 64  # WIDTH fits either robot's action.
+SIZE, HORIZON, WIDTH, BATCH_SIZE = (64, 64), 8, 48, 64  # WIDTH fits either robot's action.
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -68,10 +68,6 @@ class Policy(nn.Module):
         return self.head(torch.cat(inputs, 1)).reshape(-1, HORIZON, WIDTH)
 
 
-def errors(predicted: torch.Tensor, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-    return (predicted - batch["action"]).square()[batch["mask"]]
-
-
 def train(policy: Policy, loader: Any, steps: int, checkpoint: Path) -> None:
     optimizer, done = torch.optim.Adam(policy.parameters(), 2e-3), 0
     parts = {"policy": policy, "optimizer": optimizer, "loader": loader}
@@ -84,7 +80,8 @@ def train(policy: Policy, loader: Any, steps: int, checkpoint: Path) -> None:
     for step in range(done + 1, steps + 1):
         asked, batch = time.perf_counter(), next(loader)
         waited += time.perf_counter() - asked
-        loss = errors(policy(batch["image"], batch["robot"]), batch).mean()
+        predicted = policy(batch["image"], batch["robot"])
+        loss = (predicted - batch["action"])[batch["mask"]].square().mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -97,14 +94,14 @@ def train(policy: Policy, loader: Any, steps: int, checkpoint: Path) -> None:
 
 
 @torch.no_grad()
-def validate(policy: Policy, robot: int, training: rd.View, validation: rd.View) -> None:
-    mean = rd.to_torch(rd.Normalizer.fit(training, fields="action").mean, device=DEVICE)
-    own, plain = [], []
-    for batch in rd.batches(validation, 256, shuffle=False, epochs=1).to_torch(DEVICE):
-        numbers = torch.full([len(batch["image"])], robot, device=DEVICE)
-        own.append(errors(policy(batch["image"], numbers), batch))
-        plain.append(errors(mean, batch))
-    error, baseline = (torch.cat(x).mean() for x in (own, plain))
+def validate(policy: Policy, robot: int, view: rd.View) -> None:
+    parts = []
+    for batch in rd.batches(view, 256, shuffle=False, epochs=1).to_torch(DEVICE):
+        robots = torch.full([len(batch["image"])], robot, device=DEVICE)
+        parts.append((policy(batch["image"], robots), batch["action"], batch["mask"]))
+    predicted, action, mask = map(torch.cat, zip(*parts, strict=True))
+    mean = (action * mask).sum((0, 1)) / mask.sum((0, 1)).clamp(min=1)
+    error, baseline = ((x - action)[mask].square().mean() for x in (predicted, mean))
     print(f"Robot {robot}: validation error {error:.4f}; predicting the mean {baseline:.4f}")
 
 
@@ -150,8 +147,8 @@ def main() -> None:
     folder, policy = arguments.folder, Policy().to(DEVICE)
     loader, robots = load(*(arguments.paths or record(folder)), folder / "cache")
     train(policy, loader, arguments.steps, folder / "checkpoint.pt")
-    for number, (training, validation) in enumerate(robots):
-        validate(policy, number, training, validation)
+    for number, (_, validation) in enumerate(robots):
+        validate(policy, number, validation)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ def instructions_of(episode: RawEpisode) -> Array:
     leaves, entry = episode
     for name in _NAMES:
         for path, values in leaves.items():
-            if path[-1] == name and values.dtype == TEXT and values.shape[1:] in ((), (1,)):
+            is_text = path[-1] == name and values.dtype == TEXT and values.shape[1:] in ((), (1,))
+            if is_text and any(values.flat):
                 return values[: entry.length].reshape(-1)
     texts = (np.array(entry.info.get(name, ()), object).ravel() for name in (*_NAMES, "tasks"))
     text = next((str(x[0]) for x in texts if len(x) and isinstance(x[0], str)), "")

@@ -1,6 +1,7 @@
 """Figures that describe episodes."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,8 +50,7 @@ def moments(store: EpisodeStore, keys: Names | None) -> Moments:
         raise ValueError("There are no episodes to take a mean of.")
     found = {leaf: RunningStatistics(leaf.shape) for leaf in leaves if leaf.dtype != TEXT}
     for leaf, running in found.items():
-        for values in store.values_of(leaf, CHUNK_VALUES):
-            running.add(values)
+        running.add_piece(functools.partial(store.values_of, leaf, CHUNK_VALUES))
     return Moments(
         nests.unflatten((leaf.path, x.mean) for leaf, x in found.items()),
         nests.unflatten((leaf.path, x.std) for leaf, x in found.items()),
@@ -58,59 +58,69 @@ def moments(store: EpisodeStore, keys: Names | None) -> Moments:
 
 
 class RunningStatistics:
-    """Figures of each dimension, for rows that come a few at a time.
+    """Figures of each dimension, for rows that come piece by piece.
+
+    A loader's state has a digest of a normalizer's figures, so their last bits must not change.
 
     Args:
-        sampled_rows: how many rows may be kept for `quantiles`. With more, a seeded sample is.
+        sampled_rows: the most rows to keep for `quantiles`. With more, a seeded sample is kept.
+        share: of the rows, for that sample to begin with.
+
+    Attributes:
+        std: over N, not N − 1.
     """
 
-    def __init__(self, shape: tuple[int, ...], sampled_rows: int = 0) -> None:
+    def __init__(self, shape: tuple[int, ...], sampled_rows: int = 0, share: float = 1.0) -> None:
         self.count, self.low, self.high = 0, np.full(shape, np.inf), np.full(shape, -np.inf)
-        self._origin, self._sum, self._squares = (np.zeros(shape) for _ in range(3))
+        self.mean, self.std = np.zeros(shape), np.zeros(shape)
         self._most_kept, self._kept, self._num_kept = sampled_rows, list[Array](), 0
-        self._share, self._rng = 1.0, np.random.default_rng(0)
+        self._share, self._rng = share, np.random.default_rng(0)
 
-    @np.errstate(invalid="ignore", over="ignore")
     def add(self, rows: Array) -> None:
-        if not len(rows):
-            return
-        if not self.count:  # Measured from the first row, a constant has exactly no spread.
-            self._origin = np.nan_to_num(rows[0, ...].astype(np.float64), posinf=0, neginf=0)
-        self.low = np.minimum(self.low, rows.min(axis=0))
-        self.high = np.maximum(self.high, rows.max(axis=0))
-        offsets = np.subtract(rows, self._origin, dtype=np.float64)
-        total, count = offsets.sum(axis=0), self.count + len(rows)
-        offsets -= total / len(rows)
-        # Chan's formula for the union of two samples.
-        distance = total / len(rows) - self._sum / max(self.count, 1)
-        self._squares += np.square(offsets, out=offsets).sum(axis=0)
-        self._squares += distance**2 * (self.count * len(rows) / count) if self.count else 0
-        self._sum, self.count = self._sum + total, count
-        if self._most_kept:
-            self._keep(rows)
+        self.add_piece(lambda: [rows])
 
-    @property
-    def mean(self) -> Array:
-        return np.asarray(self._origin + self._sum / self.count)
+    def add_piece(self, chunks: Callable[[], Iterable[Array]]) -> None:
+        """`chunks` gives the piece's rows, a few at a time. It is called twice."""
+        count, origin, total = 0, None, np.zeros(self.low.shape)
+        with np.errstate(invalid="ignore", over="ignore"):
+            for rows in filter(len, chunks()):
+                if origin is None:  # Measured from the first row, a constant has exactly no spread.
+                    origin = np.nan_to_num(rows[0, ...].astype(np.float64), posinf=0, neginf=0)
+                count += len(rows)
+                total += np.subtract(rows, origin, dtype=np.float64).sum(axis=0)
+                self.low = np.minimum(self.low, rows.min(axis=0))
+                self.high = np.maximum(self.high, rows.max(axis=0))
+                self._keep(rows)
+            if origin is not None:
+                mean = origin + total / count
+                deviations = (np.subtract(rows, mean, dtype=np.float64) for rows in chunks())
+                self._merge(
+                    count, mean, np.sqrt(sum(np.square(x).sum(axis=0) for x in deviations) / count)
+                )
 
-    @property
-    def std(self) -> Array:
-        """Over N, not N − 1."""
-        return np.asarray(np.sqrt(self._squares / self.count))
+    def _merge(self, count: int, mean: Array, std: Array) -> None:
+        if self.count:  # Chan's formula for the union of two samples.
+            share, distance = count / (self.count + count), mean - self.mean
+            within = (1 - share) * self.std**2 + share * std**2
+            std = np.sqrt(within + share * (1 - share) * distance**2)
+            mean = self.mean + share * distance
+        self.count, self.mean, self.std = self.count + count, np.asarray(mean), np.asarray(std)
 
     @property
     def sample(self) -> Array:
         return np.concatenate(self._kept)
 
-    @np.errstate(invalid="ignore", over="ignore")
     def quantiles(self, levels: Sequence[float]) -> Array:
         """With a first axis of `levels`."""
         sample = self.sample
         columns = sample.reshape(len(sample), self.low.size).T
-        found = [np.quantile(column.astype(np.float64), levels) for column in columns]
+        with np.errstate(invalid="ignore", over="ignore"):
+            found = [np.quantile(column.astype(np.float64), levels) for column in columns]
         return np.reshape(np.transpose(found), (len(levels), *self.low.shape))
 
     def _keep(self, rows: Array) -> None:
+        if not self._most_kept:
+            return
         self._kept.append(rows[self._rng.random(len(rows)) < self._share])
         self._num_kept += len(self._kept[-1])
         while self._num_kept > self._most_kept:

@@ -5,6 +5,7 @@ A format gives arrays, or `Frames` where it can leave its images encoded. All el
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,10 +22,11 @@ from rwrl_data.support import limits
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.memory import check_pixels_fit
-from rwrl_data.support.nests import Path
+from rwrl_data.support.nests import Path, path_name
 from rwrl_data.support.threads import decoding_threads, mapped
 
 _DIGESTED_EPISODES = 32
+_LABELS = re.compile("seg|mask|label", re.IGNORECASE)
 _SMALLER = 'Pass images="encoded" to leave them in their files, cache=FOLDER to map them from disk'
 
 
@@ -51,6 +53,13 @@ class ImageReader(Reader):
         observed = stored.layout.under("observation")
         kept = select(observed, options.keys, flat=False)
         self._resizes = _resizes(kept, options)
+        for path in self._resizes:
+            if _LABELS.search(path[-1]) and not isinstance(options.image_size, Mapping):
+                self.request.warn(
+                    f"{self.request.name}: image_size blends neighbouring pixels, which spoils "
+                    f"{path_name(path)!r} if it holds labels. Give image_size as a dict of the "
+                    "cameras, or leave that leaf out with keys=."
+                )
         leaves = [self._resized(x) for x in stored.layout.leaves if x in kept or x not in observed]
         self._images = options.images or stored.default_images
         encoded = {} if self._images == "decoded" else dict(stored.layout.encoded)

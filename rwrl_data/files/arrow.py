@@ -34,7 +34,7 @@ def read_parquet(stream: BinaryIO, name: str, is_wanted: Callable[[str], bool]) 
     import pyarrow.parquet
 
     check = _size_check(stream, name)
-    file = pyarrow.parquet.ParquetFile(stream)
+    file = pyarrow.parquet.ParquetFile(stream, pre_buffer=False)  # Its thread can abort an exit.
     groups = [file.metadata.row_group(number) for number in range(file.metadata.num_row_groups)]
     check(sum(group.num_rows for group in groups) * _row_bytes(file.schema_arrow, name))
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]

@@ -6,7 +6,9 @@ import json
 import math
 import os
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,12 +17,13 @@ from rwrl_data.files.bad_content import read_object
 from rwrl_data.files.container import KeyedContainer
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Size, Track
-from rwrl_data.files.locations import Location, Stamp
+from rwrl_data.files.locations import ChangedError, Location, Stamp
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, require
 
 _DESCRIPTIONS = (".zarray", "zarr.json")  # Of an array, in Zarr's versions 2 and 3.
+_CHUNK_NAME = re.compile(r"[c\d][\d./]*")
 GROUP_MARKS = (".zgroup", "zarr.json")
 
 
@@ -35,13 +38,23 @@ class ZarrStore(KeyedContainer):
         is_zip = not location.is_folder()
         self._location = location = location.pinned() if is_zip else location
         root = _root_of(location, is_zip)
-        found = [Location(root.filesystem, x) for x in root.filesystem.find(root.path)]
-        self.files = [location] if is_zip else [file.pinned() for file in found]
-        self._descriptions: dict[str, Location] = {}  # By the array's path in the store.
-        self._stored = [file.path.removeprefix(root.path).lstrip("/") for file in found]
-        for name, file in zip(self._stored, found if is_zip else self.files, strict=True):
-            if file.name in _DESCRIPTIONS and read_object(file).get("node_type") != "group":
-                self._descriptions[posixpath.dirname(name)] = file
+        listed = root.filesystem.find(root.path, detail=True)
+        found = {
+            x.removeprefix(root.path).lstrip("/"): Location(root.filesystem, x) for x in listed
+        }
+        # By their paths in the store. A zip file's members can't change by themselves.
+        self._stored = {
+            name: dataclasses.replace(x, stamp=Stamp(listed[x.path]["size"], ""))
+            if is_zip
+            else x.pinned()
+            for name, x in found.items()
+        }
+        self.files = [location] if is_zip else list(self._stored.values())
+        self._descriptions = {  # By the array's path in the store.
+            posixpath.dirname(name): self._stored[name]
+            for name, file in found.items()
+            if file.name in _DESCRIPTIONS and read_object(file).get("node_type") != "group"
+        }
         # Zipping a folder puts its name before every key.
         marks = (x for x in self._stored if posixpath.basename(x) in GROUP_MARKS)
         top = min(map(posixpath.dirname, marks), key=len, default="")
@@ -52,23 +65,22 @@ class ZarrStore(KeyedContainer):
 
     def missing_chunks(self, key: str) -> int:
         """Zarr reads each of them as the array's fill value."""
-        array, prefix = self._array(key).opened, f"{self._paths[key]}/"
-        sides = getattr(array, "shards", None) or array.chunks
-        expected = math.prod(
-            -(-size // side) for size, side in zip(array.shape, sides, strict=True)
-        )
-        names = (posixpath.basename(x) for x in self._stored if x.startswith(prefix))
-        return max(expected - sum(x[0] != "." and x not in _DESCRIPTIONS for x in names), 0)
+        array = self._array(key)
+        sides = getattr(array.opened, "shards", None) or array.opened.chunks
+        expected = math.prod(-(-x // side) for x, side in zip(array.shape, sides, strict=True))
+        return max(expected - len(array.chunks), 0)
 
     def _array(self, key: str) -> "_ZarrArray":
         path = self._paths[key]
-        return _ZarrArray(self._location if self._is_zip else self._descriptions[path], path)
+        source = self._location if self._is_zip else self._descriptions[path]
+        return _ZarrArray(source, path, self._stored)
 
 
 class _ZarrArray:
     """`source` is the zip file, or the file in a folder that describes the array."""
 
-    def __init__(self, source: Location, path: str) -> None:
+    def __init__(self, source: Location, path: str, stored: Mapping[str, Location]) -> None:
+        self._stored = stored
         self._source, self._path, self.opened = source, path, _open_array(source, path)
         self.shape: tuple[int, ...] = self.opened.shape
         is_text = self.opened.dtype.kind == "T"  # NumPy 2's strings.
@@ -77,32 +89,44 @@ class _ZarrArray:
         limits.RECORD_BYTES.check(math.prod(chunk) * self.dtype.itemsize, f"A chunk of {path!r}")
         self.rows_inflated_together = chunk[0] if chunk else 0
         is_camera = self.dtype == UINT8 and len(self.shape) >= 3
-        self.has_frames = is_camera and chunk[0] == 1 and source.is_local
+        is_by_frame = chunk == (1, *self.shape[1:]) and not getattr(self.opened, "shards", None)
+        self.has_frames = is_camera and is_by_frame and source.is_local and bool(self.chunks)
 
     def __getitem__(self, rows: slice | tuple[()]) -> Array:
         return np.asarray(self.opened[rows], self.dtype)
 
     def frames(self, start: int, stop: int) -> Frames:
-        rows = np.arange(start, min(stop, self.shape[0]))
-        addresses = np.zeros(len(rows), ADDRESS)
-        addresses["start"], addresses["size"] = rows, self._bytes_per_row
-        return Frames(self._track, addresses)
+        rows = range(start, min(stop, self.shape[0]))
+        files = (self.chunks.get(self._track.chunk_name.format(row)) for row in rows)
+        addresses = [
+            (row, *_version(file.stamp if file else None))
+            for row, file in zip(rows, files, strict=True)
+        ]
+        return Frames(self._track, np.array(addresses, ADDRESS))
 
     @functools.cached_property
-    def _bytes_per_row(self) -> int:
-        folder = _folder_of(self._source, self._path)
-        return int(folder.filesystem.du(folder.path)) // self.shape[0]
+    def chunks(self) -> dict[str, Location]:
+        """The files, by their names within the array's folder."""
+        prefix = f"{self._path}/"
+        own = ((x[len(prefix) :], file) for x, file in self._stored.items() if x.startswith(prefix))
+        return {name: file for name, file in own if _CHUNK_NAME.fullmatch(name)}
 
     @functools.cached_property
     def _track(self) -> "ZarrFrames":
-        return ZarrFrames(self._source, "compressed", self.shape[1:], UINT8, self._path)
+        name = re.sub(r"\d+", "{}", next(iter(self.chunks)), count=1)
+        return ZarrFrames(self._source, "compressed", self.shape[1:], UINT8, self._path, name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ZarrFrames(Track):
-    """An array with a chunk for each frame. An address has the frame's row as its `start`."""
+    """An array with a chunk for each frame. An address has the row, and the chunk's `_version`.
+
+    Attributes:
+        chunk_name: of a chunk's file, with {} for the row.
+    """
 
     path: str
+    chunk_name: str
 
     def decode(
         self,
@@ -111,9 +135,23 @@ class ZarrFrames(Track):
         buffers: Sequence[Array | None],
         size: Size,
     ) -> Iterator[Array]:
-        assert isinstance(self.source, Location)
-        array = _kept_open(self.source, self.path, self.source.stamp, os.getpid())
-        return (array[row] for row, _, _ in addresses)
+        source = self.source
+        assert isinstance(source, Location)
+        array = _kept_open(source, self.path, source.stamp, os.getpid())
+        for row, *version in addresses:
+            pixels = array[row]
+            if source.name in _DESCRIPTIONS:  # Zarr would give zeros for a chunk that is gone.
+                chunk = source.parent / self.chunk_name.format(row)
+                if _version(chunk.current_stamp() if chunk.exists() else None) != tuple(version):
+                    raise ChangedError.of(chunk)
+            yield pixels
+
+    def signature(self, addresses: Array) -> Array:
+        return addresses["size"]
+
+
+def _version(stamp: Stamp | None) -> tuple[int, int]:
+    return (stamp.size, zlib.crc32(stamp.version.encode())) if stamp else (0, 0)
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,9 +11,10 @@ from rwrl_data.files.locations import Location
 from rwrl_data.formats.arrays.columns import Columns
 from rwrl_data.formats.arrays.grouped import Group, GroupedEpisodes, Opened, ending_of
 from rwrl_data.formats.arrays.names import standard_name
-from rwrl_data.formats.arrays.reader import Hdf5FolderReader, Part
-from rwrl_data.formats.arrays.sources import ArraySource
+from rwrl_data.formats.arrays.reader import Hdf5FolderReader, Part, top_names
+from rwrl_data.formats.arrays.sources import ArraySource, is_folder
 from rwrl_data.formats.renaming import format_advice
+from rwrl_data.formats.request import Request
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT
 
@@ -28,15 +29,23 @@ class Aloha(Hdf5FolderReader):
 
     @classmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
-        # With rewards, the arrays are D4RL's.
-        if "observations" not in source.names or "rewards" in map(standard_name, names):
+        if not {"observations", "action"} <= set(source.names):
             return False
         with source.open() as container:
-            return "action" in source.names and "qpos" in container.names("observations")
+            # With rewards and plain pixels, the arrays are D4RL's.
+            is_flat = "rewards" in map(standard_name, names) and not container.attributes().get(
+                "compress"
+            )
+            return "qpos" in container.names("observations") and not is_flat
+
+    @classmethod
+    def _claims_file(cls, source: ArraySource, request: Request) -> bool:
+        # A folder is never D4RL's, so there rewards don't matter.
+        return cls.recognises(source, () if is_folder(request) else top_names(source, request))
 
     @classmethod
     def suggested(cls, place: Location, names_within: Sequence[str]) -> Location | None:
-        return place / "*" if any(map(_EPISODE_FILE.fullmatch, names_within)) else None
+        return place if any(map(_EPISODE_FILE.fullmatch, names_within)) else None
 
     def check_kinds(self, sources: Sequence[ArraySource]) -> None:
         """There may be thousands. Each is checked when it is read."""

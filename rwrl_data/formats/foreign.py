@@ -8,7 +8,7 @@ from rwrl_data.support.errors import DataError
 # A pattern of a file's or subfolder's name, what it shows, and what opens that. The first counts.
 _SURE = (
     (r"ep_start_end_ids\.npy", "a CALVIN dataset", "NumPy"),
-    (r"trajectory(_im\d+)?\.h5|metadata_.*\+.*\.json", "a raw DROID recording", "h5py and PyAV"),
+    (r"trajectory_im\d+\.h5|metadata_.*\+.*\.json", "a raw DROID recording", "h5py and PyAV"),
     (r"low_dim_obs\.pkl|all_variations|variation\d+", "an RLBench dataset", "RLBench"),
     (r"traj_group\d+|obs_dict\.pkl", "raw BridgeData", "its own scripts"),
     (

@@ -232,9 +232,9 @@ class Reader(abc.ABC):
     def episodes_at(self, positions: Array) -> Iterator[RawEpisode]:
         return map(operator.attrgetter("episode"), self.placed_at(positions))
 
-    def pieces(self) -> Iterator[Episodes]:
-        """All episodes in order, a few tens of megabytes of decoded steps at a time."""
-        rows = max(1, PIECE_BYTES // self.layout.decoded_row_bytes)
+    def pieces(self, row_bytes: int | None = None) -> Iterator[Episodes]:
+        """All episodes in order, a few tens of megabytes at a time; by default of decoded rows."""
+        rows = max(1, PIECE_BYTES // (row_bytes or self.layout.decoded_row_bytes))
         packer = Packer(self.layout, rows)
         for leaves, entry in self.raw_episodes():
             if packer.rows and packer.rows + entry.length >= rows:

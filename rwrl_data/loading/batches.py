@@ -34,7 +34,8 @@ _CHUNK_BYTES = 640_000
 _LARGE_VIEW_BYTES = 64 * 2**20
 _LARGE_CHUNK_BYTES = 2_600_000
 # Threads contend for the GIL mostly between chunks, so those of images are larger.
-_IMAGE_BYTES, _IMAGE_CHUNK_BYTES, _IMAGE_CHUNK_SAMPLES = 2**14, 20_000_000, 256
+_IMAGE_BYTES, _IMAGE_CHUNK_BYTES = 2**14, 20_000_000
+_DECODED_CHUNK_SAMPLES = 64  # The first batch waits for its whole chunk.
 _AHEAD_BYTES = 2**30  # With more cores than this holds batches, several decode each batch.
 
 
@@ -164,8 +165,10 @@ class Batches(ViewLoader[Sample]):
         # A random view's draws go by the chunk, so its size must not depend on the machine.
         is_large = view.is_fixed and size * len(view) > _LARGE_VIEW_BYTES
         chunk_bytes = _LARGE_CHUNK_BYTES if is_large else _CHUNK_BYTES
-        if view._decodes or (is_large and size >= _IMAGE_BYTES):
-            chunk_bytes = min(_IMAGE_CHUNK_BYTES, _IMAGE_CHUNK_SAMPLES * size)
+        if view._decodes:
+            chunk_bytes = min(_IMAGE_CHUNK_BYTES, _DECODED_CHUNK_SAMPLES * size)
+        elif is_large and size >= _IMAGE_BYTES:
+            chunk_bytes = _IMAGE_CHUNK_BYTES
         self._batches_per_chunk = max(1, chunk_bytes // (size * order.batch_size))
         if threads is None and not view._decodes:
             threads = 2 if is_large and usable_cores() > 1 else None

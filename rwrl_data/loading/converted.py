@@ -47,16 +47,25 @@ class ConvertedLoader(Loader[Any]):
             loader.close()
 
     def __next__(self) -> Any:
+        loader, start = self._loader, getattr(self._loader, "_position", None)
+        try:
+            return self._next()
+        except BaseException:  # No batch was handed out, so none counts.
+            if isinstance(loader, PositionedLoader) and not loader._is_live:
+                loader._position = start
+            raise
+
+    def _next(self) -> Any:
         loader: Any = self._loader
         if not self._runs_ahead:
             return self._sender()(next(loader))
         due, self._due = self._due, None  # After any error, it starts from the position again.
-        if due != (loader._position, loader._order, os.getpid()):
+        if due != (loader._position, loader._restores, os.getpid()):
             self._start(loader)
         batch, position = cast(Any, self._jobs.result(self._number, lambda _: self._job))
         with uninterrupted():
             loader._position, self._number = position, self._number + 1
-            self._due = position, loader._order, os.getpid()
+            self._due = position, loader._restores, os.getpid()
         return batch
 
     def _start(self, loader: PositionedLoader[Any]) -> None:

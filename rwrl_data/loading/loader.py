@@ -173,7 +173,7 @@ class PositionedLoader(Loader[Sample]):
 
     _position: Any
     _order: Order
-    _restores = 0  # How often `set_state` has moved a loader that ends.
+    _restores = 0  # How often `set_state` has moved it.
     _turn: Lock = contextlib.nullcontext()  # Guards the position, where threads may share a loader.
 
     @abc.abstractmethod

@@ -290,6 +290,7 @@ class Mixture(PositionedLoader[Any]):
                     self._set_parts(before)
                     raise
                 self._order, self._delivered = order, delivered
+                self._restores += 1
 
     def _arguments(self, part: int, parts: int) -> tuple[Any, ...]:
         own = (rows.loader._part(part, parts) for rows in self._parts)

@@ -24,7 +24,8 @@ class TorchLoader(ConvertedLoader, IterableDataset):  # type: ignore[misc]
     """See `Loader.to_torch`. A worker reads its part of the share, and has a position in that."""
 
     def __init__(self, loader: Loader[Any], device: Any) -> None:
-        device = torch.empty(0, device=device or "cpu").device  # "cuda" differs between threads.
+        # What "cuda" means differs between threads.
+        device = torch.empty(0, device="cpu" if device is None else device).device
         super().__init__(loader, device, device.type == "cpu")
         self._process, self._has_ended = os.getpid(), False
         self._worker_starts = torch.zeros((), dtype=torch.int64).share_memory_()
@@ -54,9 +55,9 @@ class TorchLoader(ConvertedLoader, IterableDataset):  # type: ignore[misc]
             self._warn_of_repeat()
         return self
 
-    def __next__(self) -> Any:
+    def _next(self) -> Any:
         try:
-            batch = super().__next__()
+            batch = super()._next()
         except StopIteration:
             self._has_ended = True
             raise

@@ -16,7 +16,7 @@ from rwrl_data.transforms.scaling import LEAST_SPREAD
 
 _MOST_SAMPLED_VALUES = 2**25
 _JITTER_STEPS = 4  # Values this many floats apart differ only by rounding.
-_FARTHEST = 1e4
+_FARTHEST, _MOST_CLIPPED = 1e4, 20
 
 
 def _between(low: Array, high: Array) -> tuple[Array, Array]:
@@ -33,15 +33,20 @@ METHODS: dict[str, Callable[[RunningStatistics], tuple[Array, Array]]] = {
 
 
 class Fit(NamedTuple):
-    """`skipped` has a mask for each leaf of which some dimensions are to stay as they are."""
+    """`bounds` has, for all leaves or none, the size to which each dimension is clipped."""
 
     figures: dict[Path, tuple[Array, Array]]
     untouched: list[Path]
-    skipped: dict[Path, Array]
+    bounds: dict[Path, Array]
 
 
 def fitted(
-    data: Any, fields: Sequence[str], keys: Names | None, method: str, skip: Mapping[str, Any]
+    data: Any,
+    fields: Sequence[str],
+    keys: Names | None,
+    method: str,
+    skip: Mapping[str, Any],
+    clip: float,
 ) -> Fit:
     sources = list(map(Measured.of, data if isinstance(data, list | tuple) else [data]))
     chosen = [_chosen(source.leaves, fields, keys) for source in sources]
@@ -56,14 +61,28 @@ def fitted(
                 f"{number}. Name their common leaves with keys=, or fit a normalizer to each."
             )
     skipped = _skipped(chosen[0], skip)
-    rows = max(_MOST_SAMPLED_VALUES // max(sum(leaf.width for leaf in chosen[0]), 1), 100)
-    found = {p: RunningStatistics(x, rows * (method == "quantile")) for p, x in shapes.items()}
+    rows, share = 0, 1.0
+    if method == "quantile":
+        rows = 2 * _MOST_SAMPLED_VALUES // max(sum(leaf.width for leaf in chosen[0]), 1) + 100
+        sizes = (source.num_values(x) for source, x in zip(sources, chosen, strict=True))
+        share = min(_MOST_SAMPLED_VALUES / max(sum(sizes), 1), 1)
+    found = {path: RunningStatistics(shape, rows, share) for path, shape in shapes.items()}
     for source, leaves in zip(sources, chosen, strict=True):
-        for leaf, values in source.values(leaves):
-            found[leaf.path].add(values)
-    figures = {x.path: _figures(x, found[x.path], method, skipped.get(x.path)) for x in chosen[0]}
+        for leaf, chunks in source.pieces(leaves):
+            found[leaf.path].add_piece(chunks)
+    figures, bounds = {}, {}
+    for leaf in chosen[0]:
+        is_skipped = skipped.get(leaf.path, np.zeros(leaf.shape, bool))
+        with np.errstate(invalid="ignore", over="ignore", divide="ignore"):
+            centre, spread = _figures(leaf, found[leaf.path], method)
+            is_scaled = (spread >= LEAST_SPREAD) & ~is_skipped
+            _warn_of_poor_scales(
+                leaf, found[leaf.path], centre, np.where(is_scaled, spread, np.inf), clip
+            )
+        figures[leaf.path] = np.where(is_skipped, 0.0, centre), np.where(is_skipped, 1.0, spread)
+        bounds[leaf.path] = np.where(is_scaled, float(clip), np.inf)
     paths = {leaf.path for source in sources for leaf in source.leaves if leaf.path[0] in fields}
-    return Fit(figures, sorted(paths - figures.keys()), skipped)
+    return Fit(figures, sorted(paths - figures.keys()), bounds if clip else {})
 
 
 def _chosen(leaves: Sequence[Leaf], fields: Sequence[str], keys: Names | None) -> list[Leaf]:
@@ -123,31 +142,31 @@ def _skipped(leaves: Sequence[Leaf], skip: Mapping[str, Any]) -> dict[Path, Arra
     return masks
 
 
-@np.errstate(invalid="ignore", over="ignore", divide="ignore")
-def _figures(
-    leaf: Leaf, found: RunningStatistics, method: str, skipped: Array | None
-) -> tuple[Array, Array]:
+def _figures(leaf: Leaf, found: RunningStatistics, method: str) -> tuple[Array, Array]:
     if not found.count:
         raise ValueError("There are no episodes to take a mean of.")
     centre, spread = METHODS[method](found)
     if leaf.dtype.kind == "f":
         jitter = _JITTER_STEPS * np.spacing(np.abs(centre).astype(leaf.dtype))
         spread = np.where(spread <= jitter / 2, 0, spread)
-    if skipped is not None:
-        centre, spread = np.where(skipped, 0.0, centre), np.where(skipped, 1.0, spread)
-    is_scaled = (spread >= LEAST_SPREAD) & (True if skipped is None else ~skipped)
-    rounding = np.abs(centre) * np.finfo(np.float32).eps
-    if leaf.dtype.itemsize == 8 and np.any(is_scaled & (rounding > spread / 100)):
+    return centre, spread
+
+
+def _warn_of_poor_scales(
+    leaf: Leaf, found: RunningStatistics, centre: Array, spread: Array, clip: float
+) -> None:
+    """`spread` is infinite in the dimensions that aren't scaled."""
+    if leaf.dtype.itemsize == 8 and np.any(np.abs(centre) * np.finfo("f4").eps > spread / 100):
         warn(
             f"{leaf.name!r} varies too little for its size to survive float32, to which flat=True "
             "and JAX round it. With those, normalize the data first: normalizer(episodes)."
         )
-    reach = np.where(is_scaled, np.maximum(found.high - centre, centre - found.low) / spread, 0)
-    if len(dimensions := np.flatnonzero(np.isfinite(reach) & (reach > _FARTHEST))):
+    reach = np.asarray(np.maximum(found.high - centre, centre - found.low) / spread)
+    is_far = np.isfinite(reach) & (reach > (_MOST_CLIPPED * clip if clip else _FARTHEST))
+    if len(dimensions := np.flatnonzero(is_far)):
         warn(
             f"{leaf.name!r} hardly varies in the dimensions {dimensions[:10].tolist()}, but for a "
-            f"few values, which map to as much as {reach.flat[dimensions].max():,.0f}. If the rest "
-            "is noise, pass method='minmax', or name those dimensions in skip=. If the few are "
-            "glitches, pass clip=True."
+            f"few values, which map to as much as {reach.flat[dimensions].max():,.0f}"
+            f"{', and so are lost to clipping' if clip else ''}. Unless those are glitches, pass "
+            "method='minmax', or name the dimensions in skip=."
         )
-    return np.asarray(centre), np.asarray(spread)

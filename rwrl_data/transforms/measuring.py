@@ -1,8 +1,9 @@
 """The observations and actions that a normalizer is fitted to, from any kind of data."""
 
 import abc
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.core.statistics import CHUNK_VALUES
 from rwrl_data.datasets.dataset import Dataset, reader_of, reopened
 from rwrl_data.formats.reader import Reader
+from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.transforms.scaling import FIELDS
 from rwrl_data.transforms.transform import SampleSpec
+
+Chunks = Callable[[], Iterable[Array]]  # Each call gives a piece's rows, a few at a time.
 
 
 class Measured(abc.ABC):
@@ -36,8 +40,12 @@ class Measured(abc.ABC):
         )
 
     @abc.abstractmethod
-    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
-        """All rows of these leaves, a few at a time. It decodes no other image."""
+    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
+        """All rows of these leaves, piece by piece. It decodes no other image."""
+
+    def num_values(self, leaves: Sequence[Leaf]) -> int:
+        """How many values these leaves have; 0 if only reading them tells."""
+        return 0
 
 
 class _Steps(Measured):
@@ -48,13 +56,21 @@ class _Steps(Measured):
         self._source: Episodes | Reader = source
         self.leaves = [leaf for field in FIELDS for leaf in source.layout.under(field)]
 
-    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
-        source = self._source
-        for piece in (
-            [source] if isinstance(source, Episodes) else _narrowed(source, leaves).pieces()
-        ):
-            for leaf in leaves:
-                yield from ((leaf, x) for x in episode_store(piece).values_of(leaf, CHUNK_VALUES))
+    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
+        for store in self._stores(leaves):
+            yield from ((x, functools.partial(store.values_of, x, CHUNK_VALUES)) for x in leaves)
+
+    def num_values(self, leaves: Sequence[Leaf]) -> int:
+        catalogs = (store.catalog for store in self._stores(leaves))
+        return sum(
+            int(x.row_counts(y.per_observation).sum()) * y.width for x in catalogs for y in leaves
+        )
+
+    def _stores(self, leaves: Sequence[Leaf]) -> Iterable[EpisodeStore]:
+        if isinstance(source := self._source, Episodes):
+            return [episode_store(source)]
+        # The sums' last bits depend on the pieces, which so must not depend on what is read.
+        return map(episode_store, _narrowed(source, leaves).pieces(source.layout.decoded_row_bytes))
 
 
 def _narrowed(reader: Reader, wanted: Sequence[Leaf]) -> Reader:
@@ -82,7 +98,7 @@ class _Samples(Measured):
         self._sample_values = sum(int(np.prod(x.shape)) for x in nests.leaves_in(first))
         self.leaves = list(self._steps_in(first))
 
-    def values(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Array]]:
+    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
         needs_images = any(len(x.shape) >= 2 and x.path[0] == "observation" for x in leaves)
         for batch in self._view._all_samples(
             64 * CHUNK_VALUES // self._sample_values + 1, needs_images
@@ -91,7 +107,8 @@ class _Samples(Measured):
             for leaf in leaves:
                 values, index, mask = found[leaf]
                 values = np.asarray(values)[index]
-                yield leaf, (values if mask is None else values[mask]).reshape(-1, *leaf.shape)
+                rows = (values if mask is None else values[mask]).reshape(-1, *leaf.shape)
+                yield leaf, functools.partial(np.array_split, rows, rows.size // CHUNK_VALUES + 1)
 
     def _steps_in(self, batch: Any) -> dict[Leaf, tuple[Any, Any, Array | None]]:
         """For each leaf: its array, the index that gives one step of it, and the padding's mask."""
@@ -102,11 +119,15 @@ class _Samples(Measured):
                 "normalizer before the map that renames them."
             )
         spec, found = self._spec, dict[Leaf, tuple[Any, Any, Array | None]]()
+        histories = {x.path: (spec.history, *x.shape) for x in spec.leaves} if spec else {}
         for path, values in nests.flatten({x: fields[x] for x in FIELDS if x in fields}).items():
             is_observed, mask = path[0] == "observation", fields.get("mask")
             has_steps = not is_observed or "reward" in fields  # A chunk has one observation.
-            if mask is not None and mask.ndim > 2:  # It also marks an action's padded dimensions.
-                mask = mask.reshape(*mask.shape[:2], -1).any(-1)
+            if mask is not None and mask.ndim > 2:
+                raise ValueError(
+                    f"The mask of {self._view!r} also marks padded dimensions, which would count "
+                    "as data. Fit a normalizer to each robot before its actions are padded."
+                )
             mask = (
                 mask if has_steps and mask is not None and values.shape[:2] == mask.shape else None
             )
@@ -119,7 +140,7 @@ class _Samples(Measured):
                     found[own] = values, np.s_[..., start : start + leaf.width], mask
                     start += leaf.width
                 continue
-            if is_observed and spec and spec.history and shape[:1] == (spec.history,):
+            if shape == histories.get(path):  # Unless a map has changed the leaf.
                 shape, index = shape[1:], (..., -1, *[slice(None)] * len(shape[1:]))  # type: ignore[assignment]
             found[Leaf(path, shape, values.dtype, is_observed)] = values, index, mask
         return found

@@ -40,6 +40,8 @@ class Normalizer:
         0.0
     """
 
+    _bounds: Mapping[Path, Array] = {}  # For every leaf, or for none.
+
     def __init__(
         self,
         moments: Mapping[Path, tuple[Array, Array]],
@@ -48,7 +50,7 @@ class Normalizer:
         *,
         _bounds: Mapping[Path, Array] = {},
     ) -> None:
-        self._bounds = dict(sorted(_bounds.items()))  # For every leaf, or for none.
+        self._bounds = dict(sorted(_bounds.items()))
         self._figures = {
             path: (np.asarray(centre), np.asarray(spread))
             for path, (centre, spread) in sorted(moments.items())
@@ -115,12 +117,8 @@ class Normalizer:
                 "clip=True is for the methods 'quantile' and 'minmax'. For 'standard', say how "
                 "many standard deviations to keep, as in clip=5."
             )
-        figures, untouched, skipped = fitted(episodes, names, keys, method, skip or {})
-        bounds = {
-            path: np.where(skipped.get(path, False), np.inf, np.full_like(centre, clip))
-            for path, (centre, _) in figures.items()
-        }
-        return cls(figures, untouched, method, _bounds=bounds if clip else {})
+        figures, untouched, bounds = fitted(episodes, names, keys, method, skip or {}, clip)
+        return cls(figures, untouched, method, _bounds=bounds)
 
     @property
     def mean(self) -> Nest:

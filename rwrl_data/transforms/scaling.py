@@ -181,7 +181,10 @@ class Scaling:
 
         result = scaled(values, root)
         if measured != list(terms):
-            check_paths(measured, terms)
+            try:
+                check_paths(measured, terms)
+            except ValueError as error:
+                raise ValueError(f"{error} Pass the leaves that the fitted data had.") from None
         return result
 
     def _flat(self, field: str, array: Tensor, history: int | None) -> Sequence[Array]:

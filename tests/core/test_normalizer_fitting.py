@@ -123,6 +123,8 @@ def test_noise_with_a_few_real_values_is_warned_of():
     episodes = rd.Episodes.from_episodes([demonstration(action)])
     with pytest.warns(UserWarning, match="'action' hardly varies.*minmax"):
         rd.Normalizer.fit(episodes, fields="action", method="quantile")
+    with pytest.warns(UserWarning, match="lost to clipping"):
+        rd.Normalizer.fit(episodes, fields="action", method="quantile", clip=True)
     assert rd.Normalizer.fit(episodes, fields="action", method="minmax")(0.5) == pytest.approx(1)
 
 
@@ -135,3 +137,22 @@ def test_a_joint_that_only_jitters_is_not_scaled(method):
         rd.Episodes.from_episodes([demonstration(joint)]), fields="action", method=method
     )
     assert normalizer(1.571) == pytest.approx(0.001, abs=1e-6)
+
+
+def test_a_map_that_takes_the_history_away_or_pads():
+    view = rd.chunks(robot(0), 2, history=2)
+    newest = view.map(lambda b: {"observation": {"state": b.observation["state"][:, -1, :2]}})
+    assert rd.Normalizer.fit(newest).mean["state"] == pytest.approx(
+        rd.Normalizer.fit(robot(0)).mean["state"][:2]
+    )
+    with pytest.raises(ValueError, match="before its actions are padded"):
+        rd.Normalizer.fit(view.map(lambda b: b._replace(mask=b.action > 0)), fields="action")
+
+
+def test_a_refitted_normalizer_has_the_digest_that_released_states_hold():
+    values = np.float32(np.arange(300_003) ** 2 % 1009 / 7).reshape(-1, 3)
+    episodes = rd.Episodes.from_episodes(
+        [rd.Episode(values, values[1:], values[1:, 0], np.ones(100_000))]
+    )
+    identity = rd.transitions(episodes).map(rd.Normalizer.fit(episodes)).identity()
+    assert identity["augmentations"] == [{"normalizer": "ce6636fb9273c1efa82a4783ce4e4d3b"}]

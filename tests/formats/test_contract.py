@@ -124,8 +124,7 @@ def steps_of(episode):
 def aloha(folder, episodes):
     names = {"x": "observations/qpos"}
     arrays = [{names.get(k, k): x for k, x in steps_of(y).items()} for y in episodes]
-    # With rewards, they would be read as flat arrays.
-    return rd.open_dataset(robot_files.aloha(folder / "data", arrays), format="aloha")
+    return robot_files.aloha(folder / "data", arrays)
 
 
 def zarr(folder, episodes):
@@ -232,8 +231,8 @@ WRITERS = {
     "rlds": by_save("rlds", "data"),
     **{x.__name__: x for x in (rl_unplugged, d3rlpy, ogbench, robomimic, npz_episodes, lerobot)},
     **{x.__name__: x for x in (zarr, maniskill, vd4rl, rl_unplugged_atari, rl_unplugged_dmlab)},
-    # These must be named, so they give a `Dataset` in place of a path.
     "aloha": aloha,
+    # These must be named, so they give a `Dataset` in place of a path.
     "libero": libero,
     "plugin": by_plugin,
 }

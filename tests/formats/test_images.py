@@ -341,3 +341,10 @@ def test_bad_options(options, message, tmp_path):
     rd.save(episodes(), tmp_path)
     with pytest.raises(ValueError, match=message):
         rd.load(tmp_path, **options)
+
+
+def test_resizing_labels_is_warned_of(tmp_path):
+    rd.save(as_jpeg().replace(observation=lambda x: {"segmentation": x["pixels"]}), tmp_path)
+    with pytest.raises(rd.DataWarning, match="blends"):
+        rd.load(tmp_path, image_size=(8, 8))
+    assert len(rd.load(tmp_path, image_size={"segmentation": (8, 8)})) == 3

@@ -1,6 +1,7 @@
 """What is written as LeRobot. tests/stacks/lerobot has LeRobot itself open it."""
 
 import json
+import os
 import tracemalloc
 
 import numpy as np
@@ -129,8 +130,11 @@ def test_it_writes_whole_or_not_at_all(tmp_path):
 
 
 def test_aloha_to_lerobot_to_rlds_in_bounded_memory(tmp_path, monkeypatch):
-    frames = np.tile(frames_of(0, 10), (40, 1, 1, 1))
-    arrays = {"observations/qpos": np.zeros((400, 2)), "action": np.arange(800.0).reshape(400, 2)}
+    frames = np.tile(frames_of(0, 10), (100, 1, 1, 1))
+    arrays = {
+        "observations/qpos": np.zeros((1000, 2)),
+        "action": np.arange(2000.0).reshape(1000, 2),
+    }
     source = robot_files.aloha(
         tmp_path / "aloha", [arrays | {"observations/images/top": frames}], True
     )
@@ -172,3 +176,9 @@ def test_real_sets(real_data, tmp_path):
     copy = rd.load(tmp_path / "arm")
     assert copy.metadata["lerobot"]["fps"] == 10
     assert copy.spec == arm.spec and copy.info[0]["tasks"] == ["put the banana on the plate"]
+
+
+def test_the_encoder_leaves_the_callers_priority_alone(tmp_path):
+    before = os.sched_getscheduler(0)
+    rd.save(demonstrations([2]), tmp_path, format="lerobot")
+    assert os.sched_getscheduler(0) == before

@@ -261,3 +261,12 @@ def test_rlds_in_array_records_and_tfrecords(tmp_path, capsys):
     assert re.search(
         r"splits +train \(3\).*task +lift it \(3 episodes\)", capsys.readouterr().out, re.S
     )
+
+
+def test_a_zarr_chunk_that_is_gone_is_no_black_frame(tmp_path):
+    arrays = {"camera": frames_of(0, 9), **STEPS}
+    view = rd.chunks(rd.load(robot_files.zarr_store(tmp_path / "a.zarr", arrays, [4, 9], 1)), 1)
+    (tmp_path / "a.zarr/data/camera/6.0.0.0").unlink()
+    assert_same(view[5].observation["camera"], arrays["camera"][5])
+    with pytest.raises(rd.DataError, match=r"step 2: .*6\.0\.0\.0 has changed"):
+        view[6]

@@ -48,3 +48,13 @@ def test_the_success_rate(key, rate):
     strides = iter(np.repeat([1, 2, 3, 4], 7))
     result = rd.evaluate(Walk(key), lambda _: [next(strides)], episodes=4)
     assert result.success_rate == rate and ("success rate 75%" in str(result)) == bool(rate)
+
+
+def test_other_forms_of_success():
+    class Reporting(Walk):
+        def step(self, action):
+            return *super().step(action)[:4], {"success": self.key}
+
+    assert rd.evaluate(Reporting({"task": False}), "random", episodes=1).success_rate == 0
+    with pytest.warns(UserWarning, match="neither true nor false"):
+        assert rd.evaluate(Reporting(np.nan), "random", episodes=1).success_rate is None

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from rwrl_data.files.atomic import atomic_file
 from rwrl_data.files.locations import PathLike
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import require
+
+_THREADS = "/proc/self/task"
 
 
 class VideoWriter(contextlib.ExitStack):
@@ -31,6 +34,8 @@ class VideoWriter(contextlib.ExitStack):
         exact_rate = Fraction(rate).limit_denominator(1001)
         self._stream = stream = self._container.add_stream(codec, exact_rate, dict(options))
         stream.height, stream.width, stream.pix_fmt = *shape[:2], "yuv420p"
+        with _keeping_priority():
+            stream.codec_context.open()
         self._converter = av.video.reformatter.VideoReformatter()
         self.num_frames = 0
         self.callback(lambda: self._container.mux(stream.encode()))
@@ -41,6 +46,25 @@ class VideoWriter(contextlib.ExitStack):
             frame = self._converter.reformat(frame, format="yuv420p", threads=1)
             frame.pts, self.num_frames = self.num_frames, self.num_frames + 1
             self._container.mux(self._stream.encode(frame))
+
+
+@contextlib.contextmanager
+def _keeping_priority() -> Iterator[None]:
+    """Run as root, the AV1 encoder gives real-time priority to the caller and its own threads."""
+    if sys.platform != "linux":
+        yield
+        return
+    policy, parameters, before = (
+        os.sched_getscheduler(0),
+        os.sched_getparam(0),
+        os.listdir(_THREADS),
+    )
+    try:
+        yield
+    finally:
+        for thread in (0, *map(int, set(os.listdir(_THREADS)) - set(before))):
+            with contextlib.suppress(OSError):  # It has ended, or nothing could be changed.
+                os.sched_setscheduler(thread, policy, parameters)
 
 
 def checked_clip_path(path: PathLike) -> Path:

@@ -177,9 +177,13 @@ class Hdf5FolderReader(ArrayReader):
     def claims(cls, request: Request) -> bool:
         for source in sources_of(request, HDF5_SUFFIXES)[:_MOST_TRIED]:
             with contextlib.suppress(DataError):  # A damaged file may come first.
-                if source.is_hdf5 and cls.recognises(source, top_names(source, request)):
+                if source.is_hdf5 and cls._claims_file(source, request):
                     return True
         return False
+
+    @classmethod
+    def _claims_file(cls, source: ArraySource, request: Request) -> bool:
+        return cls.recognises(source, top_names(source, request))
 
     def sources(self) -> Sequence[ArraySource]:
         return sources_of(self.request, HDF5_SUFFIXES)

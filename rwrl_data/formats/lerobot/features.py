@@ -98,6 +98,11 @@ def features_of(layout: Layout, is_from_lerobot: bool) -> tuple[dict[Leaf, Featu
     read_as = leaf_paths([x.name for x in features.values()], cameras, None)
     for leaf, feature in features.items():
         shape = () if feature.shape == (1,) else feature.shape
+        if not feature.is_camera and shape[2:] == (3,) and min(shape[:2]) >= _LEAST_IMAGE_SIDE:
+            losses.append(
+                f"{leaf.name!r} is stored as numbers: a camera is uint8, and in the observation. "
+                "Make it so with episodes.replace."
+            )
         if (read_as[feature.name], shape) != (leaf.path, leaf.shape):
             losses.append(
                 f"{leaf.name!r} {list(leaf.shape)} is the feature {feature.name!r}, which is read "

@@ -71,8 +71,12 @@ class LeRobot(DecodedReader):
         facts = {
             x: described.info.get(x) for x in ("codebase_version", "fps", "robot_type", "splits")
         }
+        moved = {
+            k.replace("/", "."): x.replace("/", ".")
+            for k, x in (request.options.rename or {}).items()
+        }
         names = {
-            name: x["names"]
+            moved.get(name, name): x["names"]
             for name, x in described.features.items()
             if x.get("names") and name not in self._all_cameras
         }

@@ -31,7 +31,8 @@ class Statistics:
             own.add(rows)
             total.add(rows)
             figures = _figures(feature, own, steps)
-            found |= {f"stats/{feature.name}/{name}": x for name, x in figures.items()}
+            if feature.is_camera or len(feature.shape) == 1:  # LeRobot's tools can merge no others.
+                found |= {f"stats/{feature.name}/{name}": x for name, x in figures.items()}
         self._steps += steps
         return found
 

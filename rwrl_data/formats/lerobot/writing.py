@@ -21,6 +21,7 @@ from rwrl_data.formats.rates import steps_per_second
 from rwrl_data.formats.writer import Content, Target
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import Layout
+from rwrl_data.support.arguments import real_number
 from rwrl_data.support.errors import counted
 
 # LeRobot's own defaults.
@@ -189,6 +190,13 @@ class _Writer(contextlib.ExitStack):
                 f"{', '.join(repr(x.name) for x in self._videos)} is encoded as AV1 video, "
                 f"which is lossy (CRF {_AV1['crf']}, colours at half resolution, as in LeRobot)."
             )
+        if absent := sorted({"action", "observation.state"} - {x.name for x in self._features}):
+            losses.append(
+                f"LeRobot's policies look for {' and '.join(absent)}, which no leaf is. Rename one "
+                "on reading, as in --rename observations/qpos=observations/state for ALOHA."
+            )
+        if list(self._tasks) == [""]:
+            losses.append("No instruction was found, so the task is empty.")
         if keys := sorted(self._info_keys - {"episode_index", "tasks", "instruction"}):
             losses.append(f"The episodes' info is left out: {', '.join(map(repr, keys[:10]))}.")
         return [*losses, *self._changes]
@@ -197,6 +205,8 @@ class _Writer(contextlib.ExitStack):
         return pyarrow.parquet.ParquetWriter(path, self._schema)
 
     def _video_series(self, feature: Feature) -> _Series:
+        real_number("For AV1 video, fps", self._fps, 0.01, 240)
+
         def open_video(path: str) -> VideoWriter:
             options = {name: str(value) for name, value in _AV1.items()}
             return VideoWriter(path, self._fps, feature.shape, "libsvtav1", options)
@@ -227,6 +237,8 @@ class _Writer(contextlib.ExitStack):
 
     def _described(self, feature: Feature) -> dict[str, Any]:
         names = (self._source.get("names") or {}).get(feature.name)
+        if isinstance(names, list) and len(names) != feature.shape[-1]:  # The leaf was replaced.
+            names = None
         names = _CAMERA_AXES if feature.is_camera else names
         described = {"dtype": feature.dtype, "shape": feature.shape, "names": names}
         if feature not in self._videos:

@@ -76,7 +76,7 @@ class Rlds(DecodedReader):
         if description.file_format != "tfrecord":
             raise DataError(
                 f"{info}: the files are {description.file_format!r}, and only 'tfrecord' is read. "
-                "TensorFlow Datasets adds that format to the folder: tfds convert_format "
+                "With tensorflow-datasets and apache-beam, this adds it: tfds convert_format "
                 f"--dataset_version_dir {shlex.quote(str(folder))} --out_file_format tfrecord"
             )
         self.splits = {name: sum(x.values()) for name, x in description.splits.items()}

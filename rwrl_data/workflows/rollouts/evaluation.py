@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -201,7 +201,15 @@ class _Score:
             self.cost += float(environment.cost)
             self.is_cost_foreign |= environment.is_cost_foreign
         if isinstance(environment, FromGymnasium) and environment.success is not None:
-            self.success = self.success or bool(environment.success)
+            self._add_success(environment.success)
+
+    def _add_success(self, value: Any) -> None:
+        value = value.get("task") if isinstance(value, Mapping) else value  # As robomimic has it.
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if value in (0, 1, [0], [1]):
+            self.success = self.success or value in (1, [1])
+        else:
+            warn("A step's info has a success that is neither true nor false. It doesn't count.")
 
 
 @dataclasses.dataclass(frozen=True)

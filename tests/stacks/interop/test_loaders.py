@@ -170,3 +170,21 @@ def test_auto_before_the_process_group_warns(monkeypatch):
 def test_a_normalizer_clips_in_each_framework(convert):
     normalizer = rd.Normalizer.fit(rd.Episodes.example(), method="minmax", clip=True)
     assert normalizer(convert(np.float32([-9, 3, 9]))).tolist() == [-1, 0.5, 1]
+
+
+def test_a_batch_that_isnt_handed_out_doesnt_count(make, monkeypatch):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    loader = make().to_torch()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "from_numpy", interrupted)
+        next(loader)
+    assert actions(loader, 2) == actions(make(), 2)
+
+
+def test_a_state_with_another_seed_drops_what_was_read_ahead(make):
+    first, second = (make(seed=None).to_torch() for _ in "12")
+    next(first), next(second)
+    second.set_state(first.get_state())
+    assert actions(first, 3) == actions(second, 3)
