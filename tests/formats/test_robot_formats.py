@@ -253,7 +253,7 @@ def test_rlds_in_array_records_and_tfrecords(tmp_path, capsys):
     rd.save([episode] * 3, tmp_path, format="rlds")
     info = json.loads((tmp_path / "dataset_info.json").read_text()) | {"fileFormat": "array_record"}
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))
-    with pytest.raises(rd.DataError, match="tfds convert_format"):
+    with pytest.raises(rd.DataError, match="as_data_source"):
         rd.load(tmp_path)
     info["alternativeFileFormats"] = ["tfrecord"]
     (tmp_path / "dataset_info.json").write_text(json.dumps(info))

@@ -98,7 +98,7 @@ class Frames:
     @property
     def are_pictures(self) -> bool:
         """Whether each frame is stored as a JPEG or PNG of exactly its pixels."""
-        return type(self.track) is Pictures and self.resize is None
+        return isinstance(self.track, Pictures) and not self.track.is_bgr and self.resize is None
 
     def signature(self) -> Array:
         """Tells these frames from others, without reading them."""

@@ -24,6 +24,8 @@ _STRAY_BYTES = re.compile(r"(\d\d+) extraneous bytes before marker 0xd9")
 
 
 class Pictures(Track):
+    is_bgr = False
+
     def decode(
         self,
         file: BinaryIO,
@@ -32,7 +34,8 @@ class Pictures(Track):
         size: Size,
     ) -> Iterator[Array]:
         for address, buffer in zip(addresses, buffers, strict=True):
-            yield decode_picture(self.content(file, address), self.shape, self.dtype, buffer)
+            content = self.content(file, address)
+            yield decode_picture(content, self.shape, self.dtype, buffer, self.is_bgr)
 
     def content(self, file: BinaryIO, address: Address) -> bytes:
         start, size, checksum = address
@@ -45,16 +48,7 @@ class Pictures(Track):
 class BgrPictures(Pictures):
     """Pictures with red and blue exchanged, as OpenCV writes them when it is given RGB."""
 
-    def decode(
-        self,
-        file: BinaryIO,
-        addresses: Sequence[Address],
-        buffers: Sequence[Array | None],
-        size: Size,
-    ) -> Iterator[Array]:
-        for address, buffer in zip(addresses, buffers, strict=True):
-            content = self.content(file, address)
-            yield decode_picture(content, self.shape, self.dtype, buffer, is_bgr=True)
+    is_bgr = True
 
 
 def addresses_of(contents: Sequence[bytes], starts: Sequence[int] | None = None) -> Array:

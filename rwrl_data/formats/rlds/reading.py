@@ -3,7 +3,6 @@
 import functools
 import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -76,8 +75,9 @@ class Rlds(DecodedReader):
         if description.file_format != "tfrecord":
             raise DataError(
                 f"{info}: the files are {description.file_format!r}, and only 'tfrecord' is read. "
-                "With tensorflow-datasets and apache-beam, this adds it: tfds convert_format "
-                f"--dataset_version_dir {shlex.quote(str(folder))} --out_file_format tfrecord"
+                "Build the set again with file_format='tfrecord'. Or read it with "
+                "tfds.builder_from_directory(FOLDER).as_data_source(SPLIT), build an rd.Episode "
+                "for each episode, and pass those to rd.save."
             )
         self.splits = {name: sum(x.values()) for name, x in description.splits.items()}
         split, counts = _chosen_shards(request, folder, description)
