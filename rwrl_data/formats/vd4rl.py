@@ -23,6 +23,7 @@ _ROLES = {
     "discount": "discounts",
     "step_type": "step_type",
 }
+_PEEKED_ROWS = 2000
 
 
 class Vd4rl(Hdf5FolderReader):
@@ -31,8 +32,16 @@ class Vd4rl(Hdf5FolderReader):
 
     @classmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:
-        # Other programs have these names among others, and align the rows in other ways.
-        return set(names) == _ROLES.keys()
+        if not set(names) == set(source.names) == _ROLES.keys():
+            return False
+        # Other programs have these names too, and align the rows in other ways. So it takes
+        # pixels, or a last row with an action: where actions follow their row, that has none.
+        with source.open() as container:
+            arrays = container.arrays()
+            if arrays.keys() != _ROLES.keys():
+                return False
+            types, actions = (arrays[key][:_PEEKED_ROWS] for key in ("step_type", "action"))
+            return len(arrays["observation"].shape) > 2 or bool(actions[types.ravel() == LAST].any())
 
     def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]:
         return [self._part(source) for source in sources]
