@@ -18,7 +18,7 @@ def opencv_picture(rgb, kind="JPEG"):
     return file.getvalue()
 
 
-def aloha(folder, episodes, compress=False):
+def aloha(folder, episodes, compress=False, **storage):
     """Each episode is a dict of T rows by key."""
     folder.mkdir()
     for number, arrays in enumerate(episodes):
@@ -31,7 +31,7 @@ def aloha(folder, episodes, compress=False):
                     rows = np.array([list(x.ljust(size, b"\0")) for x in pictures], np.uint8)
                     file["compress_len"] = [list(map(len, pictures))]
                 chunks = (1, *rows.shape[1:]) if "images/" in key else None
-                file.create_dataset(key, data=rows, chunks=chunks)
+                file.create_dataset(key, data=rows, chunks=chunks, **storage)
     return folder
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from rwrl_data.files.container import Container, StoredArray, check_expansion, claimed_bytes
 from rwrl_data.files.frames.frames import Frames
-from rwrl_data.files.frames.raw import RAW, Hdf5Frames, Hdf5Pictures, RawFrames
+from rwrl_data.files.frames.raw import RAW, Hdf5Frames, Hdf5Pictures, PaddedPictures, RawFrames
 from rwrl_data.files.frames.track import ADDRESS, UINT8
 from rwrl_data.files.locations import Location
 from rwrl_data.support import limits
@@ -23,6 +23,8 @@ from rwrl_data.support.errors import DataError
 from rwrl_data.support.interrupts import uninterrupted
 
 Item = TypeVar("Item")
+
+_MOST_LISTED_CHUNKS = 100_000  # Each opening of the file lists them again.
 
 
 @contextlib.contextmanager
@@ -106,29 +108,9 @@ class _Tracks:
     """A local file's tracks. All arrays of one kind share one, so a batch opens the file once."""
 
     def __init__(self, location: Location) -> None:
-        self._raw = functools.cache(lambda shape: RawFrames(location, RAW, shape, UINT8))
-        self._by_hdf5 = functools.cache(
+        self.of_kind = functools.cache(
             lambda kind, codec, shape: kind(location, codec, shape, UINT8)
         )
-
-    def frames_of(self, dataset: Any, codec: str, rows: Array) -> Frames:
-        shape, offset = dataset.shape[1:], dataset.get_offset()
-        if offset is None or not dataset.get_storage_size():
-            return _rows_in(self._by_hdf5(Hdf5Frames, codec, shape), dataset, rows)
-        addresses, size = np.zeros(len(rows), ADDRESS), math.prod(shape)
-        addresses["start"], addresses["size"] = offset + rows * size, size
-        return Frames(self._raw(shape), addresses)
-
-    def pictures_of(self, dataset: Any, codec: str, shape: tuple[int, ...]) -> Frames:
-        track = self._by_hdf5(Hdf5Pictures, codec, shape)
-        return _rows_in(track, dataset, np.arange(dataset.shape[0]))
-
-
-def _rows_in(track: Hdf5Frames, dataset: Any, rows: Array) -> Frames:
-    addresses, name = np.zeros(len(rows), ADDRESS), os.fsdecode(h5py.h5i.get_name(dataset))
-    addresses["start"], addresses["size"] = rows, dataset.get_storage_size() // dataset.shape[0]
-    addresses["checksum"] = track.arrays.setdefault(name, len(track.arrays))
-    return Frames(track, addresses)
 
 
 class _Hdf5Array:
@@ -160,14 +142,60 @@ class _Hdf5Array:
         return is_image and self._tracks is not None
 
     def frames(self, start: int, stop: int) -> Frames:
-        assert self._tracks
         codec = "compressed" if self.rows_inflated_together else RAW
-        return self._tracks.frames_of(
-            self._dataset, codec, np.arange(start, min(stop, self.shape[0]))
-        )
+        rows = np.arange(start, min(stop, self.shape[0]))
+        return self._frames((RawFrames, Hdf5Frames), codec, self.shape[1:], rows)
 
     def pictures(self, codec: str, shape: tuple[int, ...]) -> Frames | None:
-        return self._tracks.pictures_of(self._dataset, codec, shape) if self._tracks else None
+        kinds, rows = (PaddedPictures, Hdf5Pictures), np.arange(self.shape[0])
+        return self._frames(kinds, codec, shape, rows) if self._tracks else None
+
+    def _frames(
+        self, kinds: tuple[type, type], codec: str, shape: tuple[int, ...], rows: Array
+    ) -> Frames:
+        """`kinds` are the track that reads the file's bytes, and the slower one that asks HDF5."""
+        assert self._tracks
+        addresses, starts = np.zeros(len(rows), ADDRESS), self._starts_of(rows)
+        track = self._tracks.of_kind(kinds[starts is None], codec, shape)
+        if starts is not None:
+            addresses["start"], addresses["size"] = starts, math.prod(self.shape[1:])
+        else:
+            name, size = (
+                os.fsdecode(h5py.h5i.get_name(self._dataset)),
+                self._dataset.get_storage_size(),
+            )
+            addresses["start"], addresses["size"] = rows, size // self.shape[0]
+            addresses["checksum"] = track.arrays.setdefault(name, len(track.arrays))
+        return Frames(track, addresses)
+
+    def _starts_of(self, rows: Array) -> Array | None:
+        """Where these rows begin in the file, if each is one run of plain bytes."""
+        dataset = self._dataset
+        if self.dtype != UINT8 or self.rows_inflated_together or not dataset.get_storage_size():
+            return None
+        if (offset := dataset.get_offset()) is not None:
+            return offset + rows * math.prod(self.shape[1:])
+        return None if self._chunk_starts is None else self._chunk_starts[rows]
+
+    @functools.cached_property
+    def _chunk_starts(self) -> Array | None:
+        dataset, creation = self._dataset, self._dataset.get_create_plist()
+        is_by_row = creation.get_layout() == h5py.h5d.CHUNKED and creation.get_chunk() == (
+            1,
+            *self.shape[1:],
+        )
+        # Older HDF5 can't list chunks, and its versions differ on counting a user block.
+        can_list = hasattr(dataset, "chunk_iter") and self.shape[0] <= _MOST_LISTED_CHUNKS
+        if (
+            not (is_by_row and can_list)
+            or h5py.h5i.get_file_id(dataset).get_create_plist().get_userblock()
+        ):
+            return None
+        chunks: list[Any] = []
+        dataset.chunk_iter(chunks.append)
+        starts = np.full(self.shape[0], -1)
+        starts[[x.chunk_offset[0] for x in chunks]] = [x.byte_offset for x in chunks]
+        return None if (starts < 0).any() else starts
 
     @functools.cached_property
     def _sliceable(self) -> Any:

@@ -41,7 +41,9 @@ class Vd4rl(Hdf5FolderReader):
             if arrays.keys() != _ROLES.keys():
                 return False
             types, actions = (arrays[key][:_PEEKED_ROWS] for key in ("step_type", "action"))
-            return len(arrays["observation"].shape) > 2 or bool(actions[types.ravel() == LAST].any())
+            return len(arrays["observation"].shape) > 2 or bool(
+                actions[types.ravel() == LAST].any()
+            )
 
     def parts_of(self, sources: Sequence[ArraySource]) -> Sequence[Part]:
         return [self._part(source) for source in sources]

@@ -13,7 +13,7 @@ import numpy as np
 
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.pictures import BgrPictures, Pictures
-from rwrl_data.files.frames.raw import Hdf5Frames, Hdf5Pictures, RawFrames
+from rwrl_data.files.frames.raw import Hdf5Frames, Hdf5Pictures, PaddedPictures, RawFrames
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Track
 from rwrl_data.files.frames.video import PACKET, Video
@@ -25,7 +25,16 @@ from rwrl_data.support.arrays import Array
 _ADDRESSES, _PACKETS, _CONTENT = "frame_addresses", "frame_packets", "frame_content"
 _KINDS = {
     kind.__name__: kind
-    for kind in (Pictures, BgrPictures, RawFrames, Hdf5Frames, Hdf5Pictures, ZarrFrames, Video)
+    for kind in (
+        Pictures,
+        BgrPictures,
+        PaddedPictures,
+        RawFrames,
+        Hdf5Frames,
+        Hdf5Pictures,
+        ZarrFrames,
+        Video,
+    )
 }
 
 

@@ -24,7 +24,7 @@ def red_frames(count):
     return frames
 
 
-def aloha(folder, compress):
+def aloha(folder, compress, **storage):
     arrays = [
         {
             "observations/qpos": np.full((n, 14), 0.5 + n),
@@ -34,12 +34,13 @@ def aloha(folder, compress):
         }
         for n in (3, 1, 5, 4)
     ]
-    return robot_files.aloha(folder / "set", arrays, compress)
+    return robot_files.aloha(folder / "set", arrays, compress, **storage)
 
 
 @pytest.mark.parametrize("compress", [False, True])
-def test_aloha_has_every_action_and_true_colours(compress, tmp_path):
-    path = aloha(tmp_path, compress)
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_aloha_has_every_action_and_true_colours(compress, compression, tmp_path):
+    path = aloha(tmp_path, compress, compression=compression)
     episodes = rd.load(path)
     assert episodes.lengths.tolist() == [3, 1, 5, 4] and episodes.nbytes < 10_000
     assert episodes.info[3]["file"] == "episode_12.hdf5" and list(episodes[0].extras) == [

@@ -52,8 +52,11 @@ def test_the_success_rate(key, rate):
 
 def test_other_forms_of_success():
     class Reporting(Walk):
+        def __init__(self, success):
+            self.key, self.success = "x", success
+
         def step(self, action):
-            return *super().step(action)[:4], {"success": self.key}
+            return *super().step(action)[:4], {"success": self.success}
 
     assert rd.evaluate(Reporting({"task": False}), "random", episodes=1).success_rate == 0
     with pytest.warns(UserWarning, match="neither true nor false"):

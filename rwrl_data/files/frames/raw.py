@@ -7,8 +7,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from rwrl_data.files.frames.pictures import decode_picture
-from rwrl_data.files.frames.track import Address, Size, Track
+from rwrl_data.files.frames.pictures import BgrPictures, decode_picture
+from rwrl_data.files.frames.track import Address, Size, Track, read_exactly
 from rwrl_data.files.locations import Location
 from rwrl_data.support.arrays import Array
 
@@ -29,6 +29,13 @@ class RawFrames(Track):
             if file.readinto(pixels.data) != length:  # type: ignore[attr-defined]
                 raise ValueError("the file is cut short.")
             yield pixels
+
+
+class PaddedPictures(BgrPictures):
+    """OpenCV's pictures in the rows of an array, padded with zeros. They have no checksums."""
+
+    def content(self, file: BinaryIO, address: Address) -> bytes:
+        return read_exactly(file, *address[:2])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,7 +70,7 @@ class Hdf5Frames(Track):
 
 
 class Hdf5Pictures(Hdf5Frames):
-    """Each row is a picture that OpenCV made of RGB pixels, perhaps padded with zeros."""
+    """The pictures of `PaddedPictures`, in an array that only HDF5 can read."""
 
     def decode(
         self,
