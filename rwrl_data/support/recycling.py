@@ -1,7 +1,7 @@
 """Memory for large batches, which is used again once nothing refers to the batch.
 
-The system clears each fresh page before it is written, which takes a sixth as long as decoding a
-JPEG into it, and longer than copying raw pixels.
+The system clears each fresh page before it is written, which is a large part of the cost of
+filling it with pixels.
 """
 
 import collections
@@ -15,7 +15,8 @@ import numpy as np
 from rwrl_data.support.arrays import ALIGNMENT, Array
 
 _LEAST_BYTES = 2**20  # The allocator itself recycles less.
-_MOST_IDLE_BYTES, _MOST_OF_OTHER_SIZES = 2**28, 4
+_MOST_IDLE_BYTES = 2**28
+_MOST_OF_OTHER_SIZES = 16  # A mixture's parts and its whole batches differ in size.
 
 # A finalizer may run in any thread, at any moment. So there is no lock, only a deque's own steps.
 _idle = collections.deque[Array]()
