@@ -103,9 +103,10 @@ class _Samples(Measured):
         for batch in self._view._all_samples(
             64 * CHUNK_VALUES // self._sample_values + 1, needs_images
         ):
-            found = self._steps_in(batch)
+            # By path, since `rd.scaled` gives images another dtype only if they are needed.
+            found = {leaf.path: x for leaf, x in self._steps_in(batch).items()}
             for leaf in leaves:
-                values, index, mask = found[leaf]
+                values, index, mask = found[leaf.path]
                 values = np.asarray(values)[index]
                 rows = (values if mask is None else values[mask]).reshape(-1, *leaf.shape)
                 yield leaf, functools.partial(np.array_split, rows, rows.size // CHUNK_VALUES + 1)

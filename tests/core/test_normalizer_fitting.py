@@ -57,6 +57,7 @@ def test_a_map_that_needs_the_pixels_gets_them(tmp_path):
             lambda b, f=pixels: {"action": f(b.observation["camera"]).mean((1, 2, 3))}
         )
         assert rd.Normalizer.fit(mapped, fields="action").mean == 2
+    assert not rd.Normalizer.fit(rd.scaled(view)).mean["camera"].any()
 
 
 @pytest.mark.parametrize("options", [{}, {"history": 2}, {"flat": True, "history": 3}])
