@@ -43,6 +43,15 @@ def optional_whole_number(name: str, value: object, minimum: int = 1) -> int | N
     return None if value is None else whole_number(name, value, minimum)
 
 
+def batch_shape(size: object) -> tuple[int, ...]:
+    """A `batch_size` as a shape: (b,) for a number, and (a, b) for a batches of b."""
+    if not isinstance(size, tuple | list):
+        return (whole_number("batch_size", size),)
+    if len(size) not in (1, 2):
+        raise ValueError(f"batch_size must be a number, or a pair such as (20, 256), not {size!r}.")
+    return tuple(whole_number("batch_size", length) for length in size)
+
+
 def real_number(name: str, value: object, low: float = 0.0, high: float = math.inf) -> float:
     """Returns `value` as a float within [low, high]."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
