@@ -40,6 +40,9 @@ def _record_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shard", type=_share, default=(0, 1), metavar="I/N", help="do part I of N, counted from 0"
     )
+    parser.add_argument(
+        "--info", nargs="+", metavar="KEY", help="insist on these extras: cost, objectives"
+    )
 
 
 @command(_record_arguments)
@@ -57,7 +60,8 @@ def record(arguments: argparse.Namespace) -> None:
             "last observations and rewards of the one before. --isolate-episodes clears them.",
             file=sys.stderr,
         )
-    names = ("episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard")
+    names = ["episodes", "num_shards", "difficulty", "seed", "noise", "workers", "shard"]
+    names += ["info", "reward_weights"]
     folder = recording.record(
         made, arguments.policy, arguments.root, **{n: getattr(arguments, n) for n in names}
     )
@@ -87,6 +91,12 @@ def _evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--num-envs", type=int, help="call the policy on batches of this size")
     parser.add_argument("--chunk", type=int, help="play so many actions of the policy's run")
     parser.add_argument("--video", metavar="FILE", help="a .gif or .mp4 of the first episode")
+    parser.add_argument(
+        "--reference",
+        type=options.numbers,
+        metavar="RANDOM,EXPERT",
+        help="the two mean returns that give a normalized score of 0 and 1",
+    )
     options.add_json(parser)
 
 
@@ -118,14 +128,16 @@ def evaluate(arguments: argparse.Namespace) -> None:
         num_envs=arguments.num_envs,
         video=arguments.video,
         chunk=arguments.chunk,
+        reference=arguments.reference,
+        reward_weights=arguments.reward_weights,
     )
     made.write_logs()
     if arguments.json:
         interval = result.interval if math.isfinite(result.interval[0]) else None
         each = {name: counts.tolist() for name, counts in result.episode_violations.items()}
         lists = {"returns": result.returns.tolist(), "episode_violations": each}
-        share = {"share_of_dataset": result.share_of_dataset}
-        options.print_json({**vars(result), **lists, **share, "interval": interval})
+        shares = {name: getattr(result, name) for name in ("share_of_dataset", "normalized_score")}
+        options.print_json({**vars(result), **lists, **shares, "interval": interval})
     else:
         print(result)
 
@@ -157,6 +169,12 @@ def _add_policy(parser: argparse.ArgumentParser, *, needs_task: bool) -> None:
         "--policy", default="random", help="random (default), swingup or MODULE:FUNCTION"
     )
     parser.add_argument("--noise", type=float, default=0, help="standard deviation of action noise")
+    parser.add_argument(
+        "--reward-weights",
+        type=options.numbers,
+        metavar="W1,W2,...",
+        help="with a multiobj_spec: the reward is the objectives' weighted sum",
+    )
     parser.add_argument("--episodes", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--seed", type=int, help="default: 0")
 

@@ -39,11 +39,14 @@ class Objectives:
     def of(cls, spec: Any, task: Any) -> "Objectives | None":
         keys = ("objective", "reward", "coeff", "observed")
         options = Options.if_enabled("multiobj_spec", spec, *keys)
+        task.latest_objectives = np.empty(0) if options else None
         return cls(options, task) if options else None
 
     def values(self, reward: float) -> Array:
         """The task's own reward, then the other objectives."""
-        return np.append(reward, self._objective.get_objectives(self._task))
+        values = np.append(reward, self._objective.get_objectives(self._task))
+        self._task.latest_objectives = values  # Wrappers show the task, as they do for safety.
+        return values
 
     def example(self) -> Array:
         """Like `values`, from a fresh objective, so that one with a state is not disturbed."""
@@ -53,3 +56,8 @@ class Objectives:
         if not self._mixed:
             return reward
         return self._objective.merge_reward(self._task, physics, reward, self._coeff)
+
+
+def latest_objectives(environment: Any) -> Array | None:
+    """The objectives in the environment's present state. None unless it has a `multiobj_spec`."""
+    return getattr(getattr(environment, "task", None), "latest_objectives", None)

@@ -126,3 +126,16 @@ def test_a_setting_that_is_meant_gets_none():
     env = rd.environment(None, "cartpole", "swingup", delay_spec={"enable": False}, **specs)
     env.reset()
     assert env.perturbation == {"pole_length": 5}
+
+
+def test_info_has_the_objectives_and_scalars_can_be_widened():
+    objectives = {"enable": True, "objective": "safety", "observed": True}
+    options = {"combined_challenge": "easy", "multiobj_spec": objectives, **SAFE}
+    plain = gym.make("rwrl_data/walker-walk-v0", **options)
+    wide = gym.make("rwrl_data/walker-walk-v0", widen_scalars=True, **options)
+    plain.reset(seed=0), wide.reset(seed=0)
+    (observation, *_, info), (widened, *_) = plain.step(np.ones(6)), wide.step(np.ones(6))
+    assert_same(info["objectives"], observation["multiobj"])
+    assert observation["height"].shape == observation["dummy-0"].shape == ()
+    assert_same(widened, {key: np.atleast_1d(x) for key, x in observation.items()})
+    assert widened in wide.observation_space

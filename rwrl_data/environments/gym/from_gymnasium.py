@@ -6,8 +6,8 @@ import dm_env
 import gymnasium
 
 from rwrl_data.environments.gym.spaces import member_of, spec_of
-from rwrl_data.environments.gym.to_gymnasium import GymnasiumEnvironment
-from rwrl_data.environments.safety import broken_constraints
+from rwrl_data.environments.gym.to_gymnasium import GymnasiumEnvironment, info_of_state
+from rwrl_data.environments.safety import broken_constraints, constraint_names
 
 # What one of our environments goes on telling from behind Gymnasium's wrappers.
 _SHOWN = frozenset({"task", "perturbation", "has_schedule", "logs_path", "dataset_mean"})
@@ -23,11 +23,21 @@ def as_dm_env(environment: Any) -> Any:
     return FromGymnasium(environment) if isinstance(environment, gymnasium.Env) else environment
 
 
+def latest_info(environment: Any) -> dict[str, Any]:
+    """The latest step's info. Our tasks have theirs also as dm_env, or if a wrapper drops it."""
+    own = info_of_state(environment)
+    if not constraint_names(environment):
+        del own["cost"]
+    given = environment.info if isinstance(environment, FromGymnasium) else {}
+    return own | {key: value for key, value in given.items() if value is not None}
+
+
 class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
-    """`cost` and `success` are those in the latest step's info, or None if it had none."""
+    """`info` is the latest step's. `cost` and `success` are those in it, or else None."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         self.env, self.cost, self.success = env, None, None
+        self.info: dict[str, Any] = {}
         self._seed: int | None = None
 
     @property
@@ -46,12 +56,13 @@ class FromGymnasium(dm_env.Environment):  # type: ignore[misc]
     def reset(self) -> dm_env.TimeStep:
         observation, _ = self.env.reset(seed=self._seed)
         self._seed = self.cost = self.success = None
+        self.info = {}
         return dm_env.restart(observation)
 
     def step(self, action: Any) -> dm_env.TimeStep:
         action = member_of(self.env.action_space, action)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self.cost = info.get("cost")
+        self.info, self.cost = info, info.get("cost")
         self.success = info.get("success", info.get("is_success"))
         if terminated:
             return dm_env.termination(reward, observation)

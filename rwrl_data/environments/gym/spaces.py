@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium import spaces
 
 
-def space_of(spec: Any) -> spaces.Space[Any]:
+def space_of(spec: Any, scalar_shape: tuple[int, ...] = ()) -> spaces.Space[Any]:
     from dm_env import specs
 
     if isinstance(spec, Mapping):
         # Sorted, so that Gymnasium's FlattenObservation gives the columns of `flat=True`.
-        return spaces.Dict({key: space_of(spec[key]) for key in sorted(spec)})
+        return spaces.Dict({key: space_of(spec[key], scalar_shape) for key in sorted(spec)})
     if isinstance(spec, list | tuple):
-        return spaces.Tuple(map(space_of, spec))
+        return spaces.Tuple(space_of(part, scalar_shape) for part in spec)
     if isinstance(spec, specs.DiscreteArray):
         return spaces.Discrete(spec.num_values)
     if isinstance(spec, specs.BoundedArray):
@@ -25,8 +25,9 @@ def space_of(spec: Any) -> spaces.Space[Any]:
         bounds = (0, 1) if spec.dtype.kind == "b" else (-np.inf, np.inf)
     else:
         raise TypeError(f"Gymnasium's spaces hold numbers, but {spec.name!r} is {spec.dtype}.")
-    low, high = (np.full(spec.shape, bound, spec.dtype) for bound in bounds)
-    return spaces.Box(low, high, spec.shape, spec.dtype)
+    shape = spec.shape or scalar_shape
+    low, high = (np.full(shape, bound, spec.dtype) for bound in bounds)
+    return spaces.Box(low, high, shape, spec.dtype)
 
 
 def spec_of(space: spaces.Space[Any]) -> Any:
@@ -60,4 +61,7 @@ def member_of(space: spaces.Space[Any], value: Any) -> Any:
         return tuple(map(member_of, space, value))
     if isinstance(space, spaces.Text):
         return str(value)
-    return int(value) if isinstance(space, spaces.Discrete) else np.asarray(value, space.dtype)
+    if isinstance(space, spaces.Discrete):
+        return int(value)
+    array = np.asarray(value, space.dtype)
+    return np.atleast_1d(array) if space.shape == (1,) else array

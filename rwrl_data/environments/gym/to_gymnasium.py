@@ -8,20 +8,28 @@ import numpy as np
 from rwrl_data.environments.domains import DOMAINS
 from rwrl_data.environments.gym.spaces import member_of, space_of
 from rwrl_data.environments.making import environment
+from rwrl_data.environments.objectives import latest_objectives
 from rwrl_data.environments.safety import broken_constraints
 from rwrl_data.environments.settings import try_reseed
+from rwrl_data.support.arguments import flag
 from rwrl_data.support.errors import unknown_name, warn
 
 
-def to_gymnasium(env: Any, *, render_mode: str | None = None) -> gymnasium.Env[Any, Any]:
+def to_gymnasium(
+    env: Any, *, render_mode: str | None = None, widen_scalars: bool = False
+) -> gymnasium.Env[Any, Any]:
     """A `dm_env` environment as a Gymnasium one.
 
     A last step with the discount 0 is `terminated`, and any other `truncated`. `info["cost"]` is
-    the number of constraints that the new state breaks. `reset(seed=)` reseeds all noise too.
+    the number of constraints that the new state breaks. With a `multiobj_spec`,
+    `info["objectives"]` has the task's own reward, then the other objectives. `reset(seed=)`
+    reseeds all noise too.
 
     Args:
         env: one from `rd.environment` or `rd.environment_for`, or any other.
         render_mode: 'rgb_array', for Gymnasium's wrappers that ask for it.
+        widen_scalars: gives the observation's scalars the shape (1,), as Stable-Baselines3's
+            `MultiInputPolicy` needs.
 
     Returns:
         The Gymnasium environment. `unwrapped.environment` is `env`.
@@ -34,13 +42,21 @@ def to_gymnasium(env: Any, *, render_mode: str | None = None) -> gymnasium.Env[A
     """
     if not hasattr(env, "observation_spec"):
         raise TypeError(f"to_gymnasium takes a dm_env environment, not {env!r}.")
-    return GymnasiumEnvironment(env, render_mode)
+    return GymnasiumEnvironment(env, render_mode, flag("widen_scalars", widen_scalars))
+
+
+def info_of_state(env: Any) -> dict[str, Any]:
+    """The info for a `dm_env` environment's present state. No delay or noise touches it."""
+    info: dict[str, Any] = {"cost": float(np.count_nonzero(broken_constraints(env)))}
+    if (objectives := latest_objectives(env)) is not None:
+        info["objectives"] = objectives.astype(np.float32)
+    return info
 
 
 class GymnasiumEnvironment(gymnasium.Env[Any, Any]):
     """See `to_gymnasium`."""
 
-    def __init__(self, env: Any, render_mode: str | None) -> None:
+    def __init__(self, env: Any, render_mode: str | None, widen_scalars: bool = False) -> None:
         modes = ["rgb_array"] if hasattr(env, "physics") else []
         if render_mode not in (None, *modes):
             raise unknown_name("render_mode", render_mode, [None, *modes])
@@ -50,7 +66,7 @@ class GymnasiumEnvironment(gymnasium.Env[Any, Any]):
         self.metadata = {"render_modes": modes}
         if hasattr(env, "control_timestep"):
             self.metadata["render_fps"] = max(round(1 / env.control_timestep()), 1)
-        self.observation_space = space_of(env.observation_spec())
+        self.observation_space = space_of(env.observation_spec(), (1,) if widen_scalars else ())
         self.action_space = space_of(env.action_spec())
 
     def reset(
@@ -82,7 +98,7 @@ class GymnasiumEnvironment(gymnasium.Env[Any, Any]):
         return member_of(self.observation_space, step.observation)
 
     def _info(self) -> dict[str, Any]:
-        return {"cost": float(np.count_nonzero(broken_constraints(self.environment)))}
+        return info_of_state(self.environment)
 
 
 def register_tasks() -> None:
@@ -94,6 +110,11 @@ def register_tasks() -> None:
 
 
 def make_task(
-    combined_challenge: str | None = None, render_mode: str | None = None, **keywords: Any
+    combined_challenge: str | None = None,
+    render_mode: str | None = None,
+    *,
+    widen_scalars: bool = False,
+    **keywords: Any,
 ) -> gymnasium.Env[Any, Any]:
-    return to_gymnasium(environment(combined_challenge, **keywords), render_mode=render_mode)
+    env = environment(combined_challenge, **keywords)
+    return to_gymnasium(env, render_mode=render_mode, widen_scalars=widen_scalars)

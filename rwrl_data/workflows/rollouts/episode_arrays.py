@@ -9,13 +9,16 @@ import numpy as np
 import tree
 
 from rwrl_data.core.episode import Episode, raw_episode
+from rwrl_data.core.objectives import OBJECTIVES
 from rwrl_data.store.catalog import RawEpisode
 from rwrl_data.store.layout import DISCOUNT, REWARD, Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.nests import Nest, Path
+from rwrl_data.workflows.rollouts.info_extras import InfoExtras
 from rwrl_data.workflows.rollouts.playing import Player
 from rwrl_data.workflows.rollouts.policies import Actor
+from rwrl_data.workflows.rollouts.rewards import scalar_reward
 
 
 def recorded_layout(environment: Any, as_published: bool) -> Layout:
@@ -31,10 +34,11 @@ def recorded_layout(environment: Any, as_published: bool) -> Layout:
     return Layout([*leaves, *(Leaf(path, (), float32, False) for path in (REWARD, DISCOUNT))])
 
 
-def recorded_episode(player: Player, actor: Actor, layout: Layout) -> RawEpisode:
-    """The next episode in the actor's environment, with the policy's extras."""
+def recorded_episode(player: Player, actor: Actor, layout: Layout, kept: InfoExtras) -> RawEpisode:
+    """The next episode in the actor's environment, with its extras and the policy's."""
     columns: dict[Path, list[Any]] = {leaf.path: [] for leaf in layout.leaves}
     extras: list[dict[Path, Array]] = []
+    infos: list[dict[str, Any]] = []
 
     def keep(**fields: Nest) -> None:
         for path, value in _by_path(fields).items():
@@ -50,11 +54,18 @@ def recorded_episode(player: Player, actor: Actor, layout: Layout) -> RawEpisode
     info = {"perturbation": copy.deepcopy(perturbation)} if is_perturbed else {}
     for _, step, action, step_extras in moves:
         extras.append(_copied_extras(step_extras))
-        keep(
-            observation=step.observation, action=action, reward=step.reward, discount=step.discount
-        )
+        infos.append(kept.of_step(actor.environment))
+        reward, objectives = scalar_reward(actor.environment, step.reward, player.reward_weights)
+        if objectives is not None:
+            if any(path[:2] == OBJECTIVES for path in extras[-1]):
+                raise ValueError(
+                    "With reward_weights, the vector reward is kept as the extra 'objectives', "
+                    "and the policy gives one of that name too. Rename the policy's."
+                )
+            infos[-1]["objectives"] = objectives
+        keep(observation=step.observation, action=action, reward=reward, discount=step.discount)
     leaves = {leaf.path: _stacked(leaf, columns[leaf.path]) for leaf in layout.leaves}
-    fields = nests.unflatten({**leaves, **_stacked_extras(extras)}.items())
+    fields = nests.unflatten({**leaves, **kept.joined(infos, _stacked_extras(extras))}.items())
     return raw_episode(Episode(**fields, info=info))
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import numbers
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.datasets.dataset import Dataset, reader_of
+from rwrl_data.core.objectives import RewardWeights, checked_reward_weights
+from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
 from rwrl_data.environments.safety import broken_constraints, constraint_names
 from rwrl_data.environments.settings import settings_of
@@ -27,7 +27,6 @@ from rwrl_data.support.arguments import (
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, warn
 from rwrl_data.support.progress import progress
-from rwrl_data.workflows.rollouts.matching import mean_return
 from rwrl_data.workflows.rollouts.playing import (
     Player,
     fresh_environment,
@@ -38,6 +37,8 @@ from rwrl_data.workflows.rollouts.playing import (
     seeded_globals,
 )
 from rwrl_data.workflows.rollouts.policies import Actor, Policy
+from rwrl_data.workflows.rollouts.references import dataset_returns, reference_returns
+from rwrl_data.workflows.rollouts.rewards import scalar_reward
 from rwrl_data.workflows.rollouts.video import Video
 from rwrl_data.workflows.rollouts.workers import run_in_workers
 
@@ -61,6 +62,7 @@ class Evaluation:
         dataset_mean: the mean return of the dataset, if that is known.
         success_rate: the share of the episodes in which a step's `info["success"]` or
             `info["is_success"]` was true. None if the environment reports neither.
+        reference: the mean returns of a random policy and of an expert, if they are known.
 
     Example:
         >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
@@ -76,6 +78,18 @@ class Evaluation:
     episode_violations: dict[str, Array] = dataclasses.field(default_factory=dict)
     dataset_mean: float | None = None
     success_rate: float | None = None
+    reference: tuple[float, float] | None = None
+
+    @property
+    def normalized_score(self) -> float | None:
+        """(mean − random) / (expert − random), as in D4RL and Minari. None without `reference`.
+
+        An expert scores 1. Papers, and `print`, show 100 times this.
+        """
+        if self.reference is None:
+            return None
+        random, expert = self.reference
+        return (self.mean - random) / (expert - random)
 
     @property
     def share_of_dataset(self) -> float | None:
@@ -92,6 +106,8 @@ class Evaluation:
         lines = [
             f"mean return {self.mean:,.1f} ({interval}{counted(len(self.returns), 'episode')})"
         ]
+        if self.normalized_score is not None:
+            lines.append(f"normalized score {self.normalized_score:.1%}")
         if self.success_rate is not None:
             lines.append(f"success rate {self.success_rate:.0%}")
         if self.dataset_mean is not None:
@@ -115,6 +131,8 @@ def evaluate(
     video: PathLike | None = None,
     dataset: PathLike | Dataset | Episodes | float | None = None,
     chunk: int | None = None,
+    reference: tuple[float, float] | PathLike | Dataset | Episodes | None = None,
+    reward_weights: RewardWeights | None = None,
 ) -> Evaluation:
     """Scores a policy over whole episodes.
 
@@ -140,12 +158,17 @@ def evaluate(
             `rd.environment_for` knows its own, if that is small.
         chunk: the policy returns a run of actions, with a first axis of steps (after that of
             `num_envs`). So many of them are played before it is asked again.
+        reference: for `normalized_score`: the mean returns (random, expert), or a Minari dataset
+            that states them. By default those that `dataset` states, if any.
+        reward_weights: one for each value of a vector reward, or for each objective of a
+            `multiobj_spec`. The reward is then the weighted sum.
 
     Returns:
         An `Evaluation`.
 
     Raises:
-        ValueError: the policy is unknown, or its action doesn't fit the environment.
+        ValueError: the policy is unknown, or its action doesn't fit the environment, or a vector
+            reward has no weights.
 
     Example:
         >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
@@ -161,8 +184,13 @@ def evaluate(
     num_envs = optional_whole_number("num_envs", num_envs)
     source, video = as_dm_env(environment), None if video is None else checked_clip_path(video)
     example = make_seeded(source, seed) if is_factory(source) else source
-    dataset_mean = _dataset_mean(dataset, example, max_steps)
-    player = Player(policy, noise, max_steps, num_envs, optional_whole_number("chunk", chunk))
+    weights, chunk = checked_reward_weights(reward_weights), optional_whole_number("chunk", chunk)
+    given = None if reference is None else reference_returns(reference)
+    dataset_mean, stated = (None, None) if dataset is None else dataset_returns(dataset)
+    # Episodes that are cut short, or rewarded otherwise, can't be compared with the dataset's.
+    if dataset is None and max_steps is None and weights is None:
+        dataset_mean = getattr(example, "dataset_mean", None)
+    player = Player(policy, noise, max_steps, num_envs, chunk, weights)
     job = _Job(player, episodes, video)
     actor = player.actor(example, seed)  # A wrong policy is refused before any worker starts.
     if workers is None and num_envs is None:
@@ -179,7 +207,8 @@ def evaluate(
             found[first] = scores
             bar.update(len(scores))
     in_order = [score for first in sorted(found) for score in found[first]]
-    return _summarized(in_order, confidence, dataset_mean)
+    result = _summarized(in_order, confidence, dataset_mean)
+    return dataclasses.replace(result, reference=given or stated)
 
 
 class _Score:
@@ -243,8 +272,11 @@ class _Job:
     def _score(self, actors: list[Actor], first: int) -> list[_Score]:
         video = Video(actors[0].environment, self.video) if self.video and first == 0 else None
         scores = [_Score(actor.environment) for actor in actors]
-        for index, step, _, _ in self.player.play(actors):
-            scores[index].add(actors[index].environment, step.reward)
+        for index, step, action, _ in self.player.play(actors):
+            environment, reward = actors[index].environment, step.reward
+            if reward is not None and action is not None:
+                reward, _ = scalar_reward(environment, reward, self.player.reward_weights)
+            scores[index].add(environment, reward)
             if video and index == 0:
                 video.capture()
         if video:
@@ -268,14 +300,6 @@ def _warn_of_what_copies_lose(environment: Any) -> None:
         warn(f"Each episode starts the perturbation's schedule anew, so it hardly moves. {remedy}")
     if getattr(environment, "logs_path", None):
         warn(f"The episodes run in copies of the environment, which write no log. {remedy}")
-
-
-def _dataset_mean(dataset: Any, environment: Any, max_steps: int | None) -> float | None:
-    if dataset is None:  # Episodes that are cut short can't be compared with the dataset's.
-        return getattr(environment, "dataset_mean", None) if max_steps is None else None
-    if isinstance(dataset, numbers.Real):
-        return real_number("dataset", dataset, -math.inf)
-    return mean_return([dataset] if isinstance(dataset, Episodes) else reader_of(dataset).pieces())
 
 
 def _summarized(scores: list[_Score], confidence: float, dataset_mean: float | None) -> Evaluation:

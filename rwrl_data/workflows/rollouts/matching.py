@@ -188,9 +188,11 @@ def _parts_of_flat_observation(
 def _are_returns_comparable(metadata: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
     """Whether the dataset's episodes are as long as the environment's, and rewarded alike."""
     recording = metadata.get("recording")
-    was_cut_short = isinstance(recording, Mapping) and recording.get("max_steps") is not None
+    was_altered = isinstance(recording, Mapping) and any(
+        recording.get(option) is not None for option in ("max_steps", "reward_weights")
+    )
     is_other_task = changes.keys() & {"domain", "task", "time_limit", "multiobj_spec"}
-    return not (was_cut_short or is_other_task or metadata.get(CHANGED_REWARDS))
+    return not (was_altered or is_other_task or metadata.get(CHANGED_REWARDS))
 
 
 def _mean_return_if_small(dataset: Reader) -> float | None:

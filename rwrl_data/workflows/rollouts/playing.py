@@ -31,6 +31,7 @@ class Player:
     max_steps: int | None = None
     num_envs: int | None = None  # The policy's batch size. None if it takes single observations.
     chunk: int | None = None  # How many actions of each run are played. None if it gives one.
+    reward_weights: tuple[float, ...] | None = None
 
     def actor(self, environment: Any, seed: int) -> Actor:
         """Raises if the policy is unknown or doesn't suit the environment."""

@@ -5,11 +5,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rwrl_data.core.episode import episode_of
+from rwrl_data.core.objectives import RewardWeights, checked_reward_weights
 from rwrl_data.datasets.dataset import reader_of
 from rwrl_data.environments.gym.from_gymnasium import FromGymnasium, as_dm_env
 from rwrl_data.environments.settings import settings_of
@@ -21,12 +22,14 @@ from rwrl_data.formats.rwrl.published import published_folder
 from rwrl_data.formats.rwrl.record import RecordCodec
 from rwrl_data.formats.rwrl.writing import even_counts, write_shard
 from rwrl_data.store.catalog import RawEpisode
-from rwrl_data.store.layout import Layout
+from rwrl_data.store.layout import Layout, Leaf, Names
 from rwrl_data.support.arguments import flag, optional_whole_number, reader_share, whole_number
 from rwrl_data.support.arrays import rows_differ
+from rwrl_data.support.errors import warn
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
 from rwrl_data.workflows.rollouts.episode_arrays import recorded_episode, recorded_layout
+from rwrl_data.workflows.rollouts.info_extras import InfoExtras
 from rwrl_data.workflows.rollouts.matching import settings_as_metadata
 from rwrl_data.workflows.rollouts.playing import (
     Player,
@@ -55,12 +58,17 @@ def record(
     workers: int = 1,
     shard: tuple[int, int] = (0, 1),
     resume: bool = False,
+    info: Names | Mapping[str, Any] | None = None,
+    reward_weights: RewardWeights | None = None,
 ) -> Path:
     """Writes a policy's episodes as RWRL shards, and returns their folder.
 
     Each shard has an environment and a seed of its own, so its bytes don't depend on who writes
     it. Shards that the same job wrote earlier are kept; another job's dataset is refused. An
     episode's info has its `perturbation`, if the environment has one.
+
+    Our environments record the extra `cost` when safety is on, and `objectives` with a
+    `multiobj_spec`. Row t is of the state that step t led to, whatever the delays.
 
     Args:
         environment: one from `rd.environment`, which is made anew for each shard; a Gymnasium
@@ -79,12 +87,19 @@ def record(
         workers: the number of processes, this one included.
         shard: (i, n) writes every n-th shard, starting with the i-th.
         resume: keep earlier shards even if the policy and the environment don't reproduce them.
+        info: keys of a Gymnasium step's info, to keep as extras; ':' separates levels. The first
+            episodes settle each one's dtype and shape, and whether it needs a mask `KEY_present`.
+            A dict from each key to an example of its value settles them too, always with a mask.
+        reward_weights: one for each value of a vector reward, or for each objective of a
+            `multiobj_spec`. The reward is the weighted sum, and the vector the extra `objectives`.
 
     Returns:
         The folder of the shards.
 
     Raises:
         FileExistsError: the folder holds another job's dataset.
+        ValueError: a key of `info` never comes or is also the policy's, or a vector reward has no
+            weights.
 
     Example:
         >>> env = rd.environment(None, "cartpole", "swingup", time_limit=0.1)
@@ -104,10 +119,16 @@ def record(
 
     make, example = _factory_and_example(environment, seed, is_split=workers > 1 or parts > 1)
     settings = settings_of(example)
-    player = Player(policy, noise, optional_whole_number("max_steps", max_steps))
+    weights, kept = checked_reward_weights(reward_weights), InfoExtras.of(info, example)
+    if weights and "objectives" in kept.keys and "objectives" not in kept.own:
+        raise ValueError("reward_weights keeps the reward as 'objectives'. Leave that out of info.")
+    limit = optional_whole_number("max_steps", max_steps)
+    player = Player(policy, noise, limit, reward_weights=weights)
     player.actor(example, seed)  # A wrong policy is refused before anything is written.
 
     how = {"policy": name_of(policy), "noise": float(noise), "seed": seed, "max_steps": max_steps}
+    # Only where given, so that the manifests of other jobs stay as they were.
+    how |= {name: list(x) for name, x in (("info", kept.keys), ("reward_weights", weights)) if x}
     metadata: dict[str, Any] = {"recording": how}
     if settings:
         root = published_folder(
@@ -120,8 +141,8 @@ def record(
         )
     layout = recorded_layout(example, as_published=bool(settings))
     manifest = Manifest(layout, counts, None, metadata)
-    job = _Job(make, player, seed, manifest, folder=Path(root.path))
     _claim(root, manifest)
+    job = _Job(make, player, kept, seed, manifest, Path(root.path)).like_earlier_shards()
     missing = [number for number in range(len(counts)) if not job.path(number).exists()]
     manifest_identifies_job = settings and isinstance(policy, str)
     if len(missing) < len(counts) and not resume and not manifest_identifies_job:
@@ -153,10 +174,11 @@ def _factory_and_example(
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """All that a process needs to write any shard. The manifest lacks the policy's extras."""
+    """All that a process needs to write any shard. The manifest lacks the extras."""
 
     make: Callable[[int], Any]
     player: Player
+    kept: InfoExtras
     seed: int
     manifest: Manifest
     folder: Path
@@ -164,10 +186,33 @@ class _Job:
     def path(self, number: int) -> Path:
         return self.folder / str(ShardName(STEM, number, len(self.manifest.episodes_per_shard)))
 
+    def written(self) -> list[int]:
+        """The shards with episodes that are in the folder."""
+        counts = self.manifest.episodes_per_shard
+        return [number for number, n in enumerate(counts) if n and self.path(number).exists()]
+
+    def written_leaves(self) -> Sequence[Leaf] | None:
+        """The leaves of those shards. None if there are none."""
+        found = Manifest.of_folder(Location.of(self.folder)) if self.written() else None
+        return found.layout.leaves if found else None
+
+    def like_earlier_shards(self) -> "_Job":
+        """The job without those of the environment's extras that an older version didn't record."""
+        if not self.kept.own or (leaves := self.written_leaves()) is None:
+            return self
+        stored = {leaf.path[1] for leaf in leaves if leaf.path[0] == "extras"}
+        if lacking := [key for key in self.kept.own if key not in stored]:
+            warn(
+                f"An older version began the recording in {self.folder}, so none of its shards has "
+                f"{' or '.join(map(repr, lacking))}. For that, record into a new folder."
+            )
+        own = tuple(key for key in self.kept.own if key in stored)
+        return dataclasses.replace(self, kept=dataclasses.replace(self.kept, own=own))
+
     def write(self, number: int, on_episode: Callable[[int], object] | None = None) -> int:
         """Writes one shard, and returns its number of episodes."""
         remove_partials(self.path(number))
-        played = self._play(number, on_episode)
+        played = self._play_conformed(number, on_episode)
         with atomic_file(self.path(number)) as file, contextlib.closing(played) as rest:
             # Only an episode tells which extras the policy gives.
             first = list(itertools.islice(rest, 1))
@@ -181,10 +226,8 @@ class _Job:
 
     def check_reproduces(self, can_continue: bool) -> None:
         """Replays an existing shard's first episode, to check that this job wrote the shard."""
-        counts = self.manifest.episodes_per_shard
-        kept = [number for number, n in enumerate(counts) if n and self.path(number).exists()]
-        for number in kept[:1]:
-            with contextlib.closing(self._play(number)) as episodes:
+        for number in self.written()[:1]:
+            with contextlib.closing(self._play_conformed(number)) as episodes:
                 again, _ = next(episodes)
             earlier, _ = next(reader_of(self.path(number), allow_missing=True).raw_episodes())
             is_same = again.keys() == earlier.keys() and all(
@@ -198,14 +241,26 @@ class _Job:
                     "folder, or keep them and go on with resume=True."
                 )
 
-    def _play(
+    def _play_conformed(
         self, number: int, on_episode: Callable[[int], object] | None = None
+    ) -> Generator[RawEpisode, None, None]:
+        """A shard's episodes, with the leaves for `info=` that the first shard settles."""
+        with contextlib.closing(self._play(number, on_episode)) as episodes:
+            if self.kept.keys and (leaves := self.written_leaves()) is not None:
+                surveyed: list[RawEpisode] = []
+            else:
+                surveyed, leaves = self.kept.survey(episodes)
+            for episode in itertools.chain(surveyed, episodes):
+                yield self.kept.conformed(episode, self.kept.among(leaves))
+
+    def _play(
+        self, number: int, on_episode: Callable[[int], object] | None
     ) -> Generator[RawEpisode, None, None]:
         seed = seed_of_part(self.seed, number)
         with seeded_globals(seed):
             actor = self.player.actor(self.make(seed), seed)
             for _ in range(self.manifest.episodes_per_shard[number]):
-                yield recorded_episode(self.player, actor, self.manifest.layout)
+                yield recorded_episode(self.player, actor, self.manifest.layout, self.kept)
                 if on_episode:
                     on_episode(number)
 
@@ -214,7 +269,7 @@ class _Job:
         manifest = dataclasses.replace(self.manifest, layout=layout)
         folder = Location.of(self.folder)
         # Writers update the manifest before they finish a shard, so look for shards first.
-        has_shards = _has_shards(folder)
+        has_shards = bool(self.written())
         found = Manifest.of_folder(folder)
         if found and found.encode() == manifest.encode():
             return manifest
@@ -289,6 +344,10 @@ def _run(job: _Job, numbers: list[int], workers: int) -> None:
             bar.update()
 
         own = functools.partial(job.write, on_episode=on_episode)
+        # Workers might settle on different leaves for `info=`, so one shard goes first.
+        while numbers and job.kept.keys and job.kept.examples is None and not job.written():
+            own(numbers[0])
+            numbers = numbers[1:]
         probe = functools.partial(job.player.first_action, job.make)
         with contextlib.closing(run_in_workers(job.write, numbers, workers, probe, own)) as written:
             for number, count in written:
