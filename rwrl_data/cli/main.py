@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from rwrl_data.cli.datasets import bench, convert, inspect, report, serve, show, validate
 from rwrl_data.cli.download import download
+from rwrl_data.cli.options import with_negative_lists_attached
 from rwrl_data.cli.rollouts import demo, evaluate, record
 from rwrl_data.store.kernel import IN_USE
 from rwrl_data.support.errors import printable
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(run.__name__, help=text.split("\n")[0], description=text)
         add_arguments(command)
         command.set_defaults(run=run)
-    arguments = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    arguments = parser.parse_args(with_negative_lists_attached(words))
     # TensorFlow's start-up notes would bury the output. It has no other switch for the second.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rwrl_data.datasets.dataset import Dataset
@@ -46,6 +47,12 @@ def add_meaning(parser: argparse.ArgumentParser, format_flag: str = "--format") 
     group.add_argument(
         "--last-step", choices=LAST_STEPS, default="drop", help="make a step of the last row too"
     )
+    group.add_argument(
+        "--reward-weights",
+        type=numbers,
+        metavar="W1,W2,...",
+        help="for vector rewards: the reward is the objectives' weighted sum",
+    )
     group.add_argument("--keys", nargs="+", metavar="KEY", help="observation leaves to read")
     group.add_argument("--images", choices=IMAGES, help="how frames are held; jpeg needs --cache")
     group.add_argument("--image-size", nargs=2, type=int, metavar=("HEIGHT", "WIDTH"))
@@ -69,7 +76,7 @@ def add_handling(parser: argparse.ArgumentParser) -> None:
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:
     names = ["split", "time_limit", "last_step", "cache", "allow_missing", "skip_damaged"]
-    names += ["keys", "images", "image_size", "image_fit"]
+    names += ["keys", "images", "image_size", "image_fit", "reward_weights"]
     given = {name: value for name, value in vars(arguments).items() if name in names}
     return ReadOptions(format=arguments.read_as, rename=dict(arguments.rename or ()), **given)
 
@@ -90,6 +97,24 @@ def _new_name(text: str) -> tuple[str, str]:
     if not old or not new:
         raise argparse.ArgumentTypeError(f"write OLD=NEW, such as dones=terminals, not {text!r}")
     return old, new
+
+
+def numbers(text: str) -> list[float]:
+    try:
+        return [float(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write numbers such as 1,-0.5, not {text!r}") from None
+
+
+def with_negative_lists_attached(words: Sequence[str]) -> list[str]:
+    """`--flag -1,2` as `--flag=-1,2`, since argparse would take `-1,2` for another flag."""
+    attached: list[str] = []
+    for word in words:
+        if re.match(r"-[\d.].*,", word) and attached and re.fullmatch(r"--[\w-]+", attached[-1]):
+            attached[-1] += f"={word}"
+        else:
+            attached.append(word)
+    return attached
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

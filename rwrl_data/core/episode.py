@@ -8,6 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.objectives import (
+    RewardWeights,
+    checked_reward_weights,
+    is_vector_reward,
+    vector_reward_advice,
+    with_weighted_reward,
+)
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.store.catalog import Ending, Entry, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, FIELDS, REWARD, Layout, Leaf
@@ -31,13 +38,15 @@ class Episode:
     Args:
         observation: a nest of [T + 1, ...], or of [T, ...] without `has_final_observation`.
         action: a nest of [T, ...].
-        reward: [T], kept as float32. [T, 1] is accepted.
-        discount: like `reward`. It is 1 on an ordinary step, and 0 on one that terminates.
+        reward: [T], kept as float32. [T, 1] is accepted, and with `reward_weights` [T, K].
+        discount: [T] or [T, 1]. It is 1 on an ordinary step, and 0 on one that terminates.
         extras: a dict of further fields, each of T rows, or of T + 1 if aligned with observations.
         info: facts about the whole episode: JSON's types and arrays. They are copied.
         ending: by default terminated if the last discount is 0, and otherwise truncated.
         first_step: the number of the first step, above 0 if the beginning is missing.
         has_final_observation: False for a source that lacks the observation after the last step.
+        reward_weights: K numbers. A vector reward becomes the extra `objectives`, and the reward
+            is that extra's weighted sum. The weights aren't kept.
 
     Raises:
         TypeError: a value holds neither booleans, real numbers nor text.
@@ -58,8 +67,9 @@ class Episode:
     ending: Ending | str | None = None
     first_step: int = 0
     has_final_observation: bool = True
+    reward_weights: dataclasses.InitVar[RewardWeights | None] = None
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, reward_weights: RewardWeights | None) -> None:
         for name in ("extras", "info"):
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a dict, not {type(getattr(self, name)).__name__}.")
@@ -70,8 +80,10 @@ class Episode:
         }
         if DISCOUNT in leaves and leaves[DISCOUNT].dtype == bool:
             warn_of_boolean_discount()
-        for path in (REWARD, DISCOUNT):
-            leaves[path] = _scalar_per_step(leaves.get(path), path[0])
+        if weights := checked_reward_weights(reward_weights):
+            leaves = with_weighted_reward(leaves, weights)
+        leaves[REWARD] = self._checked_rewards(leaves.get(REWARD))
+        leaves[DISCOUNT] = _scalar_per_step(leaves.get(DISCOUNT), "discount")
         fields = {"extras": {}, **nests.unflatten(leaves.items())}
         for name in FIELDS:
             if name not in fields:
@@ -157,6 +169,14 @@ class Episode:
         codecs = ((path, x.track.codec) for path, x in leaves.items() if isinstance(x, Frames))
         return _layout_of(tuple(described), tuple(codecs))
 
+    def _checked_rewards(self, rewards: Array | None) -> Array:
+        if rewards is not None and is_vector_reward(rewards.shape):
+            raise ValueError(
+                f"'reward' must have the shape [T] or [T, 1], not {list(rewards.shape)}, unless "
+                f"rd.Episode is given weights. {vector_reward_advice(rewards.shape[1])}"
+            )
+        return _scalar_per_step(rewards, "reward")
+
     def _check_rows(self, path: Path, array: Array) -> None:
         steps, observations = len(self), len(self) + self.has_final_observation
         by_field = {"observation": [observations], "extras": sorted({steps, observations})}
@@ -171,6 +191,15 @@ class Episode:
             f"{nests.path_name(path)!r} {found}, but an episode with {counted(steps, 'reward')} "
             f"needs {' or '.join(f'{rows:,}' for rows in allowed)}.{hint}"
         )
+
+
+class StoredEpisode(Episode):
+    """As a format holds it: its rewards may be vectors, which are weighted before users see it."""
+
+    def _checked_rewards(self, rewards: Array | None) -> Array:
+        if rewards is not None and rewards.dtype != TEXT and is_vector_reward(rewards.shape):
+            return rewards.astype(np.float32, copy=False)
+        return _scalar_per_step(rewards, "reward")
 
 
 @functools.lru_cache(maxsize=16)  # Each of a dataset's episodes asks for the same.

@@ -9,6 +9,7 @@ from rwrl_data.core import flat_arrays
 from rwrl_data.core.concatenation import concatenate
 from rwrl_data.core.display import episodes_html
 from rwrl_data.core.episode import Episode, encoded_episode_of, episode_of, raw_episode
+from rwrl_data.core.objectives import RewardWeights, checked_reward_weights
 from rwrl_data.core.relabelling import relabel, replacements
 from rwrl_data.core.samples import Transition
 from rwrl_data.core.statistics import Moments, moments, statistics
@@ -105,6 +106,7 @@ class Episodes(Source):
         next_extras: Mapping[str, Nest] | None = None,
         info: flat_arrays.Infos | None = None,
         metadata: Mapping[str, Any] | None = None,
+        reward_weights: RewardWeights | None = None,
     ) -> "Episodes":
         """Copies arrays or nests with one row for each transition, in time order.
 
@@ -113,13 +115,15 @@ class Episodes(Source):
 
         Args:
             observation, action, next_observation: nests of [N, ...].
-            reward: [N].
+            reward: [N], or with `reward_weights` [N, K].
             absorbing: [N] flags of the steps that terminate their episode.
             last: [N] flags of the steps that end their episode in any way.
             extras: a dict of further fields, or a list with an info dict for each row.
             next_extras: for extras that go with observations, their values after each step.
             info: a dict for each episode.
             metadata: facts about the whole set, such as "gamma" and "horizon".
+            reward_weights: K numbers. A vector reward becomes the extra `objectives`, and the
+                reward is that extra's weighted sum.
 
         Returns:
             The `Episodes`.
@@ -133,7 +137,8 @@ class Episodes(Source):
             ['terminated', 'unfinished']
         """
         rows = observation, action, reward, next_observation, absorbing, last
-        return cls(flat_arrays.pack(*rows, extras, next_extras, info), metadata)
+        weights = checked_reward_weights(reward_weights)
+        return cls(flat_arrays.pack(*rows, extras, next_extras, info, weights), metadata)
 
     @classmethod
     def concatenate(cls, sets: Iterable["Episodes"]) -> "Episodes":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import copy_info
+from rwrl_data.core.objectives import is_vector_reward, vector_reward_advice, with_weighted_reward
 from rwrl_data.core.presence import stack_infos
 from rwrl_data.store.catalog import ENDINGS, TERMINATED, TRUNCATED, UNFINISHED, Entry
 from rwrl_data.store.fixed import EpisodeStore
@@ -29,6 +30,7 @@ def pack(
     extras: Mapping[str, Nest] | Infos | None,
     next_extras: Mapping[str, Nest] | None,
     info: Infos | None,
+    reward_weights: tuple[float, ...] | None = None,
 ) -> EpisodeStore:
     """See `Episodes.from_arrays`."""
     required = {
@@ -49,6 +51,8 @@ def pack(
     columns = leaves_of_dict(required | optional, "The data")
     if not common_length(columns):
         raise ValueError("The arrays have no rows; an episode has at least one step.")
+    if reward_weights:
+        columns = with_weighted_reward(columns, reward_weights)
     rewards = _take_scalars(columns, "reward", np.float32)
     terminal, ended = (_take_scalars(columns, name, bool) for name in ("absorbing", "last"))
     following = _take_following(columns)
@@ -101,7 +105,10 @@ def _take_scalars(columns: dict[Path, Array], name: str, dtype: Any) -> Array:
     array = columns.pop((name,), None)
     if array is None or array.shape[1:] not in ((), (1,)):
         found = "a dict" if array is None else list(array.shape)
-        raise ValueError(f"{name!r} must have the shape [N] or [N, 1], not {found}.")
+        advice = ""
+        if name == "reward" and array is not None and is_vector_reward(array.shape):
+            advice = f" {vector_reward_advice(array.shape[1])}"
+        raise ValueError(f"{name!r} must have the shape [N] or [N, 1], not {found}.{advice}")
     return cast(array.reshape(-1), (len(array),), np.dtype(dtype), name)
 
 

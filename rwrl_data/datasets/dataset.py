@@ -10,6 +10,7 @@ import numpy as np
 
 from rwrl_data.core.episode import Episode, episode_of
 from rwrl_data.core.episodes import Episodes, episode_indices, validation_mask
+from rwrl_data.core.objectives import RewardWeights
 from rwrl_data.datasets.imaging import refuse_too_many_pixels
 from rwrl_data.datasets.opening import has_files_by_leaf, open_path
 from rwrl_data.datasets.selection import Selection
@@ -157,6 +158,7 @@ def open_dataset(
     images: str | None = None,
     image_size: ImageSize | None = None,
     image_fit: str = "stretch",
+    reward_weights: RewardWeights | None = None,
 ) -> Dataset:
     """Opens a dataset of any format. Without `cache`, it reads little more than the spec.
 
@@ -187,6 +189,9 @@ def open_dataset(
             read than video.
         image_size: (height, width) for every uint8 image of the observation, or a dict by leaf.
         image_fit: 'stretch', or 'pad' to keep the aspect, as in `rd.resize`.
+        reward_weights: a number for each objective. A vector reward needs it: the vector becomes
+            the extra `objectives`, and the reward its weighted sum. A dataset that has that extra
+            already gets its rewards from these weights.
 
     Returns:
         The `Dataset`.
@@ -194,7 +199,7 @@ def open_dataset(
     Raises:
         FileNotFoundError: no dataset is there.
         DataError: a file is damaged, missing from its set, past a limit, or of unclear meaning.
-        ValueError: the format doesn't take an option.
+        ValueError: the format doesn't take an option, or `reward_weights` doesn't fit the data.
 
     Example:
         >>> arrays = {"observations": np.arange(6.0), "actions": np.zeros(6), "rewards": np.ones(6)}
@@ -217,6 +222,7 @@ def open_dataset(
         images=images,
         image_size=image_size,
         image_fit=image_fit,
+        reward_weights=reward_weights,
     )
     return Dataset(reader_of(path, **vars(options)))
 
@@ -282,7 +288,7 @@ def reopened(reader: Reader, **changes: Any) -> Reader:
     differing = {name for name, value in vars(options).items() if value != getattr(before, name)}
     if not differing:
         return reader
-    harmless = {"cache", "storage_options"}
+    harmless = {"cache", "storage_options", "reward_weights"}
     if not options.skip_damaged and not options.allow_missing:
         harmless |= {"keys", "images", "image_size", "image_fit"}
     if reader.selected is not None and (names := differing - harmless):

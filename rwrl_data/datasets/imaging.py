@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import decoded
+from rwrl_data.datasets.converting import ConvertingReader
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.resizing import Resize
-from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader
-from rwrl_data.formats.request import ReadOptions, Request
+from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.request import ReadOptions
 from rwrl_data.store.layout import Layout, Leaf, select, select_paths
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import TEXT, Array
@@ -42,14 +43,12 @@ def refuse_too_many_pixels(reader: Reader) -> None:
         check_pixels_fit(size * reader.least_rows(), f"The images of {reader.request.name}", remedy)
 
 
-class ImageReader(Reader):
+class ImageReader(ConvertingReader):
     """The episodes of `stored`, with the leaves that were asked for, in the form asked for."""
 
     def __init__(self, stored: Reader) -> None:
-        super().__init__(stored.request)
-        self._stored, options = stored, stored.request.options
-        for name in (*FACTS, "files", "sidecars", "metadata"):
-            setattr(self, name, getattr(stored, name))
+        super().__init__(stored)
+        options = stored.request.options
         observed = stored.layout.under("observation")
         kept = select(observed, options.keys, flat=False)
         self._resizes = _resizes(kept, options)
@@ -71,10 +70,6 @@ class ImageReader(Reader):
         self._decodes = bool(self._to_jpeg) or any(
             leaf.path in stored.layout.encoded for leaf in self.layout.packed
         )
-
-    @classmethod
-    def claims(cls, request: Request) -> bool:
-        return False
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         for number, place, (leaves, entry) in self._stored.stored(numbers):
@@ -105,23 +100,8 @@ class ImageReader(Reader):
         # Encoded episodes are small in memory, however long they take to read.
         return self.digest(_DIGESTED_EPISODES)
 
-    def least_rows(self) -> int:
-        return self._stored.least_rows()
-
     def expected_rows(self) -> int:
         return self.least_rows()
-
-    def tolerated_faults(self) -> Iterator[str]:
-        return self._stored.tolerated_faults()
-
-    def metadata_for_copy(self) -> Mapping[str, Any]:
-        return self._stored.metadata_for_copy()
-
-    def verify(self) -> None:
-        self._stored.verify()
-
-    def finish_pass(self) -> None:
-        self._stored.finish_pass()
 
     def _resized(self, leaf: Leaf) -> Leaf:
         resize = self._resizes.get(leaf.path)

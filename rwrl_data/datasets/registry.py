@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from rwrl_data.datasets.imaging import with_image_options
+from rwrl_data.datasets.weighting import with_reward_weights
 from rwrl_data.files.bad_content import kind_of_file
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.formats.aloha import Aloha
@@ -87,7 +88,7 @@ def open_reader(request: Request) -> Reader:
         request.given.verify()
     if request.is_pattern:
         warn_of_datasets_left_out(reader, all_formats())
-    return with_image_options(reader)
+    return with_reward_weights(with_image_options(reader))
 
 
 def format_of(request: Request) -> type[Reader] | None:

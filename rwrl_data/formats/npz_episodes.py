@@ -37,6 +37,7 @@ class NpzEpisodes(ArrayReader):
     name, title, boundaries = "npz_episodes", "npz episodes", "one a file"
     looks_like = "a folder with an .npz file for each episode"
     yields_to = ("shards",)
+    first_reward_row = 1
 
     @classmethod
     def recognises(cls, source: ArraySource, names: Collection[str]) -> bool:

@@ -90,7 +90,8 @@ class Format(abc.ABC):
 
         Returns:
             An `Episode` in new arrays, with the same spec as every other. An exception becomes a
-            `DataError` that names the episode, and that `skip_damaged` skips.
+            `DataError` that names the episode, and that `skip_damaged` skips. Build one of
+            vector rewards with `reward_weights`; those given to `open_dataset` then replace them.
 
         Example:
             >>> def episode(self, index):

@@ -80,6 +80,9 @@ class Reader(abc.ABC):
         losses: what reading changes as a matter of course, in sentences.
         allows_inner_terminals: in this format an episode may go on after a discount of 0.
         splits: the names that `split=` takes, each with its number of episodes if that is known.
+        first_reward_row: in an extra of T + 1 rows, the row that was stored with `reward[0]`.
+            None where the format doesn't tell.
+        layout: of the episodes that `stored` gives. A format's rewards may be vectors.
         selected: for a part of a dataset, its episodes' positions in the whole. Otherwise None.
     """
 
@@ -102,6 +105,7 @@ class Reader(abc.ABC):
     losses: Sequence[str] = ()
     allows_inner_terminals = False
     splits: Mapping[str, int | None] = {}
+    first_reward_row: int | None = None
     selected: Array | None = None
 
     def __init__(self, request: Request) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
 
+from rwrl_data.core.objectives import RewardWeights, checked_reward_weights
 from rwrl_data.files.atomic import is_partial
 from rwrl_data.files.frames.resizing import FITS, Resize
 from rwrl_data.files.locations import Location, PathLike
@@ -42,6 +43,7 @@ class ReadOptions:
     images: str | None = None
     image_size: ImageSize | None = None
     image_fit: str = "stretch"
+    reward_weights: RewardWeights | None = None
 
     def __post_init__(self) -> None:
         if self.last_step not in LAST_STEPS:
@@ -66,6 +68,7 @@ class ReadOptions:
             skip_damaged=flag("skip_damaged", self.skip_damaged),
             keys=None if self.keys is None else as_names("keys", self.keys),
             image_size=self._checked_size(self.image_size),
+            reward_weights=checked_reward_weights(self.reward_weights),
         )
 
     def _checked_size(self, size: Any) -> Any:

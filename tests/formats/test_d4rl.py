@@ -109,7 +109,7 @@ def test_episodes_dont_depend_on_how_much_is_read_at_once(monkeypatch, read_byte
         ({"actions": None}, "has no 'actions'"),
         ({"actions": np.zeros(5)}, "'actions' has 5 rows, but 'rewards' has 6"),
         ({"infos/qpos": np.zeros(7)}, "'infos/qpos' has 7 rows"),
-        ({"rewards": np.zeros((6, 2))}, r"'rewards' must be \[N\]"),
+        ({"rewards": np.zeros((6, 2))}, "each reward has 2 values.*reward_weights="),
         ({"terminals": np.full(6, 0.5)}, "row 0: 'terminals' is 0.5"),
         ({"next_observations": np.zeros((6, 2))}, "differ in shape"),
     ],

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.objectives import is_vector_reward
 from rwrl_data.files.container import StoredArray, claimed_bytes, frames_of
 from rwrl_data.files.frames.raw import RAW
 from rwrl_data.formats.arrays.names import is_state, standard_name
@@ -123,7 +124,7 @@ class Columns:
             if path[0] in ("observation", "action", "extras")
         ]
         nests.unflatten((leaf.path, leaf) for leaf in leaves)  # It refuses a value that is a dict.
-        scalars = [Leaf(path, (), _FLOAT, False) for path in _SCALARS.values()]
+        scalars = [Leaf(path, self._step_shape(path), _FLOAT, False) for path in _SCALARS.values()]
         return Layout([*leaves, *scalars], {self.paths[key]: RAW for key in self.in_place})
 
     def read(self, arrays: Mapping[str, StoredArray], start: int, stop: int) -> dict[Path, Any]:
@@ -135,7 +136,9 @@ class Columns:
             rows[path] = frames(start, end) if frames else as_array(arrays[key][start:end], key)
         for path, default in ((REWARD, 0), (DISCOUNT, 1)):
             if path in rows:
-                rows[path] = rows[path].reshape(-1).astype(_FLOAT, copy=False)
+                rows[path] = (
+                    rows[path].reshape(-1, *self._step_shape(path)).astype(_FLOAT, copy=False)
+                )
             else:
                 rows[path] = np.full(stop - start, default, _FLOAT)
         return rows
@@ -180,6 +183,11 @@ class Columns:
                 f"If it is rightly left aside, pass {kept}."
             )
 
+    def _step_shape(self, path: Path) -> tuple[int, ...]:
+        """Of one reward or discount."""
+        shape = self._examples[path].shape if path in self._examples else ()
+        return shape[1:] if is_vector_reward(shape) else ()
+
     def _require(self, required: Collection[str], roles: Mapping[str, str]) -> None:
         tops = {name.partition("/")[0] for name in self._names.values()}
         found = {roles[name].partition("/")[0] for name in tops & roles.keys()}
@@ -195,8 +203,9 @@ class Columns:
     def _add(self, key: str, path: Path, array: StoredArray, flags: Collection[str]) -> None:
         role, *inner = path
         if role in _SCALARS or role in flags:
-            is_plain = array.shape and array.shape[1:] in ((), (1,)) and not inner
-            if not is_plain or array.dtype.kind not in "biuf":
+            is_plain = array.shape and array.shape[1:] in ((), (1,))
+            is_vector = role == "rewards" and is_vector_reward(array.shape)
+            if inner or not (is_plain or is_vector) or array.dtype.kind not in "biuf":
                 found = "a group" if inner else f"{array.dtype}{list(array.shape)}"
                 name = self._names[key].partition("/")[0]
                 raise DataError(f"{self.place}: {name!r} must be [N] or [N, 1], not {found}.")

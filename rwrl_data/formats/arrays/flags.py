@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rwrl_data.core.objectives import is_vector_reward
 from rwrl_data.files.container import StoredArray
 from rwrl_data.store.catalog import TRUNCATED
 from rwrl_data.support.arrays import Array, ranges
@@ -14,9 +15,10 @@ _ROWS_AT_ONCE = 2**18
 
 
 def scan(array: StoredArray) -> Iterator[tuple[int, Array]]:
-    """An array of one number a row, in pieces, each with its first row."""
+    """An array of flags or rewards, in pieces, each with its first row."""
     for start in range(0, array.shape[0], _ROWS_AT_ONCE):
-        yield start, array[start : min(start + _ROWS_AT_ONCE, array.shape[0])].reshape(-1)
+        rows = array[start : min(start + _ROWS_AT_ONCE, array.shape[0])]
+        yield start, rows if is_vector_reward(array.shape) else rows.reshape(-1)
 
 
 def first_values(array: StoredArray) -> Array | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episode import Episode
+from rwrl_data.core.episode import Episode, StoredEpisode
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
@@ -113,7 +113,7 @@ class LeRobot(DecodedReader):
         discount = leaves.pop(DISCOUNT, np.ones(rows)).reshape(-1).astype(np.float32)
         if TERMINAL in leaves:
             discount[leaves.pop(TERMINAL).reshape(-1).astype(bool)] = 0
-        return Episode(
+        return StoredEpisode(
             **nests.unflatten(leaves.items()),
             reward=reward,
             discount=discount,

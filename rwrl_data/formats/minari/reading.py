@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episode import Episode
+from rwrl_data.core.episode import Episode, StoredEpisode
+from rwrl_data.core.objectives import is_vector_reward
 from rwrl_data.core.presence import mask_path
 from rwrl_data.files.bad_content import read_object, wrap_errors
 from rwrl_data.files.container import check_expansion
@@ -71,6 +72,7 @@ class Minari(DecodedReader):
             for key, names in _SPACES.items():
                 self._spaces |= parse_spaces(stated[key], key, *names)
         self._notes = DatasetNotes.within(stated, str(file))
+        self.first_reward_row = None if self._notes else 1  # Row 0 is the info of the reset.
         facts = {key: value for key, value in stated.items() if key not in (*_SPACES, NOTES)}
         self.metadata = {**(self._notes.metadata if self._notes else {}), "minari": facts}
         kind, self.num_stored = stated["data_format"], stated["total_episodes"]
@@ -134,7 +136,7 @@ class Minari(DecodedReader):
         if not notes.has_final_observation:
             leaves = {path: values[:steps] for path, values in leaves.items()}
         ending = Ending.TRUNCATED if truncated[-1] else Ending.UNFINISHED
-        episode = Episode(
+        episode = StoredEpisode(
             **nests.unflatten(leaves.items()),
             reward=rewards,
             discount=discount,
@@ -334,9 +336,11 @@ def _checked_metadata(file: Location) -> dict[str, Any]:
 
 def _scalars(columns: Mapping[Path, Column], key: str) -> Array:
     column = columns[(key,)]
-    if column.dtype is None or column.dtype == TEXT or math.prod(column.shape[1:]) != 1:
+    is_vector = key == "rewards" and is_vector_reward(column.shape)
+    has_one = math.prod(column.shape[1:]) == 1
+    if column.dtype is None or column.dtype == TEXT or not (has_one or is_vector):
         raise DataError(f"{key!r} must hold one number for each step.")
-    return column.read().ravel()
+    return column.read() if is_vector else column.read().ravel()
 
 
 def _episode_notes(attributes: dict[str, Any]) -> EpisodeNotes:

@@ -88,6 +88,7 @@ class Rlds(DecodedReader):
         self.sidecars = [info, features, metadata, *(x for x in counts if x not in present)]
         self.sidecars += [x / INFO for x in _versions_among(request) if x != folder]
         self._notes = self._own_notes(metadata)
+        self.first_reward_row = None if self._notes else 0
         facts = {name: getattr(description, name) for name in ("name", "config", "version")}
         saved = self._notes.metadata if self._notes else {}
         self.metadata = {**saved, "rlds": {**facts, "split": split}}

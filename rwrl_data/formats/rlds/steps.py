@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.episode import Episode
+from rwrl_data.core.episode import Episode, StoredEpisode
+from rwrl_data.core.objectives import is_vector_reward
 from rwrl_data.core.presence import mask_path
 from rwrl_data.files.tfrecord.pictures import frames_in
 from rwrl_data.formats import ending_keys
@@ -155,14 +156,14 @@ class StepDecoder:
             discount[scalars["is_terminal"][rows - steps :].astype(bool)] = 0
         info = dict(noted.info) if noted else self._info(record)
         if not is_step:
-            _keep_final_reward(info, float(scalars["reward"][-1]))
+            _keep_final_reward(info, scalars["reward"][-1].tolist())
         self._check_last_row(columns, scalars)
         leaves = {}
         for stored, column in columns.items():
             is_per_step = stored[0] == "action" or (self._notes and stored in self._notes.per_step)
             leaves[self._leaf_path(stored)] = column[: steps if is_per_step else steps + has_final]
         ending = Ending.TRUNCATED if scalars["is_last"][-1] else Ending.UNFINISHED
-        episode = Episode(
+        episode = StoredEpisode(
             **nests.unflatten(leaves.items()),
             reward=scalars["reward"][:steps],
             discount=discount,
@@ -210,7 +211,7 @@ class StepDecoder:
             small = {p: x for p, x in self._steps.items() if p[0] in ("action", *SCALARS)}
             columns = {path: np.asarray(x.read(record, rows)) for path, x in small.items()}
             last = {name: _scalars(columns, name, rows)[-1] for name in SCALARS}
-            is_real = _has_last_action(columns) or last["reward"] != 0
+            is_real = _has_last_action(columns) or np.any(last["reward"] != 0)
             return bool(is_real and last["discount"] != 0 and not last["is_terminal"])
         if self._notes and (noted := self._episode_notes(record)):
             is_terminal = self._steps[("is_terminal",)].read(record, rows)[-1]
@@ -303,9 +304,10 @@ def _scalars(columns: dict[Path, Array], name: str, rows: int) -> Array:
             np.arange(rows) == 0 if name == "is_first" else np.full(rows, int(name == "discount"))
         )
     column = columns.pop((name,))
-    if column.size != rows or column.dtype == TEXT:
+    is_vector = name == "reward" and is_vector_reward(column.shape)
+    if not (column.size == rows or is_vector) or column.dtype == TEXT:
         raise DataError(f"{name!r} must hold one number in each row.")
-    return column.reshape(rows).astype(np.float32)
+    return (column if is_vector else column.reshape(rows)).astype(np.float32)
 
 
 def _has_last_action(columns: Mapping[Path, Array]) -> bool:
@@ -318,7 +320,7 @@ def _is_real(values: Any) -> bool:
     return bool((values.astype(bool) & (values == values)).any())
 
 
-def _keep_final_reward(info: dict[str, Any], reward: float) -> None:
+def _keep_final_reward(info: dict[str, Any], reward: float | list[float]) -> None:
     if _is_real(reward):
         key = "final_reward"
         while key in info:
