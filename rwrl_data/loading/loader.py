@@ -104,7 +104,7 @@ class Loader(Iterator[Sample]):
         """
         from rwrl_data.loading.to_tf import as_tf_dataset
 
-        return as_tf_dataset(self._passes(), self._example_batch(), self._fixed_batch_size())
+        return as_tf_dataset(self._passes(), self._example_batch(), self._batch_axes())
 
     def to_torch(self, device: Any = None) -> "Loader[Any]":
         """These batches as tensors. A thread sends them to the device ahead of use.
@@ -154,8 +154,9 @@ class Loader(Iterator[Sample]):
         self.set_state(state)
         return batch
 
-    def _fixed_batch_size(self) -> int | None:
-        return None
+    def _batch_axes(self) -> tuple[int | None, ...]:
+        """What a batch has in place of the example's first axis. None where a length varies."""
+        return (None,)
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -196,11 +197,14 @@ class PositionedLoader(Loader[Sample]):
 
     def _finish(self, taken: Any) -> Sample:
         """Makes the batch. It runs after `_turn` is released, so it may wait for a buffer."""
+        if self._order.minibatch_size:
+            taken = nests.reshaped(taken, self._order.shape_of(nests.num_rows(taken)))
         return taken
 
-    def _fixed_batch_size(self) -> int | None:
+    def _batch_axes(self) -> tuple[int | None, ...]:
         order = self._order
-        return order.batch_size if order.epochs is None or order.drop_remainder else None
+        shape = order.shape_of(order.batch_size)
+        return shape if order.epochs is None or order.drop_remainder else (None,) * len(shape)
 
     def _passes(self) -> Callable[[], Iterator[Sample]]:
         turn = threading.Lock()  # tf.data may run several passes at once.

@@ -1,12 +1,14 @@
 """Which indices come next."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.support.arguments import (
+    batch_shape,
     flag,
     optional_whole_number,
     reader_share,
@@ -26,13 +28,21 @@ DRAWS = 2**32 - 1  # In a key of `entropy`, it sets the seeds of draws apart fro
 class Order:
     """The options that decide the order, the same on every path. See `rd.batches`."""
 
-    batch_size: int
+    batch_size: int  # All of a batch's samples: a·b for the shape (a, b).
     seed: int | None = 0  # After checking, never None.
     shuffle: bool = True
     epochs: int | None = None
     shard: tuple[int, int] = (0, 1)
     drop_remainder: bool = False
     is_seed_drawn: bool = False
+    minibatch_size: int | None = None  # b of the shape (a, b). None if a batch has one axis.
+
+    @classmethod
+    def of(cls, batch_size: object, *arguments: Any, **options: Any) -> "Order":
+        """The constructor, for a `batch_size` that may be a pair."""
+        shape = batch_shape(batch_size)
+        order = cls(math.prod(shape), *arguments, **options)
+        return order if len(shape) == 1 else dataclasses.replace(order, minibatch_size=shape[1])
 
     def __post_init__(self) -> None:
         settle(
@@ -46,11 +56,22 @@ class Order:
             drop_remainder=flag("drop_remainder", self.drop_remainder),
         )
 
+    def shape_of(self, rows: int) -> tuple[int, ...]:
+        """The leading axes of a batch with so many samples. A short one has fewer minibatches."""
+        if self.minibatch_size is None:
+            return (rows,)
+        return max(rows // self.minibatch_size, 1), min(rows, self.minibatch_size)
+
+    def leftover(self, rows: int) -> int:
+        """How many of a run's samples fill no minibatch. They come last, as a batch by itself."""
+        return rows % self.minibatch_size if self.minibatch_size else 0
+
     def identity(self) -> dict[str, Any]:
         """What a saved state must agree with."""
+        shape = self.shape_of(self.batch_size)
         return {
             "algorithm": ALGORITHM,
-            "batch_size": self.batch_size,
+            "batch_size": list(shape) if self.minibatch_size else self.batch_size,
             "seed": self.seed,
             "shuffle": self.shuffle,
             "epochs": self.epochs,
@@ -84,6 +105,10 @@ class Order:
         keys.sort()
         keys &= index_bits
         return keys.view(np.int64)
+
+    def fractions(self, start: int, count: int) -> Array:
+        """This reader's uniform numbers in [0, 1), from number `start` on."""
+        return np.random.Generator(np.random.PCG64(self.entropy()).advance(start)).random(count)
 
     def refuse_empty_share(self, size: int, noun: str) -> None:
         """An endless run needs something to repeat."""

@@ -3,14 +3,16 @@
 import base64
 import copy
 import itertools
+import math
 from collections.abc import Mapping
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 
 from rwrl_data.loading.loader import check_state
 from rwrl_data.store.sum_tree import sum_tree
-from rwrl_data.support.arguments import real_number, whole_number
+from rwrl_data.support import nests
+from rwrl_data.support.arguments import batch_shape, real_number, whole_number
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.fingerprint import fingerprint
@@ -84,18 +86,19 @@ class Prioritized(Generic[Sample]):
         return f"Prioritized({self._view!r}, alpha={self._alpha:g})"
 
     def sample(
-        self, batch_size: int, beta: float = 0.4, rng: Rng = None
+        self, batch_size: int | tuple[int, int], beta: float = 0.4, rng: Rng = None
     ) -> tuple[Sample, Array, Array]:
         """Draws a batch.
 
         Args:
-            batch_size: the number of samples.
+            batch_size: the number of samples; or (a, b) for a batches of b, as [a, b, ...].
             beta: β. The weights undo the bias of the draw wholly at 1, and not at all at 0.
             rng: a NumPy generator or a seed. None draws one.
 
         Returns:
             The batch; an int64 key for each row, to hand to `update`; and a float32 weight for each
-            row's loss, which is (N·P(i))^−β over the batch's largest.
+            row's loss, which is (N·P(i))^−β over the batch's largest. For (a, b), keys and weights
+            have that shape, and each of the a batches has its own largest.
 
         Raises:
             ValueError: the view is empty, or all its priorities are 0.
@@ -106,19 +109,11 @@ class Prioritized(Generic[Sample]):
             >>> batch.reward.shape, keys.shape, weights.shape
             ((32,), (32,), (32,))
         """
-        count, beta = whole_number("batch_size", batch_size), real_number("beta", beta, 0, 1e300)
-        rng = generator(rng)
-        with self._lock:
-            self._catch_up()
-            tree_indices, masses = self._masses.find(rng.random(count))
-            least = masses[masses.argmin()]
-            if not least:
-                cause = "has only priorities of 0" if len(self) else "is empty"
-                raise ValueError(f"There is nothing to draw from: {self._view!r} {cause}.")
-            keys = self._keys.take(tree_indices)
-            batch = self._view._fetch(self._tracker.keys_of(keys - self._key_offset), rng)
-        weights = ((least / masses) ** beta).astype(np.float32)
-        return self._view._after_lock(batch, rng), keys, weights
+        shape = batch_shape(batch_size)
+        if len(shape) == 1:
+            return self._sample(shape[0], beta, rng)
+        drawn = self._sample(math.prod(shape), beta, rng, np.full(*shape))
+        return cast(tuple[Sample, Array, Array], nests.reshaped(drawn, shape))
 
     def update(self, keys: Any, priorities: Any) -> None:
         """Sets priorities. Those of evicted samples are ignored, as is a mixture's key −1.
@@ -126,8 +121,8 @@ class Prioritized(Generic[Sample]):
         Args:
             keys: from `sample` or `keys`. Of one that comes twice, the last counts. If the view
                 never changes, its indices will do too.
-            priorities: a finite number ≥ 0 for each key, such as |TD error| + 1e-6. A sample with
-                the priority 0 is never drawn.
+            priorities: a finite number ≥ 0 for each key, in the keys' shape, such as
+                |TD error| + 1e-6. A sample with the priority 0 is never drawn.
 
         Raises:
             ValueError: a priority is negative, NaN or infinite, a key is not this sampler's, or
@@ -139,7 +134,7 @@ class Prioritized(Generic[Sample]):
             >>> sampler.update(keys, batch.reward)
         """
         keys = _as_keys(keys)
-        masses = self._as_masses(priorities, len(keys))
+        keys, masses = keys.reshape(-1), self._as_masses(priorities, keys)
         with self._lock:
             self._catch_up()
             tree_indices = keys & self._tracker.mask
@@ -237,6 +232,26 @@ class Prioritized(Generic[Sample]):
     def _identity(self) -> dict[str, Any]:
         return {"algorithm": _ALGORITHM, "alpha": self._alpha, **self._view.identity()}
 
+    def _sample(
+        self, count: int, beta: float, rng: Rng, minibatches: Array | None = None
+    ) -> tuple[Sample, Array, Array]:
+        """`minibatches`: the sizes of consecutive runs, each with its own largest weight."""
+        beta, rng = real_number("beta", beta, 0, 1e300), generator(rng)
+        with self._lock:
+            self._catch_up()
+            tree_indices, masses = self._masses.find(rng.random(count))
+            least = masses[masses.argmin()]
+            if not least:
+                cause = "has only priorities of 0" if len(self) else "is empty"
+                raise ValueError(f"There is nothing to draw from: {self._view!r} {cause}.")
+            keys = self._keys.take(tree_indices)
+            batch = self._view._fetch(self._tracker.keys_of(keys - self._key_offset), rng)
+        if minibatches is not None:
+            sizes = minibatches[minibatches > 0]
+            least = np.minimum.reduceat(masses, sizes.cumsum() - sizes).repeat(sizes)
+        weights = ((least / masses) ** beta).astype(np.float32)
+        return self._view._after_lock(batch, rng), keys, weights
+
     def _catch_up(self) -> None:
         """Follows the view. It runs before each update, so new samples get the largest so far."""
         if self._version == (version := self._space.version):
@@ -256,11 +271,13 @@ class Prioritized(Generic[Sample]):
         self._keys[tree_indices] = keys
         self._masses.set(tree_indices, np.full(len(tree_indices), mass))
 
-    def _as_masses(self, priorities: Any, count: int) -> Array:
-        given = as_array(priorities, "priorities")
-        if given.shape not in ((count,), (count, 1)) and (count, given.ndim) != (1, 0):
+    def _as_masses(self, priorities: Any, keys: Array) -> Array:
+        given, count = as_array(priorities, "priorities"), keys.size
+        fits = given.shape == keys.shape or given.shape in ((count,), (count, 1), (*keys.shape, 1))
+        if not fits and (count, given.ndim) != (1, 0):
+            shaped = f" of the shape {list(keys.shape)}" if keys.ndim > 1 else ""
             raise ValueError(
-                f"{counted(count, 'key')} need as many priorities, not the shape "
+                f"{counted(count, 'key')}{shaped} need as many priorities, not the shape "
                 f"{list(given.shape)}."
             )
         if given.dtype.kind not in "biuf":
@@ -299,4 +316,4 @@ def _as_keys(keys: Any) -> Array:
     given = as_array(keys, "keys")
     if given.size and given.dtype.kind not in "iu":
         raise TypeError(f"keys must be the integers that sample() gave, not {given.dtype} values.")
-    return given.astype(np.int64, copy=False).reshape(-1)
+    return given.astype(np.int64, copy=False)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.objectives import RewardWeights
 from rwrl_data.datasets.dataset import (
     Dataset,
     Readable,
@@ -49,7 +50,7 @@ _CHUNK_BYTES = 2**23
 @obeys_reading_options
 def stream(
     path: Readable,
-    batch_size: int,
+    batch_size: int | tuple[int, int],
     *,
     memory: str | int = "1GB",
     view: Callable[[Episodes], View[Any]] | None = None,
@@ -76,6 +77,7 @@ def stream(
     images: str | None = None,
     image_size: ImageSize | None = None,
     image_fit: str = "stretch",
+    reward_weights: RewardWeights | None = None,
     threads: int | None = None,
 ) -> Loader[Any]:
     """An iterator of batches from a dataset of any format, within a budget of `memory`.
@@ -85,7 +87,7 @@ def stream(
 
     Args:
         path: a folder, a file, a glob, an fsspec URL or a `Dataset`.
-        batch_size: samples in each of this reader's batches.
+        batch_size: samples in each of this reader's batches; or (a, b), as in `batches`.
         memory: bytes, or text such as '512MiB'. It must hold about five episodes and five batches.
         view: a function from `Episodes` to any view of them, such as `rd.chunks`, in place of the
             options from `n_step` to `before`; `keys` then says which leaves are read. It is called
@@ -117,6 +119,7 @@ def stream(
         storage_options: for the URL's fsspec file system.
         images, image_size, image_fit: as in `open_dataset`. Frames that stay in their files take
             none of `memory`, so a block then holds far more episodes.
+        reward_weights: a number for each objective of a vector reward, as in `open_dataset`.
         threads: how many decode frames and read ahead; 0 leaves that to the caller's own. By
             default as many as the process may use. The batches don't depend on it.
 
@@ -134,7 +137,7 @@ def stream(
         ...     [len(batch.reward) for batch in loader]
         [3, 3, 2]
     """
-    order = Order(batch_size, seed, shuffle, epochs, reader_share(shard), drop_remainder)
+    order = Order.of(batch_size, seed, shuffle, epochs, reader_share(shard), drop_remainder)
     options = SampleOptions(
         n_step=n_step,
         gamma=gamma,
@@ -159,9 +162,10 @@ def stream(
     budget = parse_bytes(memory)
     reading: dict[str, Any] = {"cache": cache, "split": split, "allow_missing": allow_missing}
     reading |= {"storage_options": storage_options, "images": images, "image_size": image_size}
+    reading |= {"image_fit": image_fit, "reward_weights": reward_weights}
     if view or images or image_size:
         reading["keys"] = keys
-    reader = reader_for_samples(path, keys, image_fit=image_fit, **reading)
+    reader = reader_for_samples(path, keys, **reading)
     return Stream(Dataset(reader), make_view, order, budget, threads)
 
 
@@ -254,16 +258,16 @@ class Stream(PositionedLoader[Any]):
         if position in self._ready:
             return self._ready.pop(position), (position[0], position[1] + self._order.batch_size)
         try:
-            return self._read_on(*position)
+            return self._read_on(position, self._order.batch_size)
         except BaseException:
             self.close()
             raise
 
-    def _read_on(self, number: int, delivered: int) -> tuple[Any, tuple[int, int]]:
-        """Reads the batch at this position, which may span blocks; and the next position."""
+    def _read_on(self, position: tuple[int, int], rows: int) -> tuple[Any, tuple[int, int]]:
+        """Reads up to `rows` at this position, which may span blocks; and the next position."""
         parts: list[Any] = []
+        (number, delivered), missing = position, rows
         size, empty_blocks = self._order.batch_size, 0
-        missing = size
         while missing and (samples := self._hold(number)) is not None:
             left = samples - delivered
             if left >= size and not parts:
@@ -286,6 +290,8 @@ class Stream(PositionedLoader[Any]):
             number, delivered = number + 1, 0
         if not parts or (missing and self._order.drop_remainder):
             raise StopIteration
+        if 0 < (leftover := self._order.leftover(rows - missing)) < rows - missing:
+            return self._read_on(position, rows - missing - leftover)
         return concatenated(parts), (number, delivered)
 
     def _hold(self, number: int) -> int | None:

@@ -12,12 +12,12 @@ from rwrl_data.support.arrays import TEXT, Array, text_bytes
 
 
 def as_tf_dataset(
-    start: Callable[[], Iterator[Any]], example: Any, batch_size: int | None
+    start: Callable[[], Iterator[Any]], example: Any, batch_axes: tuple[int | None, ...]
 ) -> tf.data.Dataset:
     """`start` begins a pass over batches that have the structure of `example`."""
     leaves = tf.nest.flatten(example)
     dtypes = [tf.as_dtype(leaf.dtype) for leaf in leaves]
-    shapes = [[batch_size, *leaf.shape[1:]] for leaf in leaves]
+    shapes = [[*batch_axes, *leaf.shape[1:]] for leaf in leaves]
     structure = nests.map_leaves(lambda _: 0, example)
     # `from_generator` copies what it is given, while `numpy_function` takes the arrays' memory
     # over. So the generator gives only a number, for which the function then has the batch.

@@ -89,6 +89,25 @@ def concatenated(batches: Sequence[Nest]) -> Nest:
     return rebuilt(first, map(concatenated, zip(*batches, strict=True)))
 
 
+def reshaped(batch: Nest, shape: tuple[int, ...]) -> Nest:
+    """A batch with `shape` in place of its first axis, without a copy."""
+    return map_leaves(lambda rows: rows.reshape(shape + rows.shape[1:]), batch)
+
+
+def side_by_side(batches: Sequence[Nest], parts: int) -> Nest:
+    """Cuts each batch into `parts` equal ones, and joins those in turn: [parts, rows, ...]."""
+    first = batches[0]
+    if isinstance(first, np.ndarray):
+        cut = [x.reshape(parts, len(x) // parts, *x.shape[1:]) for x in batches]
+        if first.nbytes < _LARGE_BYTES or first.dtype.hasobject:
+            return np.concatenate(cut, 1)
+        shape = (parts, sum(map(len, batches)) // parts, *first.shape[1:])
+        return np.concatenate(cut, 1, out=recycled_empty(shape, np.result_type(*batches)))
+    if isinstance(first, dict):
+        return {key: side_by_side([batch[key] for batch in batches], parts) for key in first}
+    return rebuilt(first, (side_by_side(fields, parts) for fields in zip(*batches, strict=True)))
+
+
 def split_rows(batch: Nest, parts: int) -> Iterable[Nest]:
     """A batch as `parts` equal ones, without a copy."""
     if parts == 1:

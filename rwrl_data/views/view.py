@@ -1,6 +1,7 @@
 """What every view can do."""
 
 import abc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeVar, cast
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from rwrl_data.core.samples import Fetched
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import batch_shape
 from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import counted
 from rwrl_data.transforms.images import ImageTransform
@@ -108,11 +109,11 @@ class View(abc.ABC, Generic[Sample]):
         """
         return self.read(indices)
 
-    def sample(self, batch_size: int, *, rng: Rng = None) -> Sample:
+    def sample(self, batch_size: int | tuple[int, int], *, rng: Rng = None) -> Sample:
         """A batch drawn uniformly, with replacement.
 
         Args:
-            batch_size: the number of samples.
+            batch_size: the number of samples; or (a, b) for a batches of b, as [a, b, ...].
             rng: a NumPy generator or a seed. None draws one.
 
         Returns:
@@ -125,9 +126,13 @@ class View(abc.ABC, Generic[Sample]):
             >>> rd.transitions(rd.Episodes.example()).sample(32, rng=0).reward.shape
             (32,)
         """
+        if type(batch_size) is not int or batch_size < 1:
+            shape = batch_shape(batch_size)
+            rows = View.sample(self, math.prod(shape), rng=rng)
+            return rows if len(shape) == 1 else cast(Sample, nests.reshaped(rows, shape))
         space, rng = self._space, generator(rng)
         with space.lock:
-            keys = space.draw(whole_number("batch_size", batch_size), rng)
+            keys = space.draw(batch_size, rng)
             if not len(keys):
                 raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
             batch = self._fetch(keys, rng)

@@ -188,3 +188,21 @@ def test_a_state_with_another_seed_drops_what_was_read_ahead(make):
     next(first), next(second)
     second.set_state(first.get_state())
     assert actions(first, 3) == actions(second, 3)
+
+
+@pytest.mark.parametrize("method", ["to_torch", "to_jax"])
+def test_weighted_batches_of_two_axes_convert_and_resume(method, tmp_path):
+    view = chunks(rd.load(saved(tmp_path / "a", range(4))))
+    plain, loader = (rd.batches(view, (4, 3), weights="episode", epochs=1) for _ in "12")
+    loader = getattr(loader, method)()
+    for wanted in plain:
+        assert_same(tree.map_structure(np.asarray, next(loader)), wanted)
+        loader.set_state(plain.get_state())
+    assert next(loader, None) is None
+
+
+def test_workers_draw_apart_in_two_axes():
+    view = rd.transitions(rd.Episodes.from_episodes([counter(0, 100), counter(1, 9)]))
+    loader = rd.batches(view, (2, 8), weights="episode").to_torch()
+    first, second = itertools.islice(DataLoader(loader, batch_size=None, num_workers=2), 2)
+    assert first.reward.shape == (2, 8) and not torch.equal(first.reward, second.reward)
