@@ -36,7 +36,7 @@ from rwrl_data.transforms.normalizer import Normalizer
 from rwrl_data.views.augmentations import distracted, paired, random_shift, scaled
 from rwrl_data.views.goals import goals
 from rwrl_data.views.step_rows import join
-from rwrl_data.views.steps import chunks, transitions, windows, without_last_steps
+from rwrl_data.views.steps import chunks, sequences, transitions, windows, without_last_steps
 from rwrl_data.views.table import Table
 from rwrl_data.views.tokens import Tokens, TokenWindow, tokens
 from rwrl_data.views.view import View
@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from rwrl_data.pipelines.reverb.items import fill_table, table_signature
     from rwrl_data.pipelines.reverb.server import Server, serve
     from rwrl_data.pipelines.tfdata.datasets import tf_dataset, tf_sequences
+    from rwrl_data.workflows.aggregation import Aggregate, aggregate
     from rwrl_data.workflows.rollouts.evaluation import Evaluation, evaluate
     from rwrl_data.workflows.rollouts.recording import record
 
@@ -56,6 +57,7 @@ __version__ = VERSION
 register_tasks()
 
 __all__ = [
+    "Aggregate",
     "Chunk",
     "Collector",
     "DataError",
@@ -84,6 +86,7 @@ __all__ = [
     "Transition",
     "View",
     "Window",
+    "aggregate",
     "batches",
     "challenge",
     "chunks",
@@ -104,6 +107,7 @@ __all__ = [
     "reverb_dataset",
     "save",
     "scaled",
+    "sequences",
     "serve",
     "show",
     "stream",
@@ -124,8 +128,10 @@ __all__ = [
 
 # These bring in a heavy package, so they load on first use.
 _LAZY = {
+    "Aggregate": "workflows.aggregation",
     "Evaluation": "workflows.rollouts.evaluation",
     "Server": "pipelines.reverb.server",
+    "aggregate": "workflows.aggregation",
     "evaluate": "workflows.rollouts.evaluation",
     "fill_table": "pipelines.reverb.items",
     "record": "workflows.rollouts.recording",

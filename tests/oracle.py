@@ -70,9 +70,9 @@ def windows(episodes, length, stride=1, pad=False, **options):
     return found
 
 
-def sequences(episodes, length, stride=1, **options):
+def sequences(episodes, length, stride=1, across_episodes=False, **options):
     """Episodes need a transition each."""
-    found = []
+    runs = []
     for episode, steps in zip(episodes, transitions(episodes, **options), strict=True):
         last, extras = steps[-1], zeros_like(steps[-1].extras)
         own = {"timestep": last.extras["timestep"] + 1, "state": last.extras.get("next_state")}
@@ -83,7 +83,14 @@ def sequences(episodes, length, stride=1, **options):
             rd.Step(*x[:4], np.bool_(episode.first_step + t == 0), x.extras)
             for t, x in enumerate([*steps, closing])
         ]
-        found += [stack(rows[t : t + length]) for t in range(0, len(rows) - length + 1, stride)]
+        runs.append(rows)
+    found, openings = [], set(itertools.accumulate(map(len, runs)))
+    for rows in [list(itertools.chain(*runs))] if across_episodes else runs:
+        for t in range(0, len(rows) - length + 1, stride):
+            found.append(stack(rows[t : t + length]))
+            found[-1].start_of_episode[1:] |= [
+                across_episodes and at in openings for at in range(t + 1, t + length)
+            ] or False
     return found
 
 

@@ -1,6 +1,7 @@
 """Test data whose values tell their place, and slow, obvious versions of the library's logic."""
 
 import contextlib
+import dataclasses
 import functools
 import http.server
 import io
@@ -113,11 +114,21 @@ def extras_of(episodes):
     return (*EXTRAS, "note", *aligned)
 
 
+def with_costs(episodes):
+    """With the extra `costs`, whose leaves have several shapes and dtypes."""
+    rng, kinds = np.random.default_rng(0), {"a": ("f4", ()), "b": ("f8", (2, 2)), "c": ("?", (3,))}
+
+    def costs(steps):
+        return {key: (rng.random((steps, *x)) * 3 // 1).astype(t) for key, (t, x) in kinds.items()}
+
+    return [dataclasses.replace(x, extras={**x.extras, "costs": costs(len(x))}) for x in episodes]
+
+
 def row(nest, index):
     return tree.map_structure(lambda x: x[min(index, len(x) - 1), ...], nest)
 
 
-def reference_transitions(episodes, n_step=1, gamma=0.99, flat=False, extras=()):
+def reference_transitions(episodes, n_step=1, gamma=0.99, flat=False, extras=(), sums=()):
     """For each episode, a list of its transitions, by the definition."""
 
     def observe(episode, t):
@@ -125,6 +136,13 @@ def reference_transitions(episodes, n_step=1, gamma=0.99, flat=False, extras=())
         if not flat:
             return leaves
         return np.concatenate([x.ravel().astype(np.float32) for x in tree.flatten(leaves)])
+
+    def summed(nest, t, weights):
+        def total(x):
+            terms = (w * x[t + k, ...].astype(float) for k, w in enumerate(weights))
+            return np.asarray(sum(terms), np.float32)
+
+        return tree.map_structure(total, nest)
 
     listed = []
     for index, episode in enumerate(episodes):
@@ -143,13 +161,20 @@ def reference_transitions(episodes, n_step=1, gamma=0.99, flat=False, extras=())
                 **row(episode.extras, t),
                 "next_state": row(episode.extras.get("state", {}), t + m),
             }
+            for name, values in episode.extras.items():
+                if f"{name}_to_go" in extras:
+                    known[f"{name}_to_go"] = summed(values, t, gamma ** np.arange(len(r) - t))
+                if name in sums:
+                    known[name] = summed(
+                        values, t, [gamma**k * d[t : t + k].prod() for k in range(m)]
+                    )
             transition = rd.Transition(
                 observe(episode, t),
                 row(episode.action, t),
                 np.float32(sum(gamma**k * d[t : t + k].prod() * r[t + k] for k in range(m))),
                 np.float32(gamma ** (m - 1) * d[t : t + m].prod()),
                 observe(episode, t + m),
-                {name: known[name] for name in extras} or (),
+                {name: known[name] for name in (*extras, *sums)} or (),
             )
             listed[-1].append(transition)
     return listed

@@ -63,15 +63,42 @@ def assert_holds(case, episodes, wanted=None, numbers=None):
 
 @on(SOURCES, "transitions windows without_last_steps")
 def views(case, _):
-    options = {"gamma": 0.9, "extras": (*EXTRAS, "cost"), "frame_stack": 2}
-    view = rd.transitions(case.source, n_step=3, **options)
-    truth = expected(case, n_step=3, **options)
+    options = {"gamma": 0.9, "extras": (*EXTRAS, "cost", "cost_to_go"), "frame_stack": 2}
+    view = rd.transitions(case.source, n_step=3, sums=["cost"], **options)
+    truth = expected(case, n_step=3, sums=["cost"], **options)
     assert_same(view[:], truth, 1e-6)
     goes_on = np.diff(truth.extras["episode_index"], append=-1) == 0
     assert_same(rd.without_last_steps(view)[:], rows(truth, goes_on), 1e-6)
     span = {"length": 3, "stride": 2, "pad": True}
     truth = expected(case, oracle.windows(case.episodes, **span, **options))
     assert_same(rd.windows(case.source, **span, **options)[:], truth, 1e-6)
+
+
+@on(SOURCES, "sequences")
+def sequences(case, _):
+    for across_episodes in (False, True):
+        options = {"length": 3, "across_episodes": across_episodes, "frame_stack": 2}
+        options["extras"] = (*EXTRAS, "cost", "cost_to_go")
+        view = rd.sequences(case.source, **options)
+        truth = expected(case, oracle.sequences(case.episodes, **options))
+        assert_same(view[:], truth, 1e-6)
+        assert_same(sources.unpickled(view.subset([6, 2]))[:], rows(truth, [6, 2]), 1e-6)
+        assert_same(rd.random_shift(view, 1)[:].action, truth.action)
+        sampler = rd.Prioritized(view)
+        sampler.update(sampler.keys, np.arange(len(view)) == 5)
+        assert_same(sources.unpickled(sampler).sample(1)[0], rows(truth, [5]), 1e-6)
+
+
+@on(SOURCES, "")
+def shaped_and_weighted_batches(case, _):
+    view, truth = rd.transitions(case.source), expected(case)
+    loaders = rd.batches(view, (2, 30), weights="episode"), rd.mix([view, view], [1, 1], (2, 30))
+    for batch in (view.sample((2, 30)), *map(next, loaders)):
+        assert batch.reward.shape == (2, 30)
+        assert_true_rows(rows(batch, 1), truth)
+    if isinstance(case.source, rd.Episodes):
+        drawn = next(rd.batches(view, 9, weights=np.arange(len(view)) == 4))
+        assert assert_true_rows(drawn, truth) == [4] * 9
 
 
 @on(SOURCES, "chunks")
@@ -255,7 +282,7 @@ def for_lerobot_and_for_watching(case, folder):
 
 @on(EPISODES + DATASETS, "tf_dataset tf_sequences")
 def tf_data(case, _):
-    options = {"n_step": 2, "extras": ["episode_index"]}
+    options = {"n_step": 2, "sums": ["cost"], "extras": ["episode_index", "cost_to_go"]}
     found = from_tf(rd.tf_dataset(case.source, 5, epochs=1, **options))
     assert assert_true_rows(found, expected(case, **options)) == list(range(22))
     found = join(list(rd.tf_sequences(case.source, 5, 2, epochs=1).as_numpy_iterator()))
@@ -271,7 +298,7 @@ def datasets(case, folder):
     assert_holds(case, [dataset[n] for n in range(-len(listed), 0)])
     assert_holds(case, sources.unpickled(dataset[[4, 0, 4]]), [listed[n] for n in (4, 0, 4)])
     assert len(rd.load(dataset[:0])) == 0
-    options = {"n_step": 2, "extras": ["episode_index"]}
+    options = {"n_step": 2, "sums": ["cost"], "extras": ["episode_index", "cost_to_go"]}
     first, second = (rd.stream(dataset, 4, epochs=1, memory="12kB", **options) for _ in range(2))
     given = next(first)
     second.set_state(first.get_state())
@@ -291,7 +318,7 @@ def test_an_operation_gives_what_went_in(check, kind, tmp_path):
 def test_every_public_operation_on_a_source_is_covered():
     take_no_source = """Chunk resize Collector DataError DataWarning Ending Episode Evaluation
         Format Moments Pair Spec Step TokenWindow Transition Window challenge environment record
-        to_gymnasium example from_episodes environment_for evaluate"""
+        to_gymnasium example from_episodes environment_for evaluate aggregate Aggregate"""
     # These need packages of their own, and meet every kind of source in tests/stacks.
     in_other_stacks = """DeviceView to_device to_jax to_torch
         Server serve reverb_dataset fill_table table_signature"""

@@ -89,16 +89,15 @@ class Pair(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Rows of an episode, with the fields of Acme's `Step`, as `rd.tf_sequences` gives them.
+    """Consecutive rows, with the fields of Acme's `Step`, as `rd.sequences` gives them.
 
     Attributes:
         observation, action, reward, discount, extras: each [B, length, ...].
         start_of_episode: true in an episode's first row.
 
     Example:
-        >>> episodes = rd.Episodes.example()
-        >>> next(iter(rd.tf_sequences(episodes, 1, 5))).start_of_episode.numpy().tolist()
-        [[True, False, False, False, False]]
+        >>> rd.sequences(rd.Episodes.example(), 5)[0].start_of_episode.tolist()
+        [True, False, False, False, False]
     """
 
     observation: Nest

@@ -3,6 +3,7 @@
 import abc
 import copy
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -12,7 +13,7 @@ from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.store.backend import Backend, Runs, Tensor
 from rwrl_data.store.fixed import EpisodeStore, FixedStore
 from rwrl_data.support import nests
-from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arguments import batch_shape
 from rwrl_data.support.arrays import TEXT, Array, checked_indices
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.transforms.frameworks import import_framework, to_jax, to_torch
@@ -27,9 +28,9 @@ def to_device(view: View[Any], framework: str, *, device: Any = None) -> "Device
     """Puts a view's packed rows on a device, each observation once, and reads samples there.
 
     Args:
-        view: transitions, windows or chunks, with any of `subset`, `goals`, `random_shift`,
-            `scaled`, and a `map` whose function takes the framework's arrays. A buffer is copied
-            as it is now, and encoded frames are decoded.
+        view: transitions, windows, chunks or sequences, with any of `subset`, `goals`,
+            `random_shift`, `scaled`, and a `map` whose function takes the framework's arrays. A
+            buffer is copied as it is now, and encoded frames are decoded.
         framework: "jax" or "torch".
         device: the framework's. By default JAX's own, or PyTorch's CPU.
 
@@ -126,13 +127,12 @@ class _Program:
             whole.layout, whole.compact_slabs(), whole.catalog, None, whole.numbers
         )
         store = cast(EpisodeStore, samples.span.store_for(compact))
-        if "return_to_go" in samples.fields.computed_extras:
-            store.returns_by_step(samples.options.gamma)
+        samples.prepare(store)
         self._store = store.moved(store.backend, listed, samples.slabs)
         if isinstance(space, ChosenKeys):  # In the copy, a key is a transition's number.
             held = self._reader.store.keys(np.arange(store.num_transitions))
             order = np.argsort(held, kind="stable")
-            self._chosen = listed(order[held[order].searchsorted(space.at(np.arange(self.size)))])
+            self._chosen = listed(order[held[order].searchsorted(space.all_keys())])
         elif isinstance(space, Starts):
             starts, firsts = space.runs()
             self._starts = space.rule, starts.moved(listed), listed(firsts)
@@ -198,16 +198,13 @@ class DeviceView(abc.ABC):
             (2,)
         """
         checked = self._indices(indices)
-        batch, shape = self._draw(checked.reshape(-1), rng), tuple(checked.shape)
-        if len(shape) == 1:
-            return batch
-        return nests.map_leaves(lambda x: x.reshape(shape + tuple(x.shape[1:])), batch)
+        return _reshaped(self._draw(checked.reshape(-1), rng), tuple(checked.shape))
 
-    def sample(self, batch_size: int, *, rng: Any = None) -> Any:
+    def sample(self, batch_size: int | tuple[int, int], *, rng: Any = None) -> Any:
         """A batch drawn uniformly, with replacement.
 
         Args:
-            batch_size: the number of samples.
+            batch_size: the number of samples; or (a, b), for a batches of b.
             rng: a seed; for JAX a key; for PyTorch a generator on the device, or None for the
                 global one.
 
@@ -222,7 +219,8 @@ class DeviceView(abc.ABC):
             >>> rd.to_device(rd.transitions(episodes), "torch").sample(32, rng=0).reward.shape
             torch.Size([32])
         """
-        return self._sample(whole_number("batch_size", batch_size), rng)
+        shape = batch_shape(batch_size)
+        return _reshaped(self._sample(math.prod(shape), rng), shape)
 
     def _indices(self, indices: Any) -> Tensor:
         return checked_indices(indices, len(self), "samples")
@@ -235,6 +233,12 @@ class DeviceView(abc.ABC):
 
     def _dry_run(self) -> None:
         self._sample(2, 0)
+
+
+def _reshaped(batch: Any, shape: tuple[int, ...]) -> Any:
+    if len(shape) == 1:
+        return batch
+    return nests.map_leaves(lambda x: x.reshape(shape + tuple(x.shape[1:])), batch)
 
 
 class _OnJax(DeviceView):

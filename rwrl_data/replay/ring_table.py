@@ -11,8 +11,9 @@ from rwrl_data.support.arrays import Array, blank, cast
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.nests import Nest, Path, check_paths, common_length, leaves_of_dict
 from rwrl_data.support.threads import fork_safe_lock
-from rwrl_data.views.keys import KeySpace, SampleTracker
+from rwrl_data.views.keys import KeySpace
 from rwrl_data.views.table import TableView
+from rwrl_data.views.trackers import SampleTracker
 
 
 class RingTable(TableView):

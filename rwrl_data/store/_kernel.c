@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 6
+#define INTERFACE 7
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -525,50 +525,132 @@ typedef struct {
 
 enum { FOLDED_AHEAD = 16 };
 
-static int fold_rows(const Pair *pairs, Size num_pairs, const int64_t *successors,
-                     const int64_t *rows, const int64_t *steps, Size count, double gamma,
-                     float *rewards, float *discounts) {
+/* Columns of another slab, which are summed as the reward is. */
+typedef struct {
+    const char *first; /* The first column of row 0. */
+    Size stride, width;
+    int type;
+    float *sums;
+} Summed;
+
+static INLINE double value_at(const char *row, Size column, int type) {
+    switch (type) {
+#define READ(number, c_type) \
+    case number:             \
+        return (double)((const c_type *)row)[column];
+        READ(NPY_FLOAT, float) READ(NPY_DOUBLE, double) READ(NPY_BOOL, npy_bool)
+        READ(NPY_BYTE, npy_byte) READ(NPY_UBYTE, npy_ubyte) READ(NPY_SHORT, npy_short)
+        READ(NPY_USHORT, npy_ushort) READ(NPY_INT, npy_int) READ(NPY_UINT, npy_uint)
+        READ(NPY_LONG, npy_long) READ(NPY_ULONG, npy_ulong) READ(NPY_LONGLONG, npy_longlong)
+        READ(NPY_ULONGLONG, npy_ulonglong)
+    }
+    return NAN;
+}
+
+typedef struct {
+    const Pair *pairs;
+    const int64_t *successors; /* NULL: a row is followed by the next. */
+    Size num_rows;
+    double gamma;
+} Steps;
+
+/* The discounted sum of one column over so many steps. Its discount goes to `*discount`. */
+static INLINE int fold_column(Steps steps, int64_t row, int64_t terms, const char *first,
+                              Size stride, Size column, int type, float *sum, float *discount) {
+    double total = value_at(first + row * stride, column, type), left = steps.pairs[row].discount;
+    for (int64_t term = 1; term < terms; term++) {
+        row = steps.successors ? load(steps.successors + row) : row + 1;
+        if (!is_below(row, steps.num_rows)) return 0;
+        double weight = left * steps.gamma;
+        total += weight * value_at(first + row * stride, column, type);
+        left = weight * steps.pairs[row].discount;
+    }
+    *sum = (float)total, *discount = (float)left;
+    return 1;
+}
+
+static int fold_rows(Steps steps, const int64_t *rows, const int64_t *counts, Size count,
+                     float *rewards, float *discounts, const Summed *summed, Size num_summed) {
     for (Size number = -FOLDED_AHEAD; number < count; number++) {
         int64_t coming = number + FOLDED_AHEAD < count ? load(rows + number + FOLDED_AHEAD) : -1;
-        if (is_below(coming, num_pairs)) {
-            Size later = MIN(coming + 4, num_pairs - 1);
-            PREFETCH(pairs + coming), PREFETCH(pairs + later);
-            if (successors) PREFETCH(successors + coming), PREFETCH(successors + later);
+        if (is_below(coming, steps.num_rows)) {
+            Size later = MIN(coming + 4, steps.num_rows - 1);
+            PREFETCH(steps.pairs + coming), PREFETCH(steps.pairs + later);
+            if (steps.successors)
+                PREFETCH(steps.successors + coming), PREFETCH(steps.successors + later);
+            for (const Summed *x = summed; x < summed + num_summed; x++)
+                PREFETCH(x->first + coming * x->stride), PREFETCH(x->first + later * x->stride);
         }
         if (number < 0) continue;
-        int64_t row = load(rows + number), terms = load(steps + number);
+        int64_t row = load(rows + number), terms = load(counts + number);
         /* More terms than rows would mean a circle of successors, which could run for years. */
-        if (!is_below(row, num_pairs) || terms > num_pairs) return 0;
-        double reward = pairs[row].reward, discount = pairs[row].discount;
-        for (int64_t term = 1; term < terms; term++) {
-            row = successors ? load(successors + row) : row + 1;
-            if (!is_below(row, num_pairs)) return 0;
-            double weight = discount * gamma;
-            reward += weight * pairs[row].reward;
-            discount = weight * pairs[row].discount;
-        }
-        rewards[number] = (float)reward, discounts[number] = (float)discount;
+        if (!is_below(row, steps.num_rows) || terms > steps.num_rows ||
+            !fold_column(steps, row, terms, (const char *)steps.pairs, sizeof(Pair), 0, NPY_FLOAT,
+                         rewards + number, discounts + number))
+            return 0;
+        for (const Summed *x = summed; x < summed + num_summed; x++)
+            for (Size column = 0; column < x->width; column++) {
+                float *sum = x->sums + number * x->width + column, unused;
+                /* The compiler makes a loop of its own for the usual type. */
+                if (!(x->type == NPY_FLOAT ? fold_column(steps, row, terms, x->first, x->stride,
+                                                         column, NPY_FLOAT, sum, &unused)
+                                           : fold_column(steps, row, terms, x->first, x->stride,
+                                                         column, x->type, sum, &unused)))
+                    return 0;
+            }
     }
     return 1;
 }
 
-static PyObject *fold(PyObject *self, PyObject *arguments) {
-    Array *slab, *rows, *steps, *successors = NULL;
-    double gamma;
-    if (!PyArg_ParseTuple(arguments, "O&O&O&dO&", reward_slab, &slab, indices, &rows, indices,
-                          &steps, &gamma, indices_or_none, &successors))
+/* For an item (slab, first column, column after the last): the array of its sums. */
+static PyObject *describe_sums(Summed *summed, PyObject *item, Size num_rows, Size count) {
+    Array *slab;
+    Py_ssize_t start, stop;
+    if (!require(PyTuple_Check(item), "columns to sum") ||
+        !PyArg_ParseTuple(item, "O&nn", numbers, &slab, &start, &stop) ||
+        !require(PyArray_NDIM(slab) == 2 && PyArray_DIM(slab, 0) == num_rows && 0 <= start &&
+                     start <= stop && stop <= PyArray_DIM(slab, 1) &&
+                     PyArray_TYPE(slab) <= NPY_DOUBLE,
+                 "columns to sum"))
         return NULL;
-    Array *rewards = shaped_like(rows, NPY_FLOAT32), *discounts = shaped_like(rows, NPY_FLOAT32);
-    Size num_pairs = size_of(slab) / 2, count = size_of(rows);
-    if (rewards && discounts && require(size_of(steps) == count, "steps for each row") &&
-        require(!successors || size_of(successors) == num_pairs, "a successor for each row")) {
-        PyThreadState *state = release_gil((double)count * LINE_BYTES);
-        take_gil(state, fold_rows(PyArray_DATA(slab), num_pairs,
-                                  successors ? PyArray_DATA(successors) : NULL, PyArray_DATA(rows),
-                                  PyArray_DATA(steps), count, gamma, PyArray_DATA(rewards),
-                                  PyArray_DATA(discounts)));
+    Size axes[] = {count, stop - start}, itemsize = PyArray_ITEMSIZE(slab);
+    Array *sums = (Array *)PyArray_SimpleNew(2, axes, NPY_FLOAT32);
+    if (sums)
+        *summed = (Summed){PyArray_BYTES(slab) + start * itemsize, PyArray_DIM(slab, 1) * itemsize,
+                           stop - start, PyArray_TYPE(slab), PyArray_DATA(sums)};
+    return (PyObject *)sums;
+}
+
+static PyObject *fold(PyObject *self, PyObject *arguments) {
+    Array *slab, *rows, *counts, *successors = NULL;
+    PyObject *items;
+    double gamma;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&dO&O!", reward_slab, &slab, indices, &rows, indices,
+                          &counts, &gamma, indices_or_none, &successors, &PyTuple_Type, &items))
+        return NULL;
+    Size num_rows = size_of(slab) / 2, count = size_of(rows), num_summed = PyTuple_GET_SIZE(items);
+    if (!require(size_of(counts) == count, "steps for each row") ||
+        !require(!successors || size_of(successors) == num_rows, "a successor for each row"))
+        return NULL;
+    Summed *summed = PyMem_New(Summed, num_summed + 1);
+    PyObject *results = summed ? PyTuple_New(2 + num_summed) : PyErr_NoMemory(), *made = results;
+    for (Size i = -2; made && i < num_summed; i++) {
+        made = i < 0 ? (PyObject *)shaped_like(rows, NPY_FLOAT32)
+                     : describe_sums(summed + i, PyTuple_GET_ITEM(items, i), num_rows, count);
+        PyTuple_SET_ITEM(results, i + 2, made);
     }
-    return both(rewards, discounts);
+    if (made) {
+        Steps steps = {PyArray_DATA(slab), successors ? PyArray_DATA(successors) : NULL, num_rows,
+                       gamma};
+        float *rewards = PyArray_DATA((Array *)PyTuple_GET_ITEM(results, 0)),
+              *discounts = PyArray_DATA((Array *)PyTuple_GET_ITEM(results, 1));
+        PyThreadState *state = release_gil((double)count * LINE_BYTES);
+        take_gil(state, fold_rows(steps, PyArray_DATA(rows), PyArray_DATA(counts), count, rewards,
+                                  discounts, summed, num_summed));
+    }
+    PyMem_Free(summed);
+    if (PyErr_Occurred()) Py_CLEAR(results);
+    return results;
 }
 
 /* The sum from the run's first row. With `sums`, that from each of its rows goes there. */
@@ -942,7 +1024,7 @@ static PyMethodDef methods[] = {
     LOOP(append, "(the arguments of advance, slabs, heads, arrays, copies) -> the new heads"),
     LOOP(shift, "(images, offsets, rows) -> images"),
     LOOP(affine, "(values, shift, factor) -> values"),
-    LOOP(fold, "(slab, rows, steps, gamma, successors) -> rewards, discounts"),
+    LOOP(fold, "(slab, rows, steps, gamma, successors, summed) -> rewards, discounts, *sums"),
     LOOP(discounted_sums, "(slab, firsts, lengths, gamma, number of sums or 0) -> totals, sums"),
     LOOP(locate, "(ends, shifts, common length, numbers) -> runs, shifted numbers"),
     LOOP(digitize, "(bounds, values, out)"),

@@ -19,6 +19,7 @@ Tensor: TypeAlias = Any  # An array of the backend's framework.
 State = TypeVar("State", bound=tuple[Any, ...])
 
 Slabs: TypeAlias = tuple[Array, ...]
+Columns: TypeAlias = tuple[Tensor, int, int]  # A slab, and the columns [start, stop) of it.
 
 
 class Runs(NamedTuple):
@@ -148,46 +149,55 @@ class Backend:
         return self._gather_outputs(gather.outputs, slabs, rows, masks)
 
     def fold(
-        self, slab: Tensor, rows: Tensor, steps: Tensor, gamma: float, successors: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        slab: Tensor,
+        rows: Tensor,
+        steps: Tensor,
+        gamma: float,
+        successors: Tensor | None,
+        summed: tuple[Columns, ...] = (),
+    ) -> tuple[Tensor, ...]:
         """The reward and the discount of m = `steps` steps from each row t, summed in float64:
 
             r[t] + γ·d[t]·r[t+1] + γ²·d[t]·d[t+1]·r[t+2] + …   and   γ^(m-1)·d[t]·…·d[t+m-1]
 
         The slab's two columns are r and d. A row is followed by its successor, or else by the next.
+        Then comes, as [rows, columns], the same sum of each of `summed` in place of r.
         """
 
-        def read(rows: Tensor) -> tuple[Tensor, Tensor]:
+        def read(rows: Tensor) -> tuple[Tensor, ...]:
             pairs = self.cast(self.take(slab, rows), np.float64)
-            return pairs[:, 0], pairs[:, 1]
+            others = (self.take(x, rows)[:, start:stop] for x, start, stop in summed)
+            return pairs[:, 1], pairs[:, 0], *(self.cast(x, np.float64) for x in others)
 
         def add_step(number: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            rows, reward, discount = state
+            rows, discount, *sums = state
             goes_on = number + 1 < steps
             following = rows + 1 if successors is None else self.take(successors, rows)
             rows, weight = self.where(goes_on, following, rows), discount * gamma
-            next_reward, next_discount = read(rows)
-            return (
-                rows,
-                self.where(goes_on, reward + weight * next_reward, reward),
-                self.where(goes_on, weight * next_discount, discount),
+            next_discount, *terms = read(rows)
+            added = (
+                self.where(aligned(goes_on, x), x + aligned(weight, x) * term, x)
+                for x, term in zip(sums, terms, strict=True)
             )
+            return rows, self.where(goes_on, weight * next_discount, discount), *added
 
-        _, reward, discount = self.loop(self.upper_bound(steps) - 1, add_step, (rows, *read(rows)))
-        return self.cast(reward, np.float32), self.cast(discount, np.float32)
+        start = rows, *read(rows)
+        _, discount, reward, *sums = self.loop(self.upper_bound(steps) - 1, add_step, start)
+        return tuple(self.cast(x, np.float32) for x in (reward, discount, *sums))
 
     def discounted_sums(
-        self, slab: Tensor, firsts: Tensor, lengths: Tensor, gamma: float
+        self, values: Columns, firsts: Tensor, lengths: Tensor, gamma: float
     ) -> Tensor:
-        """r[t] + γ·r[t+1] + … to the end of its run, for each row of each run in turn, as float32.
+        """x[t] + γ·x[t+1] + … to the end of its run, for each row of each run in turn.
 
-        r is the slab's first column. A run is `lengths[i]` rows from `firsts[i]`, at least one.
+        A run is `lengths[i]` rows from `firsts[i]`, at least one. It gives float32 [rows, columns].
         """
-        return self.cast(self._sums_by_doubling(slab, firsts, lengths, gamma), np.float32)
+        return self.cast(self._sums_by_doubling(values, firsts, lengths, gamma), np.float32)
 
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        """`discounted_sums` at each run's first row, as float64."""
-        sums = self._sums_by_doubling(slab, firsts, lengths, gamma)
+        """`discounted_sums` of the rewards at each run's first row, as float64."""
+        sums = self._sums_by_doubling((slab, 0, 1), firsts, lengths, gamma)
         return sums.take(self.cumsum(lengths) - lengths)
 
     def pack(
@@ -280,11 +290,12 @@ class Backend:
         ]
 
     def _sums_by_doubling(
-        self, slab: Tensor, firsts: Tensor, lengths: Tensor, gamma: float
+        self, values: Columns, firsts: Tensor, lengths: Tensor, gamma: float
     ) -> Tensor:
+        slab, first, stop = values
         runs, places = Runs.of(self, lengths, firsts), self.arange(self.sum(lengths))
         found, rows = self.locate(runs, places)
-        left, rewards = self.take(runs.ends, found) - places, self.take(slab, rows)[:, 0]
+        left, terms = self.take(runs.ends, found) - places, self.take(slab, rows)[:, first:stop]
 
         def double(_: Tensor, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             sums, reach, factor = state
@@ -295,7 +306,7 @@ class Backend:
 
         one = self.arange(2)[1]
         rounds = self.sum(self.cast(2 ** self.arange(62) < self.upper_bound(lengths), np.int64))
-        start = self.cast(rewards, np.float64), one, self.cast(one, np.float64) * gamma
+        start = self.cast(terms, np.float64), one, self.cast(one, np.float64) * gamma
         return self.loop(rounds, double, start)[0]
 
 

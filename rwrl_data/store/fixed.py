@@ -13,14 +13,14 @@ from rwrl_data.store.allocation import allocate
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
 from rwrl_data.store.catalog import UNFINISHED, Catalog, RawEpisode
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.store.store import Positions, Store
+from rwrl_data.store.store import Positions, Room, Store
 from rwrl_data.support.arrays import Array, ranges, read_only
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 from rwrl_data.support.memory import check_pixels_fit
 from rwrl_data.support.recycling import recycled_empty
 
 _DIGESTED_BYTES, _DECODED_BYTES = 2**20, 2**27
-_GAMMAS_KEPT = 16  # Each costs four bytes a step.
+_SUMS_KEPT = 16  # Each costs four bytes a value.
 
 _Fixed = TypeVar("_Fixed", bound="FixedStore")
 
@@ -47,10 +47,11 @@ class FixedStore(Store):
         self._number_transitions(index)
 
     def _number_transitions(self, index: EpisodeIndex) -> None:
-        self.index = index
+        self.index, self._run_lengths = index, index.transition_counts
         self.transitions = Runs.of(self.backend, index.transition_counts, index.first_rows)
         self.last_rows = index.first_rows + index.transition_counts  # Each last next observation.
-        self._returns: dict[float, tuple[Tensor, Tensor]] = {}  # By γ. Replaced, never changed.
+        # By leaf and γ. It is replaced, never changed.
+        self._sums: dict[tuple[Leaf, float], tuple[Tensor, Tensor]] = {}
 
     @functools.cached_property
     def num_transitions(self) -> int:
@@ -58,14 +59,28 @@ class FixedStore(Store):
 
     @property
     def transition_counts(self) -> Tensor:
-        return self.index.transition_counts
+        return self._run_lengths
 
     def with_every_step(self: _Fixed) -> _Fixed:
+        store = self._uncounted_copy()
+        store._number_transitions(self.index._replace(transition_counts=self.index.lengths))
+        return store
+
+    def with_every_row(self: _Fixed, across_episodes: bool) -> _Fixed:
+        store, rows = self._uncounted_copy(), self.index.transition_counts + 1
+        store.transitions = Runs.of(self.backend, rows, self.index.first_rows)
+        store._run_lengths = rows.sum(keepdims=True) if across_episodes else rows
+        return store
+
+    def _uncounted_copy(self: _Fixed) -> _Fixed:
         store = object.__new__(type(self))
         vars(store).update(vars(self))
         vars(store).pop("num_transitions", None)
-        store._number_transitions(self.index._replace(transition_counts=self.index.lengths))
         return store
+
+    def room(self, keys: Array) -> Room:
+        runs, before = self.backend.locate(Runs.of(self.backend, self._run_lengths), keys)
+        return Room(before, self._run_lengths[runs] - before)
 
     def positions(self, keys: Tensor) -> Positions:
         return _FixedPositions(self, *self.backend.locate(self.transitions, keys))
@@ -76,13 +91,16 @@ class FixedStore(Store):
             self, episodes, self.backend.take(self.index.first_rows, episodes) + steps
         )
 
-    def returns_by_step(self, gamma: float) -> tuple[Tensor, Tensor]:
-        """Every step's return to go, and the index in that array at which each episode stops."""
-        if (found := self._returns.get(gamma)) is None:
+    def sums_by_step(self, leaf: Leaf, gamma: float) -> tuple[Tensor, Tensor]:
+        """Every step's `Positions.sums_to_go`, and the index there at which each episode stops."""
+        if (found := self._sums.get((leaf, gamma))) is None:
             backend, index = self.backend, self.index
-            sums = backend.discounted_sums(self.reward_slab, index.first_rows, index.lengths, gamma)
+            sums = backend.discounted_sums(
+                self.columns(leaf), index.first_rows, index.lengths, gamma
+            )
             found = sums, backend.cumsum(index.lengths)
-            self._returns = dict([*self._returns.items(), (gamma, found)][-_GAMMAS_KEPT:])
+            kept = _SUMS_KEPT + len(self.layout.leaves)  # One view may need every leaf's.
+            self._sums = dict([*self._sums.items(), ((leaf, gamma), found)][-kept:])
         return found
 
     def moved(
@@ -95,7 +113,7 @@ class FixedStore(Store):
         store.index, store.last_rows = EpisodeIndex(*map(move, self.index)), move(self.last_rows)
         store.transitions = self.transitions.moved(move)
         store.num_transitions = self.num_transitions
-        store._returns = {x: (move(sums), move(ends)) for x, (sums, ends) in self._returns.items()}
+        store._sums = {x: (move(sums), move(ends)) for x, (sums, ends) in self._sums.items()}
         return store
 
 
@@ -130,8 +148,8 @@ class _FixedPositions(Positions):
     def episode_ended(self) -> Tensor:
         return self._look_up(self._store.index.ended)
 
-    def returns_to_go(self, offsets: Tensor, gamma: float) -> Tensor:
-        backend, (sums, ends) = self._store.backend, self._store.returns_by_step(gamma)
+    def sums_to_go(self, leaf: Leaf, offsets: Tensor, gamma: float) -> Tensor:
+        backend, (sums, ends) = self._store.backend, self._store.sums_by_step(leaf, gamma)
         ends = self._look_up(ends)
         here = ends - self._look_up(self._store.index.lengths) + self.before
         wanted = aligned(here, offsets) + offsets

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, Rings, Runs, Slabs, aligned, pack_leaf
+from rwrl_data.store.backend import Backend, Columns, Rings, Runs, Slabs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import Array, ranges
 from rwrl_data.support.recycling import recycled_empty
 
-_INTERFACE = 6  # As in _kernel.c.
+_INTERFACE = 7  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -63,12 +63,31 @@ class KernelBackend(Backend):
         return arrays
 
     def fold(
-        self, slab: Array, rows: Array, steps: Array, gamma: float, successors: Array | None
-    ) -> tuple[Array, Array]:
-        return compiled.fold(slab, rows, steps, gamma, successors)
+        self,
+        slab: Array,
+        rows: Array,
+        steps: Array,
+        gamma: float,
+        successors: Array | None,
+        summed: tuple[Columns, ...] = (),
+    ) -> tuple[Array, ...]:
+        for values, _, _ in summed:
+            if values.dtype.char == "e":  # C has no float16.
+                return super().fold(slab, rows, steps, gamma, successors, summed)
+        return compiled.fold(slab, rows, steps, gamma, successors, summed)
 
-    def discounted_sums(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
-        return compiled.discounted_sums(slab, firsts, lengths, gamma, lengths.sum())[1]
+    def discounted_sums(
+        self, values: Columns, firsts: Array, lengths: Array, gamma: float
+    ) -> Array:
+        (slab, start, stop), total = values, lengths.sum()
+        if (slab.dtype, slab.shape[1], start, stop) == (np.float32, 2, 0, 1):  # As rewards lie.
+            return compiled.discounted_sums(slab, firsts, lengths, gamma, total)[1][:, None]
+        sums, pairs = np.empty((total, stop - start), np.float32), np.empty((total, 2), np.float32)
+        rows, firsts = ranges(firsts, lengths), lengths.cumsum() - lengths
+        for number, column in enumerate(range(start, stop)):
+            pairs[:, 0] = slab[rows, column]
+            sums[:, number] = compiled.discounted_sums(pairs, firsts, lengths, gamma, total)[1]
+        return sums
 
     def discounted_totals(self, slab: Array, firsts: Array, lengths: Array, gamma: float) -> Array:
         return compiled.discounted_sums(slab, firsts, lengths, gamma, 0)[0]

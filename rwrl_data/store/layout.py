@@ -72,6 +72,9 @@ class Leaf:
         return f"{kind}{list(self.shape)}{aligned}"
 
 
+REWARD_LEAF = Leaf(REWARD, (), np.dtype(np.float32), per_observation=False)
+
+
 class Column(NamedTuple):
     """The columns [start, stop) of one slab."""
 

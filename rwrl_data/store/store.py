@@ -2,14 +2,21 @@
 
 import abc
 import contextlib
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, Tensor
+from rwrl_data.store.backend import Backend, Columns, Tensor
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Lock
+
+
+class Room(NamedTuple):
+    """`Positions.before` and `left`, counted as the store's keys count."""
+
+    before: Tensor
+    left: Tensor
 
 
 class Positions(abc.ABC):
@@ -32,6 +39,15 @@ class Positions(abc.ABC):
         """The number of the episode's transitions from this one on."""
 
     @property
+    def is_step(self) -> Tensor:
+        """False at a closing row."""
+        return self.left > 0
+
+    @property
+    def is_first(self) -> Tensor:
+        return self.timestep == 0
+
+    @property
     def observations_ahead(self) -> Tensor:
         """How many later observations are known: `left`, or one less without a final one."""
         return self.left
@@ -49,8 +65,11 @@ class Positions(abc.ABC):
     def episode_ended(self) -> Tensor: ...
 
     @abc.abstractmethod
-    def returns_to_go(self, offsets: Tensor, gamma: float) -> Tensor:
-        """r[t] + γ·r[t + 1] + … to the episode's end as float32, from `offsets` steps on."""
+    def sums_to_go(self, leaf: Leaf, offsets: Tensor, gamma: float) -> Tensor:
+        """x[t] + γ·x[t + 1] + … to the episode's end, from `offsets` steps on.
+
+        It is float32, with a last axis of the leaf's width. At a closing row it means nothing.
+        """
 
 
 class Store(abc.ABC):
@@ -91,6 +110,22 @@ class Store(abc.ABC):
         """The same rows, with a key also for a last step that has no next observation."""
         return self
 
+    def with_every_row(self, across_episodes: bool) -> "Store":
+        """The same rows, with a key also for each closing row, which so counts as a transition.
+
+        With `across_episodes`, `transition_counts` and `room` take each lane, or all fixed data, as
+        one episode. `positions` always tells of the true episodes.
+        """
+        raise NotImplementedError
+
+    def keys_from(self, keys: Tensor, count: int) -> Tensor:
+        """[keys, count]: each key, and those that follow it."""
+        return keys[:, None] + self.backend.arange(count)
+
+    def room(self, keys: Array) -> Room:
+        positions = self.positions(keys)
+        return Room(positions.before, positions.left)
+
     def holds(self, keys: Array) -> Array:
         """A mask of the keys that are not evicted. All must be keys that the store once gave."""
         return np.ones(keys.shape, bool)
@@ -106,6 +141,10 @@ class Store(abc.ABC):
         """Two columns: the rewards and the discounts."""
         return self.slabs[self.layout.reward_slab]
 
+    def columns(self, leaf: Leaf) -> Columns:
+        slab, start, stop = self.layout.columns[leaf.path]
+        return self.slabs[slab], start, stop
+
     def fingerprint(self) -> str:
         """A digest of the content."""
         raise NotImplementedError
@@ -117,29 +156,6 @@ class Store(abc.ABC):
     def leaf(self, leaf: Leaf) -> Array:
         """Every row of one leaf, without a copy."""
         return self.layout.view(self.slabs, leaf)
-
-
-class GrowingStore(Store):
-    """A store that evicts its oldest transitions. A key's low bits are a row below `ring_rows`."""
-
-    is_fixed = False
-    ring_rows: int
-
-    @abc.abstractmethod
-    def mark(self) -> Any:
-        """A snapshot of the store's counters, for `added_since` and `evicted_since`."""
-
-    @abc.abstractmethod
-    def added_since(self, mark: Any, earlier: int) -> Array:
-        """The keys added since `mark` (or ever, for None), and `earlier` keys before them."""
-
-    @abc.abstractmethod
-    def evicted_since(self, mark: Any) -> Array:
-        """The keys of the transitions that were held at `mark`, and are gone now."""
-
-    @abc.abstractmethod
-    def oldest_episodes(self, most: int) -> Array:
-        """The first `most` keys of each episode whose beginning may have been evicted."""
 
 
 class Source:

@@ -119,6 +119,11 @@ class _Samples(Measured):
                 f"The samples of {self._view!r} have no 'observation' and no 'action'. Fit the "
                 "normalizer before the map that renames them."
             )
+        if "start_of_episode" in fields:
+            raise TypeError(
+                "Sequences have zeros for the action in an episode's last row, which would count "
+                "as data. Fit the normalizer to the episodes, or to rd.transitions(buffer)."
+            )
         spec, found = self._spec, dict[Leaf, tuple[Any, Any, Array | None]]()
         histories = {x.path: (spec.history, *x.shape) for x in spec.leaves} if spec else {}
         for path, values in nests.flatten({x: fields[x] for x in FIELDS if x in fields}).items():

@@ -9,7 +9,7 @@ from rwrl_data.store import kernel
 from rwrl_data.store.backend import Backend
 from rwrl_data.support import nests
 from rwrl_data.transforms.transform import SampleSpec, UsersFunction
-from rwrl_data.views.plans import GoalRule
+from rwrl_data.views.plans import GoalRule, SequenceSpan
 from rwrl_data.views.view import RecordView, View, example_batch, record_of
 
 
@@ -49,9 +49,10 @@ def goals(
         True
     """
     rule, record = GoalRule(current, future, random, gamma, name), record_of(view)
-    if record.span is None:
+    if record.span is None or isinstance(record.span, SequenceSpan):
         raise TypeError(f"Expected a view of transitions or windows, not {view!r}.")
-    if {*record.options.extras, *(goal.name for goal in record.goals)} & {name, f"{name}_steps"}:
+    taken = {*record.options.extras, *record.options.sums, *(goal.name for goal in record.goals)}
+    if taken & {name, f"{name}_steps"}:
         raise ValueError(f"The view has the extra {name!r} already. Pass another name=.")
     transforms = tuple(
         _BeforeGoals(transform, name) if isinstance(transform, UsersFunction) else transform

@@ -3,16 +3,17 @@
 import abc
 import contextlib
 import os
-from typing import Any
 
 import numpy as np
 
 from rwrl_data.store import kernel
 from rwrl_data.store.backend import Runs
-from rwrl_data.store.store import GrowingStore, Store
+from rwrl_data.store.lanes import GrowingStore
+from rwrl_data.store.store import Store
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.threads import Lock
 from rwrl_data.views.plans import StartRule
+from rwrl_data.views.trackers import LaneTracker, ListTracker, SampleTracker, StridedLaneTracker
 
 Rng = np.random.Generator | np.random.SeedSequence | int | None
 
@@ -29,34 +30,6 @@ def generator(rng: Rng) -> np.random.Generator:
     if not _unseeded:
         _unseeded.append(np.random.default_rng())
     return _unseeded[0]
-
-
-class SampleTracker(abc.ABC):
-    """Follows a view's samples as they come and go, for a sampler that weighs each one.
-
-    A *sample id* names one sample for good. Its low bits, under `mask`, are the sample's index in
-    a sum tree of `capacity` leaves. A later sample may take that index over.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.mask = np.array((1 << max(capacity, 1).bit_length()) - 1, np.int64)
-        self._seen: Any = None  # What `changes` last saw. It is replaced, never written to.
-
-    @abc.abstractmethod
-    def changes(self) -> tuple[Array, Array]:
-        """The ids of the samples that are gone since the last call, and of those that are new.
-
-        The gone ids may include unknown ones, and the new ids may repeat known ones.
-        """
-
-    @abc.abstractmethod
-    def ids(self) -> Array:
-        """The ids of all samples, in the view's order."""
-
-    def keys_of(self, ids: Array) -> Array:
-        """The keys by which the view fetches these samples."""
-        return ids
 
 
 class KeySpace(abc.ABC):
@@ -80,6 +53,9 @@ class KeySpace(abc.ABC):
         """The keys of the samples that have these indices now."""
         return indices
 
+    def all_keys(self) -> Array:
+        return self.at(np.arange(len(self), dtype=np.int64))
+
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """The uniform sampler: keys drawn with replacement. There are none if it is empty."""
         size = len(self)
@@ -92,7 +68,7 @@ class KeySpace(abc.ABC):
     def tracker(self) -> SampleTracker:
         if not self.is_fixed:
             raise TypeError("The view's indices shift as it changes, so they name no sample.")
-        return _ListTracker(self, self.at(np.arange(len(self), dtype=np.int64)))
+        return ListTracker(self.all_keys(), None)
 
 
 class AllTransitions(KeySpace):
@@ -120,7 +96,8 @@ class AllTransitions(KeySpace):
 
     def tracker(self) -> SampleTracker:
         if isinstance(self.store, GrowingStore):
-            return _RingTracker(self, self.store)
+            kind = LaneTracker if self.rule.stride == 1 else StridedLaneTracker
+            return kind(self.store, self.rule, self.all_keys)
         return super().tracker()
 
 
@@ -148,14 +125,14 @@ class Starts(AllTransitions):
             for _ in range(_REJECTION_ROUNDS):
                 size = 2 * count * min(self.rule.stride, 32)
                 tried = store.keys(rng.integers(store.num_transitions, size=size))
-                found = np.append(found, tried[self.rule.admits(store.positions(tried))])
+                found = np.append(found, tried[self.rule.admits(store.room(tried))])
                 if len(found) >= count:
                     return found[:count]
         return self.at(rng.integers(len(self), size=count)) if len(self) else found
 
     def holds(self, keys: Array) -> Array:
         held = super().holds(keys)
-        held[held] = self.rule.has_room(self.store.positions(keys[held]))
+        held[held] = self.rule.has_room(self.store.room(keys[held]))
         return held
 
     def runs(self) -> tuple[Runs, Array]:
@@ -193,64 +170,15 @@ class ChosenKeys(KeySpace):
         return self._whole.holds(keys)
 
     def tracker(self) -> SampleTracker:
-        # In a store that grows, a key that names no sample yet may do so later.
-        return _ListTracker(self, self._keys() if self.is_fixed else self._chosen)
+        if self.is_fixed:
+            return ListTracker(self._keys(), None)
+        return ListTracker(self._chosen, self.holds)  # A key may come to name a sample later.
 
     def _keys(self) -> Array:
         with self.lock:
             if self._held is None or self._held[0] != self.version:
                 self._held = self.version, self._chosen[self.holds(self._chosen)]
             return self._held[1]
-
-
-class _ListTracker(SampleTracker):
-    """For samples whose keys are all known at the start. An id is an index into that list."""
-
-    def __init__(self, space: KeySpace, keys: Array) -> None:
-        super().__init__(len(keys))
-        self._space, self._keys = space, keys
-
-    def changes(self) -> tuple[Array, Array]:
-        before = np.zeros(self.capacity, bool) if self._seen is None else self._seen
-        self._seen = held = self._held()
-        return np.flatnonzero(before & ~held), np.flatnonzero(held & ~before)
-
-    def ids(self) -> Array:
-        return np.flatnonzero(self._held())
-
-    def keys_of(self, ids: Array) -> Array:
-        return self._keys.take(ids)
-
-    def _held(self) -> Array:
-        space = self._space
-        return np.ones(self.capacity, bool) if space.is_fixed else space.holds(self._keys)
-
-
-class _RingTracker(SampleTracker):
-    """For a buffer. An id is a transition's key, whose low bits are its row."""
-
-    def __init__(self, space: AllTransitions, store: GrowingStore) -> None:
-        super().__init__(store.ring_rows)
-        self._space, self._store = space, store
-
-    def changes(self) -> tuple[Array, Array]:
-        store, rule, mark = self._store, self._space.rule, self._seen
-        self._seen = store.mark()
-        gone = np.empty(0, np.int64) if mark is None else store.evicted_since(mark)
-        # A new transition may complete a sample that starts before it.
-        keys = store.added_since(mark, earlier=rule.needed - 1)
-        if rule == StartRule():
-            return gone, keys
-        if mark is not None:
-            # Evicting an episode's first steps takes away what the next windows need before them,
-            # and moves all of its strided starts.
-            cut = store.oldest_episodes(rule.preceded if rule.stride == 1 else self.capacity)
-            keys = np.concatenate([cut, keys])
-        is_sample = rule.admits(store.positions(keys))
-        return np.concatenate([gone, keys[~is_sample]]), keys[is_sample]
-
-    def ids(self) -> Array:
-        return self._space.at(np.arange(len(self._space), dtype=np.int64))
 
 
 def starts_in(store: Store, rule: StartRule) -> KeySpace:

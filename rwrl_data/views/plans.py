@@ -8,13 +8,13 @@ import abc
 import dataclasses
 import enum
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from rwrl_data.core.samples import Chunk, Step, Transition, Window
 from rwrl_data.store.backend import Backend, Runs, Tensor, aligned
-from rwrl_data.store.store import Positions, Store
+from rwrl_data.store.store import Positions, Room, Store
 from rwrl_data.support.arguments import flag, fraction, settle, whole_number
 from rwrl_data.views.options import SampleOptions
 
@@ -50,12 +50,13 @@ class StartRule:
         steps = numbers if self.stride == 1 else numbers * self.stride
         return episodes, steps + self.first if self.first else steps
 
-    def has_room(self, positions: Positions) -> Tensor:
-        return (positions.left >= self.needed) & (positions.before >= self.preceded)
+    def has_room(self, room: Room) -> Tensor:
+        return (room.left >= self.needed) & (room.before >= self.preceded)
 
-    def admits(self, positions: Positions) -> Tensor:
+    def admits(self, room: Room) -> Tensor:
         """A mask of the transitions at which a sample starts."""
-        return self.has_room(positions) & (positions.before % self.stride == 0)
+        has_room = self.has_room(room)
+        return has_room if self.stride == 1 else has_room & (room.before % self.stride == 0)
 
 
 class Role(enum.IntEnum):
@@ -93,10 +94,12 @@ class Plan:
         self.now = positions.rows if type(offsets) is int else positions.rows_at(offsets)
         self.taken, self.mask = self.now, masks.get(Role.TAKEN) if masks else None
 
-    def rows(self, frames: int | None) -> tuple[Tensor, ...]:
+    def rows(self, frames: int | None, reads_next: bool) -> tuple[Tensor, ...]:
         """The rows for each `Role` in turn. Without `frames` there are no stacks."""
         now, offsets, steps = self.now, self.offsets, self.steps
-        if type(steps) is int:
+        if not reads_next:
+            following, steps = now, 0
+        elif type(steps) is int:
             following = self.store.following(now)
         else:
             following = self.positions.rows_at(steps if type(offsets) is int else offsets + steps)
@@ -106,10 +109,12 @@ class Plan:
         stacks = self._stack(newest, frames), self._stack(newest + steps, frames)
         return now, self.taken, following, *stacks
 
-    def computed_extra(self, name: str, gamma: float) -> Tensor:
+    def computed_extra(self, name: str) -> Tensor:
         positions, offsets = self.positions, self.offsets
-        if name == "return_to_go":
-            return positions.returns_to_go(offsets, gamma)
+        if name == "start_of_episode":
+            # What follows a closing row is another episode, even one that lacks its first steps.
+            is_first = aligned(positions.is_first, self.now)[:, :1]
+            return self.store.backend.concatenate([is_first, ~cast(Tensor, self.mask)[:, :-1]])
         if name == "episode_index":
             return aligned(positions.episode_index, offsets) + offsets * 0
         if name == "is_last":
@@ -138,6 +143,10 @@ class Span(abc.ABC):
     def store_for(self, store: Store) -> Store:
         """The store whose keys name the samples."""
         return store
+
+    def positions(self, store: Store, keys: Tensor) -> Positions:
+        """What `plan` is given for these samples."""
+        return store.positions(keys)
 
     @property
     def action_role(self) -> Role:
@@ -280,7 +289,7 @@ def _within_episode(backend: Backend, positions: Positions, offsets: Tensor, bef
 
 @dataclasses.dataclass(frozen=True)
 class SequenceSpan(Span):
-    """See `rd.tf_sequences`. An episode's last observation counts as a step, with zeros."""
+    """See `rd.sequences`. An episode's last observation counts as a step, with zeros."""
 
     name, sample_class = "sequences", Step
     step_role = Role.TAKEN
@@ -301,10 +310,32 @@ class SequenceSpan(Span):
 
     def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan:
         offsets = store.backend.arange(self.length)[None]
-        steps = store.backend.minimum(positions.left[:, None] - offsets, 1)
-        return Plan(
-            store, positions, offsets, steps, dict.fromkeys((Role.TAKEN, Role.NEXT), steps > 0)
-        )
+        return _sequence_plan(store, positions, offsets, positions.left[:, None] > offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSequenceSpan(SequenceSpan):
+    """Sequences that may start at a closing row: those across episodes, and those of one row."""
+
+    across_episodes: bool = False
+
+    def store_for(self, store: Store) -> Store:
+        return store.with_every_row(self.across_episodes)
+
+    def positions(self, store: Store, keys: Tensor) -> Positions:
+        return store.positions(store.keys_from(keys, self.length))
+
+    @property
+    def starts(self) -> StartRule:
+        return StartRule(self.length, self.stride)
+
+    def plan(self, store: Store, positions: Positions, options: SampleOptions) -> Plan:
+        return _sequence_plan(store, positions, 0, positions.is_step)
+
+
+def _sequence_plan(store: Store, positions: Positions, offsets: Tensor, is_step: Tensor) -> Plan:
+    masks = dict.fromkeys((Role.TAKEN, Role.NEXT), is_step)
+    return Plan(store, positions, offsets, store.backend.cast(is_step, np.int64), masks)
 
 
 @dataclasses.dataclass(frozen=True)

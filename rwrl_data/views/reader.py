@@ -1,10 +1,12 @@
 """From positions in a store to samples: the plan, the gather, and the nest around the arrays."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from rwrl_data.store.backend import Tensor, aligned
+from rwrl_data.store.fixed import FixedStore
 from rwrl_data.store.gather import FLOAT32, Gather, Output
 from rwrl_data.store.layout import DISCOUNT, REWARD, Column, Layout, Leaf
 from rwrl_data.store.store import Positions, Store
@@ -15,7 +17,7 @@ from rwrl_data.views.options import Fields, SampleOptions
 from rwrl_data.views.plans import GoalRule, Plan, Role, Span
 
 # These describe an observation, so an episode's last one has them too.
-_EXTRAS_OF_OBSERVATIONS = ("is_first", "timestep", "episode_index")
+_EXTRAS_OF_OBSERVATIONS = ("is_first", "start_of_episode", "timestep", "episode_index")
 
 
 class _Reader:
@@ -36,8 +38,8 @@ class _Reader:
         self.encoded = [leaf for leaf in self.fields.observation if leaf.path in layout.encoded]
 
     def _gathered(self, plan: Plan) -> list[Tensor]:
-        store, rows = plan.store, plan.rows(self._stacked)
-        masks = [plan.masks.get(Role(at)) for at in range(len(rows))] if plan.masks else None
+        store, rows = plan.store, plan.rows(self._stacked, self._reads_next)
+        masks = [plan.masks.get(role) for role in self._roles[: len(rows)]] if plan.masks else None
         arrays = store.backend.gather(self._gather, store.slabs, rows, masks)
         for number in self._flat_stacks:
             arrays[number] = store.backend.merge_last_axes(arrays[number])
@@ -73,6 +75,9 @@ class _Reader:
     def _finish(self, positions: Nest) -> None:
         self._gather = Gather(self._outputs, self.layout.dtypes)
         self._build = nests.builder(positions)
+        read = {output.rows for output in self._outputs}
+        self._roles: list[Any] = [role if role in read else None for role in Role]
+        self._reads_next = bool(read & {Role.NEXT, Role.NEXT_FRAMES})
 
 
 class _GoalReader(_Reader):
@@ -116,16 +121,22 @@ class SampleReader(_Reader):
             name: self._nest(x.leaves, x.depth, Role.NEXT if x.at_next else span.step_role)
             for name, x in self.fields.stored_extras.items()
         }
-        # `read` appends what is folded and what is computed to what is gathered.
-        appended = len(self._outputs)
-        if "reward" in wanted:
-            sample["reward"], sample["discount"], appended = appended, appended + 1, appended + 2
-            for path in (REWARD, DISCOUNT) if options.n_step == 1 else ():
-                self._nest(layout.under(*path), 1, span.reward_role)
+        self._folds = options.n_step > 1 or bool(options.sums)
+        if "reward" in wanted and not self._folds:
+            for path in (REWARD, DISCOUNT):
+                sample[path[0]] = self._nest(layout.under(*path), 1, span.reward_role)
+        # `read` appends what is folded, summed to go and computed to what is gathered.
+        appended = itertools.count(len(self._outputs))
+        if self._folds:
+            sample["reward"], sample["discount"] = next(appended), next(appended)
+        for name, leaves in (*self.fields.summed_extras.items(), *self.fields.extras_to_go.items()):
+            extras[name] = nests.unflatten((leaf.path[2:], next(appended)) for leaf in leaves)
         marks = [name for name in ("mask", "start_of_episode") if name in wanted]
         self._computed = [*self.fields.computed_extras, *marks]
-        for number, name in enumerate(self._computed, appended):
-            (sample if name in marks else extras)[name] = number
+        for name in self._computed:
+            (sample if name in marks else extras)[name] = next(appended)
+        made = sorted(extras.keys() - self.fields.stored_extras.keys())
+        extras = {name: extras[name] for name in (*self.fields.stored_extras, *made)}
         self._finish(span.sample_class(**sample, extras=extras or ()))
 
     @property
@@ -149,7 +160,8 @@ class SampleReader(_Reader):
             for at, _, shape, dtype in self._outputs
         )
         frames = 2 * stacked * sum(leaf.nbytes for leaf in self.encoded)
-        return self.span.length * (sum(sizes) + frames + 8 * (1 + len(self._computed)))
+        summed = sum(max(4 * x.width, 8) for x in (*self.fields.summed, *self.fields.to_go))
+        return self.span.length * (sum(sizes) + frames + summed + 8 * (1 + len(self._computed)))
 
     @property
     def slabs(self) -> set[int]:
@@ -159,7 +171,7 @@ class SampleReader(_Reader):
 
     def read_keys(self, store: Store, keys: Tensor, rng: Any) -> Any:
         """The samples at these transitions, with their goals."""
-        batch = self.read(store, store.positions(keys))
+        batch = self.read(store, self.span.positions(store, keys))
         for rule, reader in self._goals:
             plan, steps = rule.plan(store, keys, rng)
             goal = {rule.name: reader.read(plan), f"{rule.name}_steps": steps}
@@ -170,20 +182,38 @@ class SampleReader(_Reader):
         options = self.options
         plan = self.span.plan(store, positions, options)
         arrays = self._gathered(plan)
-        if options.n_step > 1:
-            slab, successors = store.reward_slab, store.successors
-            arrays += store.backend.fold(slab, plan.now, plan.steps, options.gamma, successors)
+        if self._folds:
+            arrays += self._folded(plan)
+        for leaf in self.fields.to_go:
+            sums = positions.sums_to_go(leaf, plan.offsets, options.gamma)
+            sums = store.backend.unflatten(sums, leaf.shape)
+            arrays.append(self._masked(plan, sums, self.span.step_role))
         for name in self._computed:
             arrays.append(self._compute(plan, name))
         return self._build(arrays)
 
+    def prepare(self, store: FixedStore) -> None:
+        """Makes the sums to go now. A graph or a device would make them for each batch."""
+        for leaf in self.fields.to_go:
+            store.sums_by_step(leaf, self.options.gamma)
+
+    def _folded(self, plan: Plan) -> Sequence[Tensor]:
+        store, leaves, backend = plan.store, self.fields.summed, plan.store.backend
+        steps = plan.now * 0 + 1 if type(plan.steps) is int else plan.steps
+        arguments = store.reward_slab, plan.now, steps, self.options.gamma, store.successors
+        if not leaves:
+            return backend.fold(*arguments)
+        reward, discount, *sums = backend.fold(*arguments, tuple(map(store.columns, leaves)))
+        return reward, discount, *map(backend.unflatten, sums, [leaf.shape for leaf in leaves])
+
     def _compute(self, plan: Plan, name: str) -> Tensor:
-        masks = plan.masks or {}
         if name == "mask":
             return plan.now >= 0 if plan.mask is None else plan.mask
-        name = "is_first" if name == "start_of_episode" else name
-        values = plan.computed_extra(name, self.options.gamma)
-        mask = masks.get(Role.NOW if name in _EXTRAS_OF_OBSERVATIONS else self.span.step_role)
+        role = Role.NOW if name in _EXTRAS_OF_OBSERVATIONS else self.span.step_role
+        return self._masked(plan, plan.computed_extra(name), role)
+
+    def _masked(self, plan: Plan, values: Tensor, role: Role) -> Tensor:
+        mask = plan.masks.get(role) if plan.masks else None
         return values if mask is None else plan.store.backend.masked(values, mask)
 
     def _nest(self, leaves: Sequence[Leaf], depth: int, role: Role) -> Nest:

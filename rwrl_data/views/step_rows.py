@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.store.gather import Gather, Output
-from rwrl_data.store.layout import DISCOUNT, REWARD, Names, select
+from rwrl_data.store.layout import DISCOUNT, REWARD, REWARD_LEAF, Names, select
 from rwrl_data.support.arguments import fraction
 from rwrl_data.support.arrays import TEXT, Array, ranges
 
@@ -76,8 +76,8 @@ class StepRows:
         store = self.store
         [rows] = store.backend.gather(self._gather, store.slabs, (self._rows[start:stop],))
         # The sum of a step's later rewards is the next step's return, or 0 at an episode's end.
-        returns, ends = store.returns_by_step(self.gamma)
-        later = returns[start + 1 : stop + 1]
+        returns, ends = store.sums_by_step(REWARD_LEAF, self.gamma)
+        later = returns[start + 1 : stop + 1, 0]
         rows[: len(later), -1] = later
         rows[ends[slice(*ends.searchsorted([start, stop], side="right"))] - 1 - start, -1] = 0
         return rows

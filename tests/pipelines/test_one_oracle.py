@@ -8,7 +8,7 @@ import tree
 
 import rwrl_data as rd
 from tests import oracle
-from tests.support import assert_same, extras_of, join, random_episodes, stack
+from tests.support import assert_same, extras_of, join, random_episodes, stack, with_costs
 
 FORMS = [{}, {"flat": True}, {"frame_stack": 3}]
 
@@ -16,12 +16,12 @@ FORMS = [{}, {"flat": True}, {"frame_stack": 3}]
 def case(seed, tmp_path):
     """Episodes, options, and a source: shards or memory."""
     form = FORMS[seed % 3]
-    listed = oracle.with_images(random_episodes(seed, text="flat" not in form))
+    listed = with_costs(oracle.with_images(random_episodes(seed, text="flat" not in form)))
     listed = [x for x in listed if len(x) > 1 or x.has_final_observation]
     source = rd.Episodes.from_episodes([listed[-1], *listed])[1:]
     if seed % 4 < 2:
         source = rd.save(source, tmp_path, num_shards=2) or tmp_path
-    return listed, {"gamma": 0.9, "extras": extras_of(listed), **form}, source
+    return listed, {"gamma": 0.9, "extras": (*extras_of(listed), "costs_to_go"), **form}, source
 
 
 def in_time_order(batches):
@@ -35,6 +35,7 @@ def in_time_order(batches):
 def test_transitions(seed, tmp_path):
     listed, options, source = case(seed, tmp_path)
     options["n_step"] = [1, 2, 5, 100, 3][seed % 5]
+    options["sums"] = ["costs"] if seed % 6 else []
     dataset = rd.tf_dataset(source, 7, epochs=1, shuffle_buffer_size=1, **options)
     found = in_time_order(sample.data for sample in dataset.as_numpy_iterator())
     assert_same(found, stack(itertools.chain(*oracle.transitions(listed, **options))), 1e-6)

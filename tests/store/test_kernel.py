@@ -99,6 +99,12 @@ def test_fold_follows_its_equation(backend, seed, wraps):
     successors = np.roll(np.arange(60), -1) if wraps else None
     found = backend.fold(slab, rows, steps, 0.9, successors)
     assert_same(found, tuple(np.float32(expected).T), 1e-6)
+    for dtype in "?bBhHiIlLefd":
+        other = rng.integers(100, size=(60, 4)).astype(dtype)
+        *_, sums = backend.fold(slab, rows, steps, 0.9, successors, ((other, 1, 3),))
+        for column in (1, 2):
+            pairs = np.c_[other[:, column], slab[:, 1]].astype(np.float32)
+            assert_same(sums[:, column - 1], backend.fold(pairs, rows, steps, 0.9, successors)[0])
 
 
 @each_backend
@@ -113,7 +119,7 @@ def test_discounted_sums_keep_a_nan_in_its_run(backend, gamma):
         for reward in slab[first : first + length, 0][::-1].tolist():
             sums.append(total := reward + (gamma * total if gamma else 0))
         expected.append(sums[::-1])
-    sums = backend.discounted_sums(slab, firsts, lengths, gamma)
+    sums = backend.discounted_sums((slab, 0, 1), firsts, lengths, gamma)[:, 0]
     assert_same(sums, np.float32(np.concatenate(expected)), 1e-6)
     totals = backend.discounted_totals(slab, firsts, lengths, gamma)
     np.testing.assert_allclose(totals, [run[0] for run in expected], atol=1e-10)

@@ -30,7 +30,7 @@ def sound_calls():
         "tree_set": [np.ones(72), rows, np.ones(3), 0.5],
         "tree_find": [np.ones(72), np.array([0, 0.5, 0.99])],
         "tree_sums": [np.ones(72), rows, rows + 30, 0.5],
-        "fold": [pairs, rows, np.array([1, 2, 3]), 0.5, np.roll(np.arange(9), -1)],
+        "fold": [pairs, rows, np.array([1, 2, 3]), 0.5, np.roll(np.arange(9), -1), ((slab, 1, 3),)],
         "discounted_sums": [pairs, rows, np.array([1, 2, 3]), 0.5, 6],
         "locate": [np.array([2, 6]), np.array([0, 1]), 0, rows],
         "digitize": [np.ones((4, 3), "f4"), slab, np.ones((9, 4), "u1")],

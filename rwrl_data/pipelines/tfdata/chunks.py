@@ -54,8 +54,7 @@ def chunks(
 
     def store_of(block: Block) -> FixedStore:
         store = FixedStore(TENSORFLOW, layout, block.slabs, block.episodes)
-        if "return_to_go" in reader.fields.computed_extras:
-            store.returns_by_step(options.gamma)  # Once for the block, not for each chunk.
+        reader.prepare(store)
         return store
 
     def cut(store: FixedStore, seed: Tensor) -> tf.data.Dataset:

@@ -27,6 +27,7 @@ def tf_dataset(
     flat: bool = False,
     keys: Names | None = None,
     extras: Names = (),
+    sums: Names = (),
     frame_stack: int | None = None,
     history: int | None = None,
     seed: int | None = 0,
@@ -50,11 +51,13 @@ def tf_dataset(
         memory: the most that the graph holds, in bytes or as text such as '512MiB'. A warning says
             if that cuts the shuffle buffer.
         n_step: each transition sums the rewards of so many steps, as `transitions` defines it.
-        gamma: γ of that sum, and of the extra `return_to_go`.
+        gamma: γ of that sum, and of the extras that end in `_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
         keys: the observation's leaves to keep; ':' separates levels. By default all.
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
-            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+            `return_to_go`; a stored field NAME, its `NAME_to_go`, and `next_NAME` if it is aligned
+            with observations.
+        sums: stored extras that are summed over the n steps as the reward is, such as a cost.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
         history: gives each leaf of the observations an axis of so many steps, the newest last. The
             first that is held repeats. With `flat`, their vectors follow each other.
@@ -89,6 +92,7 @@ def tf_dataset(
         flat=flat,
         keys=keys,
         extras=extras,
+        sums=sums,
         frame_stack=frame_stack,
         history=history,
     )
@@ -126,7 +130,8 @@ def tf_sequences(
 ) -> tf.data.Dataset:
     """Batches with the fields of Acme's `Step`, each [B, length, ...], for recurrent learners.
 
-    An episode supplies T + 1 rows, the last holding its final observation and zeros.
+    An episode supplies T + 1 rows, the last holding its final observation and zeros. For sequences
+    across episodes, write `rd.batches(rd.sequences(...), batch_size).to_tf()`.
 
     Args:
         source: a path of any format, a URL that TensorFlow reads, or a `Dataset`; or `Episodes`,
@@ -138,11 +143,12 @@ def tf_sequences(
         length: the rows of a sequence. There is no padding.
         stride: a sequence starts at every `stride`-th row from which it fits, so above 1 an
             episode's last steps may be missed.
-        gamma: γ of the extra `return_to_go`.
+        gamma: γ of the extras that end in `_to_go`.
         flat: makes the observation's leaves one float32 vector, in sorted order.
         keys: the observation's leaves to keep; ':' separates levels. By default all.
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
-            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+            `return_to_go`; a stored field NAME, its `NAME_to_go`, and `next_NAME` if it is aligned
+            with observations.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
         history: gives each leaf of the observations an axis of so many steps, the newest last. The
             first that is held repeats. With `flat`, their vectors follow each other.
