@@ -112,7 +112,7 @@ class Prioritized(Generic[Sample]):
         shape = batch_shape(batch_size)
         if len(shape) == 1:
             return self._sample(shape[0], beta, rng)
-        drawn = self._sample(math.prod(shape), beta, rng, np.full(*shape))
+        drawn = self._sample(math.prod(shape), beta, rng, np.full(shape[0], shape[1]))
         return cast(tuple[Sample, Array, Array], nests.reshaped(drawn, shape))
 
     def update(self, keys: Any, priorities: Any) -> None:

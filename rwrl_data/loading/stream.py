@@ -59,6 +59,7 @@ def stream(
     flat: bool = False,
     keys: Names | None = None,
     extras: Names = (),
+    sums: Names = (),
     frame_stack: int | None = None,
     history: int | None = None,
     length: int | None = None,
@@ -98,7 +99,9 @@ def stream(
         flat: makes the observation's leaves one float32 vector, in sorted order.
         keys: the observation's leaves to keep; ':' separates levels. By default all.
         extras: any of `next_action`, `is_first`, `is_last`, `timestep`, `episode_index`,
-            `return_to_go`, a stored field, and `next_NAME` for one aligned with observations.
+            `return_to_go`, a stored field, `NAME_to_go` for a numeric one, and `next_NAME` for one
+            aligned with observations.
+        sums: extras to sum over the n steps as the reward is, as in `transitions`.
         frame_stack: gives each uint8 image an axis of so many frames, the newest last.
         history: gives each leaf of the observations an axis of so many steps, the newest last. The
             first that is held repeats. With `flat`, their vectors follow each other.
@@ -144,6 +147,7 @@ def stream(
         flat=flat,
         keys=keys,
         extras=extras,
+        sums=sums,
         frame_stack=frame_stack,
         history=history,
     )

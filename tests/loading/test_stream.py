@@ -15,6 +15,7 @@ import rwrl_data as rd
 from tests.support import (
     RangeHandler,
     assert_same,
+    counter,
     counter_values,
     counters,
     extras_of,
@@ -341,3 +342,19 @@ def test_small_shards_from_a_server_without_ranges(tmp_path):
     with http_server(tmp_path, http.server.SimpleHTTPRequestHandler) as server:
         found = values(rd.stream(server.url, 8, memory="60kB", epochs=1))
     assert sorted(found) == counter_values(200, 200, 200)
+
+
+def test_costs_are_summed_as_the_reward_is(tmp_path):
+    rd.save([counter(0, 5, extras={"cost": np.ones(5)})], tmp_path)
+    options = {"n_step": 3, "gamma": 1, "sums": ["cost"], "extras": ["cost_to_go"]}
+    extras = next(rd.stream(tmp_path, 5, shuffle=False, **options)).extras
+    assert extras["cost"].tolist() == [3, 3, 3, 2, 1]
+    assert extras["cost_to_go"].tolist() == [5, 4, 3, 2, 1]
+
+
+def test_reward_weights_decide_the_reward_and_belong_to_the_state(tmp_path):
+    rd.save([counter(0, 2, extras={"objectives": np.float32([[1, 2], [3, 4]])})], tmp_path)
+    first, second = (rd.stream(tmp_path, 2, shuffle=False, reward_weights=[1, x]) for x in (10, 0))
+    assert next(first).reward.tolist() == [21, 43]
+    with pytest.raises(ValueError, match="other data"):
+        second.set_state(first.get_state())

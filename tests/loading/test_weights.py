@@ -48,10 +48,9 @@ VIEWS = {
     "windows": lambda x: rd.windows(x, 3, stride=2),
     "chunks": lambda x: rd.chunks(x, 3),
     "mapped subset": lambda x: rd.transitions(x).map(lambda b: b).subset([-1, 9, 2, 9, -9, 3]),
+    "sequences": lambda x: rd.sequences(x, 3),
+    "sequences across": lambda x: rd.sequences(x, 3, stride=2, across_episodes=True),
 }
-if hasattr(rd, "sequences"):
-    VIEWS["sequences"] = lambda x: rd.sequences(x, 3)
-    VIEWS["sequences across"] = lambda x: rd.sequences(x, 3, across_episodes=True)
 
 
 @pytest.mark.parametrize("name", VIEWS)
@@ -65,9 +64,10 @@ def test_episodes_are_equally_likely(name, capacity):
         assert_episodes_equally_likely(view, next(loader))
 
 
-def test_a_buffers_lanes_have_episodes_of_their_own():
+@pytest.mark.parametrize("name", ["transitions", "sequences", "sequences across"])
+def test_a_buffers_lanes_have_episodes_of_their_own(name):
     buffer = rd.ReplayBuffer(EPISODES[:0], 120, num_envs=3)
-    loader = rd.batches(view := rd.transitions(buffer), 20_000, weights="episode", shard=(1, 2))
+    loader = rd.batches(view := VIEWS[name](buffer), 20_000, weights="episode", shard=(1, 2))
     with pytest.raises(ValueError, match="is empty"):
         next(loader)
     buffer.extend(counters(9, 3, 18, 1, 14, 5, 12, 7))
