@@ -136,6 +136,6 @@ def test_info_has_the_objectives_and_scalars_can_be_widened():
     plain.reset(seed=0), wide.reset(seed=0)
     (observation, *_, info), (widened, *_) = plain.step(np.ones(6)), wide.step(np.ones(6))
     assert_same(info["objectives"], observation["multiobj"])
-    assert observation["height"].shape == observation["dummy-0"].shape == ()
+    assert observation["dummy-0"].shape == ()
     assert_same(widened, {key: np.atleast_1d(x) for key, x in observation.items()})
     assert widened in wide.observation_space

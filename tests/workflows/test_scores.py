@@ -30,7 +30,7 @@ def test_a_bad_reference_is_refused(reference):
 
 
 def test_a_dataset_without_references_gives_none():
-    episodes = rd.Episodes([rd.Episode([0.0, 1.0], [0], [1], [1])])
+    episodes = rd.Episodes.from_arrays([0.0], [0], [1], [1.0], absorbing=[1], last=[1])
     assert evaluate(dataset=episodes).normalized_score is None
     with pytest.raises(ValueError, match="no usable ref_min_score and ref_max_score"):
         evaluate(reference=episodes)

@@ -49,7 +49,8 @@ class InfoExtras:
     def of(cls, info: Any, environment: Any) -> "InfoExtras":
         if not isinstance(info, str | Sequence | Mapping | set | frozenset | None):
             raise TypeError(f"info must be keys, such as ('cost', 'success'), not {info!r}.")
-        keys, own = as_names("info", () if info is None else info), own_keys(environment)
+        keys = as_names("info", info if isinstance(info, str) else list(info or ()))
+        own = own_keys(environment)
         if not isinstance(environment, FromGymnasium) and (lacking := set(keys) - set(own)):
             raise ValueError(
                 f"info= names {min(lacking)!r}, but a dm_env environment's steps have no info. "

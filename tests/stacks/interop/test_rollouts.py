@@ -8,6 +8,7 @@ import minari
 import mo_gymnasium as mo
 import numpy as np
 import pytest
+import torch
 from mo_gymnasium.wrappers import LinearReward
 
 import rwrl_data as rd
@@ -47,7 +48,10 @@ def test_the_normalized_score_is_minaris(tmp_path, monkeypatch):
     assert result.normalized_score == result.mean
 
 
-def test_stable_baselines3_trains_on_the_easy_challenge_as_the_manual_says():
+def test_stable_baselines3_trains_on_the_easy_challenge_as_the_manual_says(request):
+    threads = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(threads))
+    torch.set_num_threads(1)  # More are slower, beside other tests.
     manual = (Path(__file__).parents[3] / "docs/reference/environments.md").read_text()
     [code] = re.findall(r"```py\n(from stable_baselines3.*?)```", manual, re.DOTALL)
     exec(code, names := {"gym": gym})
