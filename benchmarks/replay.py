@@ -12,7 +12,7 @@ import rwrl_data as rd
 from benchmarks import data, peers
 from benchmarks.measure import BATCH_SIZE, calls_per_second, report, samples_per_second
 
-ENVS = 64
+ENVS, ROLLOUT = 64, 32
 PRIORITIES = np.random.default_rng(0).random((101, BATCH_SIZE), np.float32) + np.float32(1e-3)
 Call = Callable[[], Any]
 
@@ -35,6 +35,8 @@ def run(_: Path) -> None:
     peers.report_against(name, rates[name], {peer: rates[peer] for peer in others}, 1)
     report("`add_step`, with float64 rewards", rates["add_step"], "`add`", rates[name])
 
+    rollouts(table)
+
     draws = {"lanes": lambda: lanes.sample(BATCH_SIZE), "one": lambda: one_lane.sample(BATCH_SIZE)}
     rates = samples_per_second(draws, rounds=7)
     report("`sample` with 64 lanes", rates["lanes"], "one lane", rates["one"], at_least=0.85)
@@ -44,13 +46,13 @@ def run(_: Path) -> None:
     drift()
 
 
-def parallel_steps(table: rd.Transition) -> list[tuple[rd.Transition, np.ndarray]]:
+def parallel_steps(
+    table: rd.Transition, length: int = data.STEPS
+) -> list[tuple[rd.Transition, np.ndarray]]:
     """One episode's time of 64 environments whose episodes end at different steps."""
     starts, offsets = np.arange(ENVS) * data.STEPS, np.arange(ENVS) * 15
-    times = [(offsets + t) % data.STEPS for t in range(data.STEPS)]
-    return [
-        (rd.Transition(*(x[starts + t] for x in table[:5])), t == data.STEPS - 1) for t in times
-    ]
+    times = [(offsets + t) % length for t in range(length)]
+    return [(rd.Transition(*(x[starts + t] for x in table[:5])), t == length - 1) for t in times]
 
 
 def full_lanes(steps: list[Any], capacity: int) -> rd.ReplayBuffer:
@@ -178,6 +180,79 @@ def adding_peers(table: rd.Transition, steps: list[Any]) -> dict[str, Call]:
         "flashbax": warmed(with_flashbax, size),
         "rlox": warmed(lambda: rust.push_batch(*next(for_rlox)), size),
     }
+
+
+def rollouts(table: rd.Transition) -> None:
+    """32 steps of 64 environments in one call. About two episodes end in each."""
+    import flashbax
+    import jax
+    import rlox
+    from tensordict import TensorDict
+
+    size, count = len(table.reward), ROLLOUT * ENVS
+    steps = parallel_steps(table, data.STEPS // ROLLOUT * ROLLOUT)
+    cut = [steps[at : at + ROLLOUT] for at in range(0, len(steps), ROLLOUT)]
+    stacked = [
+        (
+            rd.Transition(*map(np.stack, zip(*(x[:5] for x, _ in part), strict=True))),
+            np.stack([last for _, last in part]),
+        )
+        for part in cut
+    ]
+    buffer = rd.ReplayBuffer(rd.Transition(*(x[0] for x in table[:5])), size, num_envs=ENVS)
+    for_us = itertools.cycle((x, x.discount == 0, last) for x, last in stacked)
+
+    def add_steps() -> None:
+        x, terminated, truncated = next(for_us)
+        buffer.add_steps(*x[:3], x.next_observation, terminated=terminated, truncated=truncated)
+
+    # The peers that know no environments take the rollout as so many transitions.
+    dicts = [
+        {key: values.reshape(count, *values.shape[2:]) for key, values in peers.columns(x).items()}
+        for x, _ in stacked
+    ]
+    ring, for_cpprb = peers.cpprb_buffer(table, size), itertools.cycle(dicts)
+
+    storage = peers.torchrl_buffer(peers.columns(table))
+    for_torchrl = itertools.cycle(TensorDict(x, batch_size=[count]) for x in dicts)
+
+    rust = rlox.ReplayBuffer(size, table.observation.shape[1], table.action.shape[1])
+    for_rlox = itertools.cycle(
+        (
+            *(values.ravel() for values in (x.observation, x.next_observation, x.action, x.reward)),
+            *(flags.ravel().astype(np.uint8) for flags in (x.discount == 0, last)),
+        )
+        for x, last in stacked
+    )
+
+    flat = flashbax.make_flat_buffer(size, 1, BATCH_SIZE, add_sequences=True, add_batch_size=ENVS)
+    on_device = [
+        jax.device_put({key: y for key, y in peers.columns(x).items() if key != "next_obs"})
+        for x, _ in stacked
+    ]
+
+    def jax_add(state: Any, rollout: Any) -> Any:
+        return flat.add(state, jax.tree.map(lambda x: x.swapaxes(0, 1), rollout))
+
+    state = [flat.init({key: x[0, 0] for key, x in on_device[0].items()})]
+    jax_add, for_flashbax = jax.jit(jax_add, donate_argnums=0), itertools.cycle(on_device)
+
+    def with_flashbax() -> None:
+        state[0] = jax.block_until_ready(jax_add(state[0], next(for_flashbax)))
+
+    name = f"`add_steps` of {ROLLOUT} × {ENVS}"
+    calls: dict[str, Call] = {
+        name: add_steps,
+        "cpprb": lambda: ring.add(**next(for_cpprb)),
+        "TorchRL": lambda: storage.extend(next(for_torchrl)),
+        "flashbax": with_flashbax,
+        "rlox": lambda: rust.push_batch(*next(for_rlox)),
+    }
+    for call in calls.values():  # Full, so that no page is new.
+        for _ in range(size // count + 1):
+            call()
+    rates = {x: count * rate for x, rate in calls_per_second(calls, rounds=7).items()}
+    peers.report_against(name, rates.pop(name), rates, 1)
 
 
 def growth(steps: list[Any], million: rd.ReplayBuffer) -> None:

@@ -90,9 +90,11 @@ MORE = rd.Episodes.from_episodes(
     rd.Episode(np.arange(n + 1, dtype="f4"), np.zeros(n, "f4"), np.ones(n), np.ones(n))
     for n in (2, 1, 1)
 )
+ROLLOUT = np.float32([[5, 105], [6, 106], [7, 200]])
 CHANGES = {
     "step": lambda store: step(store, 5),
     "one-step episodes": lambda store: step(store, 50, terminated=True, episode_info={"a": [1, 2]}),
+    "rollout": lambda store: store.add_steps(*[ROLLOUT] * 3, ROLLOUT + 1, truncated=ROLLOUT == 6),
     "reset": lambda store: store.reset(),
     "extend": lambda buffer: buffer.extend(MORE),
     "clear": lambda buffer: buffer.clear(),
@@ -100,12 +102,16 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("twice", [False, True])
+KINDS, TWICE = ["buffer", "collector"], [False, True]
+
+
 @pytest.mark.parametrize(
-    ("kind", "change"),
+    ("kind", "change", "twice"),
     [
-        *itertools.product(["buffer", "collector"], ["step", "one-step episodes", "reset"]),
-        *[("buffer", "extend"), ("buffer", "clear"), ("collector", "take")],
+        *itertools.product(KINDS, ["step", "one-step episodes", "reset"], TWICE),
+        *itertools.product(KINDS, ["rollout"], [False]),
+        *itertools.product(["buffer"], ["extend", "clear"], TWICE),
+        *itertools.product(["collector"], ["take"], TWICE),
     ],
 )
 def test_a_buffer_or_a_collector_changes_whole_or_not_at_all(kind, change, twice):

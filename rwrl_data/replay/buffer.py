@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store, no_episodes
+from rwrl_data.core.objectives import OBJECTIVES, RewardWeights, checked_reward_weights
 from rwrl_data.core.samples import Transition
 from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.files.locations import PathLike
 from rwrl_data.formats.reader import PIECE_BYTES
-from rwrl_data.replay import extending, saved_buffer
+from rwrl_data.replay import extending, rollouts, saved_buffer, vector_rewards
 from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.ring_writer import RingWriter
 from rwrl_data.replay.saved_buffer import APART, OWN_INFO, Settings
@@ -20,6 +21,7 @@ from rwrl_data.replay.step_fields import as_transition, by_given_path, leaves_of
 from rwrl_data.replay.step_infos import POLICY_STATE, stored_columns
 from rwrl_data.replay.step_parser import ENVIRONMENT, StepOptions, StepParser
 from rwrl_data.replay.tracker import EpisodeTracker
+from rwrl_data.replay.vector_rewards import Weights
 from rwrl_data.replay.vector_steps import DISABLED
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
@@ -51,6 +53,8 @@ class ReplayBuffer(Source):
             first axis. Each has a *lane* with an equal share of the capacity.
         autoreset: how the environments reset themselves: 'next_step', 'same_step',
             'same_step_without_final' or 'disabled'. Pass a vector environment itself, and it tells.
+        reward_weights: for a vector reward, a weight for each objective. The vector is stored as
+            the extra `objectives`, and the reward is its weighted sum, also for added episodes.
 
     Attributes:
         metadata: a dict that is saved with the buffer.
@@ -64,6 +68,7 @@ class ReplayBuffer(Source):
     """
 
     _store: Ring
+    _weights: Weights | None = None  # Older pickles lack it.
 
     def __init__(
         self,
@@ -72,9 +77,11 @@ class ReplayBuffer(Source):
         *,
         num_envs: int | None = None,
         autoreset: Any = DISABLED,
+        reward_weights: RewardWeights | None = None,
     ) -> None:
         first, self._tracker = example_transition, EpisodeTracker(num_envs, autoreset)
-        layout = Layout(first.layout.leaves) if isinstance(first, Episodes) else _layout_of(first)
+        self._weights = checked_reward_weights(reward_weights)
+        layout = _layout_of(first, self._weights)
         capacity = whole_number("capacity", capacity, minimum=self._tracker.width)
         self._store = Ring(layout, capacity, self._tracker.width)
         self.metadata = dict(first.metadata) if isinstance(first, Episodes) else {}
@@ -95,6 +102,11 @@ class ReplayBuffer(Source):
     def num_envs(self) -> int | None:
         """As it was given."""
         return self._tracker.num_envs
+
+    @property
+    def reward_weights(self) -> tuple[float, ...] | None:
+        """As they were given."""
+        return self._weights
 
     @property
     def lock(self) -> Lock:
@@ -179,6 +191,53 @@ class ReplayBuffer(Source):
                 steps.values.update(stored_columns(steps.infos, self._info_leaves))
             self._writer.add(steps)
 
+    def add_steps(
+        self,
+        observation: Nest,
+        action: Nest,
+        reward: Any,
+        next_observation: Nest,
+        *,
+        terminated: Any = False,
+        truncated: Any = False,
+        discount: Any = None,
+        active: Any = True,
+        info: Any = None,
+        policy_state: Nest = None,
+        next_policy_state: Nest = None,
+        episode_info: Any = None,
+    ) -> None:
+        """Adds a rollout, whole or not at all. It is the same as `add_step` for each time step.
+
+        Args:
+            observation, action, reward, next_observation: each leaf is [time, environments, ...],
+                or [time, ...] without `num_envs`.
+            terminated, truncated, active: a mask with those first axes, or one bool for all.
+            discount, policy_state, next_policy_state: with those first axes too.
+            info, episode_info: a dict of values that are stacked by time, or a list with what
+                `add_step` takes for each time step.
+
+        Raises:
+            ValueError: the values disagree in shape, or one doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> buffer = rd.ReplayBuffer(rd.Transition(0.0, 0, 0, 1, 0.0), 100, num_envs=2)
+            >>> x = np.array([[0.0, 5.0], [1.0, 6.0], [2.0, 7.0]])
+            >>> buffer.add_steps(x, x > 1, x / 2, x + 1, terminated=x == 6)
+            >>> buffer.episodes().lengths.tolist()
+            [3, 2, 1]
+        """
+        states = policy_state, next_policy_state
+        options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
+        length = rollouts.length_of(observation, self._tracker.num_envs)
+        with self._store.lock:
+            parser = self._rollouts = rollouts.parser_for(length, self._parser, self._rollouts)
+            steps = parser.of_rollout(observation, action, reward, next_observation, options)
+            if self._info_leaves:
+                steps.values.update(stored_columns(steps.infos, self._info_leaves))
+            if length:
+                self._writer.add_rollout(steps, length)
+
     def reset(self, *, mask: Any = True) -> None:
         """Call this when you reset environments yourself, as after loading a checkpoint.
 
@@ -204,7 +263,8 @@ class ReplayBuffer(Source):
         Args:
             episodes: one that goes on from the unfinished one before it becomes part of that. With
                 `num_envs`, a collector's pieces go on in their environments' lanes, and other
-                episodes go to the lanes that have had the fewest steps.
+                episodes go to the lanes that have had the fewest steps. With
+                `reward_weights`, their rewards are computed anew from their `objectives`.
 
         Raises:
             ValueError: a leaf is missing or doesn't fit. Nothing has then changed.
@@ -227,11 +287,11 @@ class ReplayBuffer(Source):
                     "Give it a larger capacity."
                 )
 
-    def sample(self, batch_size: int, *, rng: Rng = None) -> Transition:
+    def sample(self, batch_size: int | tuple[int, int], *, rng: Rng = None) -> Transition:
         """One-step transitions with the stored extras, drawn uniformly with replacement.
 
         Args:
-            batch_size: the number of transitions.
+            batch_size: the number of transitions; or a pair (a, b), for a batches of b.
             rng: a NumPy generator or a seed. None draws one.
 
         Returns:
@@ -303,6 +363,7 @@ class ReplayBuffer(Source):
                 oldest=tuple(ring.oldest().tolist()),
                 closed=tuple(np.flatnonzero(~tracker.is_open).tolist()),
                 resetting=tuple(map(int, resetting)),
+                reward_weights=self._weights,
             )
             environments = [*range(ring.lanes)] if self.num_envs else [self._environment]
             pieces = saved_buffer.pieces_of(ring, environments, PIECE_BYTES)
@@ -329,7 +390,13 @@ class ReplayBuffer(Source):
         """
         dataset, metadata, saved = saved_buffer.open_buffer(path)
         empty = no_episodes(dataset.layout)
-        buffer = cls(empty, saved.capacity, num_envs=saved.num_envs, autoreset=saved.autoreset)
+        buffer = cls(
+            empty,
+            saved.capacity,
+            num_envs=saved.num_envs,
+            autoreset=saved.autoreset,
+            reward_weights=saved.reward_weights,
+        )
         buffer.metadata, ring = metadata, buffer._store
         ring.start_at(np.array(saved.oldest, np.int64))
         for piece in dataset.pieces():
@@ -346,7 +413,7 @@ class ReplayBuffer(Source):
         # For a DataLoader's workers. What `_prepare` makes is left out.
         names = "_store", "metadata", "_environment", "_lane", "_named_environments"
         own = {name: vars(self)[name] for name in names}
-        return {**own, "_tracker": copy.deepcopy(self._tracker)}
+        return {**own, "_weights": self._weights, "_tracker": copy.deepcopy(self._tracker)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -356,8 +423,11 @@ class ReplayBuffer(Source):
         extras = by_given_path(self.layout.under("extras"))
         self._writer = RingWriter(self._store, self._tracker)
         self._info_leaves = {p: x for p, x in extras.items() if x.path[1] != POLICY_STATE}
+        if self._weights:
+            del self._info_leaves[OBJECTIVES]
         info_keys = [path[1] for path in self._info_leaves]
-        self._parser = StepParser(self._tracker, self.layout.leaves, info_keys)
+        self._parser = StepParser(self._tracker, self.layout.leaves, info_keys, self._weights)
+        self._rollouts: rollouts.RolloutParser | None = None
         # A view of `self` would be a reference cycle, which would delay freeing the memory.
         self._view = transitions(Source(self._store), extras=[extra_name(p[1]) for p in extras])
 
@@ -366,6 +436,8 @@ class ReplayBuffer(Source):
         self._tracker.is_open[lanes] = False
 
     def _extend(self, store: EpisodeStore) -> None:
+        if self._weights:
+            vector_rewards.check_objectives(store.layout, self._weights)
         ring, counts = self._store, store.catalog.transition_counts
         lanes, environments = np.zeros(len(counts), np.int64), self._named_environments
         if self.num_envs:
@@ -381,6 +453,8 @@ class ReplayBuffer(Source):
             store = store.select(kept)
         store = store.decoded(self.layout.leaves)
         slabs, catalog, are_cut = extending.fitted_slabs(store, self.layout), store.catalog, False
+        if self._weights:
+            slabs = vector_rewards.reweighted(slabs, self.layout, self._weights)
         self._named_environments = environments  # Nothing is refused from here on.
         if len(overflowing):
             self._clear(overflowing)
@@ -408,8 +482,16 @@ class ReplayBuffer(Source):
             )
 
 
-def _layout_of(example: Any) -> Layout:
-    layout = Layout(leaves_of(as_transition(example)))
-    parser = StepParser(EpisodeTracker(None, DISABLED), layout.leaves, ())
+def _layout_of(example: Any, weights: Weights | None) -> Layout:
+    if isinstance(example, Episodes):
+        if weights:
+            vector_rewards.check_objectives(example.layout, weights)
+        return Layout(example.layout.leaves)
+    example, leaves = as_transition(example), []
+    if weights:
+        example = vector_rewards.with_vector_reward(example, weights)
+        leaves = [vector_rewards.objectives_leaf(weights)]
+    layout = Layout(leaves + leaves_of(example))
+    parser = StepParser(EpisodeTracker(None, DISABLED), layout.leaves, (), weights)
     parser.of_transition(example, last=False, active=True)  # Its next values must fit too.
     return layout

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
+from rwrl_data.core.objectives import RewardWeights, checked_reward_weights, weighted_reward
 from rwrl_data.core.samples import Transition
-from rwrl_data.replay.step_fields import Values, leaves_of, next_path
+from rwrl_data.replay import rollouts, vector_rewards
+from rwrl_data.replay.step_fields import Values, leaves_of, next_path, scalars
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
 from rwrl_data.replay.step_parser import ENVIRONMENT, StepOptions, StepParser
 from rwrl_data.replay.tracker import EpisodeTracker, Steps
@@ -20,7 +22,7 @@ from rwrl_data.store.catalog import ENDINGS, Ending, Entry
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.store.packing import Packer
 from rwrl_data.support.arguments import flag, whole_number
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.nests import Nest, Path
@@ -49,6 +51,8 @@ class Collector:
         expected_steps: room to set aside, for all environments together. It grows when needed.
         example: one transition, which fixes shapes and dtypes. By default the first step does.
         metadata: that of the episodes handed over.
+        reward_weights: for a vector reward, a weight for each objective. The vector is stored as
+            the extra `objectives`, and the reward is its weighted sum.
 
     Example:
         >>> collector = rd.Collector(num_envs=2)
@@ -65,7 +69,10 @@ class Collector:
         expected_steps: int = 0,
         example: Transition | None = None,
         metadata: Mapping[str, Any] | None = None,
+        reward_weights: RewardWeights | None = None,
     ) -> None:
+        self._weights = checked_reward_weights(reward_weights)
+        self._rollouts: rollouts.RolloutParser | None = None
         self._tracker = EpisodeTracker(num_envs, autoreset)
         self._pool = _StepPool(whole_number("expected_steps", expected_steps, minimum=0))
         self._metadata = dict(metadata or {})
@@ -74,10 +81,15 @@ class Collector:
         if example is not None:
             if not isinstance(example, Transition):
                 raise TypeError(f"example must be an rd.Transition, not {type(example).__name__}.")
+            if self._weights:
+                example = vector_rewards.with_vector_reward(example, self._weights)
+                weighted_reward(as_array(example.reward, "reward"), self._weights)
+            elif np.shape(example.reward) not in ((), (1,)):
+                scalars(example.reward, "reward", 1)  # Its error names reward_weights.
             extras = dict(example.extras)
             state = extras.pop(POLICY_STATE, None)
             extras.pop(f"next_{POLICY_STATE}", None)
-            self._leaves = self._expect(example.observation, example.action, state, batched=False)
+            self._leaves = self._expect(example.observation, example.action, state, leading_axes=0)
         self._info_keys = InfoKeys.of(extras)
         # The steps that wait, by their rows, and their runs; both from the oldest on.
         self._steps = collections.OrderedDict[int, tuple[_Run, Info]]()
@@ -145,12 +157,66 @@ class Collector:
         states = policy_state, next_policy_state
         options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
         steps = self._parser.of_step(observation, action, reward, next_observation, options)
-        info_keys, infos = self._info_keys.admit(steps.infos)
+        info_keys, infos = self._admit(steps)
         with uninterrupted():
             if len(steps.envs):
                 self._leaves, self._info_keys = leaves, info_keys
                 self._store(steps, infos)
             self._tracker.commit(steps)
+
+    def add_steps(
+        self,
+        observation: Nest,
+        action: Nest,
+        reward: Any,
+        next_observation: Nest,
+        *,
+        terminated: Any = False,
+        truncated: Any = False,
+        discount: Any = None,
+        active: Any = True,
+        info: Any = None,
+        policy_state: Nest = None,
+        next_policy_state: Nest = None,
+        episode_info: Any = None,
+    ) -> None:
+        """Adds a rollout, whole or not at all. It is the same as `add` for each time step.
+
+        Args:
+            observation, action, reward, next_observation: each leaf is [time, environments, ...],
+                or [time, ...] without `num_envs`.
+            terminated, truncated, active: a mask with those first axes, or one bool for all.
+            discount, policy_state, next_policy_state: with those first axes too.
+            info, episode_info: a dict of values that are stacked by time, or a list with what
+                `add` takes for each time step.
+
+        Raises:
+            ValueError: the values disagree in shape, or one doesn't fit. Nothing has then changed.
+
+        Example:
+            >>> collector = rd.Collector(num_envs=2)
+            >>> x = np.array([[0.0, 5.0], [1.0, 6.0], [2.0, 7.0]])
+            >>> collector.add_steps(x, x > 1, x / 2, x + 1, terminated=x == 6)
+            >>> collector.take().lengths.tolist()
+            [3, 2, 1]
+        """
+        states = policy_state, next_policy_state
+        options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
+        self._forget_handed_over()
+        num_envs, width = self._tracker.num_envs, self._tracker.width
+        length = rollouts.length_of(observation, num_envs)
+        leaves = self._leaves or self._expect(observation, action, policy_state, 1 + bool(num_envs))
+        parser = self._rollouts = rollouts.parser_for(length, self._parser, self._rollouts)
+        rollout = parser.of_rollout(observation, action, reward, next_observation, options)
+        info_keys, infos = self._admit(rollout)
+        with uninterrupted():
+            done = 0
+            for steps in rollout.by_time(length, width):
+                if count := len(steps.envs):
+                    self._leaves, self._info_keys = leaves, info_keys
+                    self._store(steps, infos[done : done + count])
+                self._tracker.commit(steps)
+                done += count
 
     def take(self, *, steps: int | None = None, ended: bool = False) -> Episodes:
         """Hands over the oldest steps, and keeps the rest.
@@ -219,6 +285,15 @@ class Collector:
         with uninterrupted():
             self._tracker.reset(mask)
 
+    def _admit(self, steps: Steps) -> tuple[InfoKeys, list[Info]]:
+        keys, infos = self._info_keys.admit(steps.infos)
+        if self._weights and any(path[0] == vector_rewards.NAME for path in keys.blanks):
+            raise ValueError(
+                f"With reward_weights, the extra {vector_rewards.NAME!r} is the vector reward. "
+                "Leave that key out of the info, or rename it."
+            )
+        return keys, infos
+
     def _store(self, steps: Steps, infos: list[Info]) -> None:
         given, leaves = steps.values, self._leaves
         before = {x.path: given[x.path] for x in leaves if x.per_observation}
@@ -232,10 +307,13 @@ class Collector:
             if steps.endings is not None:
                 run.ending = ENDINGS[steps.endings[number]]
 
-    def _expect(self, observation: Nest, action: Nest, state: Nest, batched: bool) -> list[Leaf]:
+    def _expect(
+        self, observation: Nest, action: Nest, state: Nest, leading_axes: int
+    ) -> list[Leaf]:
         extras = () if state is None else {POLICY_STATE: state, f"next_{POLICY_STATE}": state}
-        leaves = leaves_of(Transition(observation, action, 0, 1, observation, extras), batched)
-        self._parser = StepParser(self._tracker, leaves, info_keys=None)
+        leaves = leaves_of(Transition(observation, action, 0, 1, observation, extras), leading_axes)
+        leaves += [vector_rewards.objectives_leaf(self._weights)] if self._weights else []
+        self._parser = StepParser(self._tracker, leaves, None, self._weights)
         return leaves
 
     def _counts_to_take(self, steps: int | None, ended: bool) -> dict[_Run, int]:

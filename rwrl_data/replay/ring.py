@@ -22,7 +22,7 @@ from rwrl_data.replay.ring_returns import LaneSums
 from rwrl_data.replay.ring_rows import RingRows, RowOrder
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import reserve
-from rwrl_data.store.backend import Rings
+from rwrl_data.store.backend import Queues, Rings
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.gather import Gather
@@ -147,18 +147,19 @@ class Ring(GrowingStore):
 
     def begin_episode(self, lane: int, first_step: int, interrupts: bool) -> None:
         """Frees the lane's head for a first observation. `interrupts`: the last one was open."""
-        slots, added, ordinal = self._slots[lane], int(self.added[lane]), 0
+        slots, added, ordinal = self._slots[lane], self.added.item(lane), 0
+        episodes = self.episodes  # Python's integers are several times faster than NumPy's.
         if slots:
-            ended = slots[-1]
+            ended, head = slots[-1], self.heads.item(lane)
             for slab in self.slabs:
-                slab[self.ring_rows + ended] = slab[self.heads[lane]]
-            last_row = self.lane_starts[lane] + (added - 1) % self.lane_rows
+                slab[self.ring_rows + ended] = slab[head]
+            last_row = lane * self.lane_rows + (added - 1) % self.lane_rows
             self.successors[last_row] = self.ring_rows + ended
-            is_lone = interrupts and added - self.episodes[ended, START] == 1
+            is_lone = interrupts and added - episodes.item(ended, START) == 1
             self._lone_steps = self._lone_steps + 1 if is_lone else min(self._lone_steps, 0)
-            self.episodes[ended, STOP], ordinal = added, self.episodes[ended, ORDINAL] + 1
-        oldest = max(added - self.capacities[lane], self._cleared[lane])
-        while slots and self.episodes[slots[0], STOP] <= oldest:
+            episodes[ended, STOP], ordinal = added, episodes.item(ended, ORDINAL) + 1
+        oldest = max(added - self.capacities.item(lane), self._cleared.item(lane))
+        while slots and episodes.item(slots[0], STOP) <= oldest:
             self._infos.pop(slots[0], None)
             self._free_slots.append(slots.popleft())
         if not self._free_slots:
@@ -166,7 +167,7 @@ class Ring(GrowingStore):
             self._used_slots += 1
         slot = self._free_slots.pop()
         slots.append(slot)
-        self.episodes[slot] = added, _NOT_YET, first_step, UNFINISHED, ordinal
+        episodes[slot] = added, _NOT_YET, first_step, UNFINISHED, ordinal
         self.newest_slots[lane] = slot
 
     def end_episodes(self, lanes: Array | int, endings: Array | int) -> None:
@@ -181,6 +182,13 @@ class Ring(GrowingStore):
         """Adds a transition at each lane's head. `copies` fill the old heads and the new ones."""
         self.version += 1
         self.backend.append(self._rings, lanes, copies, self.slabs, arrays)
+
+    def append_queued(
+        self, queues: Queues, copies: Gather, links: int, arrays: list[Array]
+    ) -> tuple[list[int], list[int]]:
+        """Adds many transitions to each lane's newest episode. See `Backend.append_queued`."""
+        self.version += 1
+        return self.backend.append_queued(self._rings, queues, copies, links, self.slabs, arrays)
 
     def make_room(self, lane: int, count: int) -> Array:
         """Evicts to make room for `count` transitions. Returns their rows and a closing row."""

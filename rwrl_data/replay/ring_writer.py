@@ -8,11 +8,12 @@ from rwrl_data.replay.ring import Ring
 from rwrl_data.replay.step_fields import Values, next_path
 from rwrl_data.replay.tracker import EpisodeTracker, Steps
 from rwrl_data.replay.vector_steps import WITHOUT_FINAL
+from rwrl_data.store.backend import PAUSES, SKIPPED, Queues
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED, Catalog
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Closing
 from rwrl_data.store.packing import RowWriter
-from rwrl_data.support.arrays import Array, blank
+from rwrl_data.support.arrays import Array, blank, offsets
 from rwrl_data.support.interrupts import uninterrupted
 
 _STEP_ROW, _CLOSING_ROW = range(2)
@@ -30,8 +31,8 @@ class RingWriter:
             (Output.of_leaf(layout, leaf, _STEP_ROW) for leaf in self._observed), layout.dtypes
         )
         # A step fills the rest of the row that has its observation, and closes the next row.
-        given = [(x, _STEP_ROW, x.path) for x in layout.leaves if not x.per_observation]
-        given += [(x, _CLOSING_ROW, next_path(x.path)) for x in self._observed]
+        given = [(x, _CLOSING_ROW, next_path(x.path)) for x in self._observed]
+        given += [(x, _STEP_ROW, x.path) for x in layout.leaves if not x.per_observation]
         given += [(x, _CLOSING_ROW, x.path) for x in layout.leaves if x.closing is Closing.REPEATED]
         blanked = [leaf for leaf in layout.leaves if leaf.closing is Closing.BLANK]
         outputs = [Output.of_leaf(layout, leaf, row) for leaf, row, _ in given]
@@ -39,6 +40,11 @@ class RingWriter:
         self._step = Gather(outputs, layout.dtypes)
         self._step_paths = [path for _, _, path in given]
         self._blanks = [np.full((ring.lanes, *x.shape), blank(x.dtype), x.dtype) for x in blanked]
+        # A rollout's step writes its observation too.
+        self._rollout = Gather([*self._observations.outputs, *outputs], layout.dtypes)
+        self._rollout_paths = self._observed_paths + self._step_paths
+        self._rollout_blanks = self._blanks
+        self._full_order = np.empty(0, np.int64), np.empty(0, np.int64)  # With its bounds.
 
     def add(self, steps: Steps) -> None:
         """Adds one step in each of some lanes, whole or not at all."""
@@ -63,6 +69,39 @@ class RingWriter:
             if endings is not None:
                 ring.end_episodes(lanes, endings)
             tracker.commit(steps)
+
+    def add_rollout(self, steps: Steps, length: int) -> None:
+        """`add` for each of `length` time steps. `steps.envs` are time·lanes + lane.
+
+        The backend adds each lane's steps until an episode ends or breaks. That is seen to here.
+        """
+        ring, is_open, (_, values, endings, _, _, infos) = self._ring, self._tracker.is_open, steps
+        arrays, queues = self._rollout_arrays(steps), self._queues(steps, length)
+        order, _, firsts, _, is_fresh = queues
+        with uninterrupted():
+            stopped = (~is_open).nonzero()[0].tolist()
+            while True:
+                for lane in stopped:
+                    if not is_open[lane]:
+                        self._begin_queued_episode(lane, queues)
+                stopped, broken = ring.append_queued(
+                    queues, self._rollout, len(self._observed), arrays
+                )
+                for lane in stopped:
+                    row = order.item(firsts.item(lane) - 1)
+                    if infos:
+                        ring.update_info(lane, infos[row])
+                    if endings is not None and (ending := endings.item(row)) != UNFINISHED:
+                        ring.end_episodes(lane, ending)
+                        is_open[lane] = False
+                if broken:
+                    rows = order[firsts[broken]]
+                    starts = {path: values[path][rows] for path in self._observed_paths}
+                    self._begin_episodes(np.array(broken), starts)
+                    is_fresh[broken] = True
+                elif not stopped:
+                    break
+            self._tracker.commit_rollout(steps, length)
 
     def extend(
         self,
@@ -102,6 +141,41 @@ class RingWriter:
         is_all = len(lanes) == self._ring.lanes
         arrays += self._blanks if is_all else [x[lanes] for x in self._blanks]
         self._ring.append(lanes, self._step, arrays)
+
+    def _rollout_arrays(self, steps: Steps) -> list[Array]:
+        count, given = len(steps.envs), [steps.values[path] for path in self._rollout_paths]
+        if len(self._rollout_blanks[0]) != count:
+            self._rollout_blanks = [x[:1].repeat(count, 0) for x in self._blanks]
+        return given + self._rollout_blanks
+
+    def _queues(self, steps: Steps, length: int) -> Queues:
+        """The rollout's steps by lane. Those that end an episode or add to its info pause."""
+        count, lanes, endings = len(steps.envs), self._ring.lanes, steps.endings
+        if count < length * lanes:
+            of_step = (steps.envs % lanes).astype(np.min_scalar_type(lanes))  # For a radix sort.
+            order = of_step.argsort(kind="stable")
+            bounds = offsets(np.bincount(of_step, minlength=lanes))
+        else:
+            if len(self._full_order[0]) != count:
+                order = np.arange(count).reshape(length, lanes).T.ravel()
+                self._full_order = order, np.arange(lanes + 1) * length
+            order, bounds = self._full_order
+        roles = np.zeros(count, np.uint8) if endings is None else (endings != UNFINISHED).view("u1")
+        if steps.episode_infos:
+            roles[np.array([bool(x) for x in steps.episode_infos])] = PAUSES
+        if endings is not None and self._tracker.autoreset == WITHOUT_FINAL:
+            roles[endings == TRUNCATED] = SKIPPED
+        return Queues(order, roles, bounds[:-1].copy(), bounds[1:], np.zeros(lanes, bool))
+
+    def _begin_queued_episode(self, lane: int, queues: Queues) -> None:
+        """In a lane with no open episode, if a step waits that is to be stored."""
+        order, roles, firsts, stops, is_fresh = queues
+        for at in range(firsts.item(lane), stops.item(lane)):
+            if roles.item(order.item(at)) != SKIPPED:
+                self._ring.begin_episode(lane, 0, interrupts=False)
+                self._tracker.is_open[lane] = is_fresh[lane] = True
+                return
+            firsts[lane] = at + 1
 
     def _begin_episodes(self, lanes: Array, values: Values) -> None:
         """In the lanes whose step doesn't start where an open episode has led."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.objectives import checked_reward_weights
 from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.datasets.saving import write
 from rwrl_data.files.locations import Location, PathLike
@@ -22,12 +23,12 @@ from rwrl_data.support.errors import DataError
 
 # Info keys. APART: don't join this episode to the previous one. OWN_INFO: the user's info.
 APART, OWN_INFO = "replay_buffer_apart", "replay_buffer_info"
-_KEY, _VERSION = "replay_buffer", 2
+_KEY, _VERSION = "replay_buffer", 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Version 1 has only the capacity.
+    """Version 1 has only the capacity, and version 3 adds `reward_weights`.
 
     Attributes:
         oldest: the number of each lane's first saved transition, so that keys stay as they were.
@@ -41,11 +42,13 @@ class Settings:
     oldest: tuple[int, ...] = (0,)
     closed: tuple[int, ...] = ()
     resetting: tuple[int, ...] = ()
+    reward_weights: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         lanes = optional_whole_number("num_envs", self.num_envs) or 1
         whole_number("capacity", self.capacity, minimum=lanes)
         autoreset_mode(self.autoreset)
+        checked_reward_weights(self.reward_weights)
         for number in (*self.oldest, *self.closed, *self.resetting):
             whole_number("a lane or a position", number, minimum=0)
         if len(self.oldest) != lanes or max((0, *self.closed, *self.resetting)) >= lanes:
@@ -62,7 +65,9 @@ def write_buffer(
 ) -> None:
     overwrite, target = flag("overwrite", overwrite), Location.of(path)
     items = {key: list(x) if type(x) is tuple else x for key, x in vars(settings).items()}
-    stored = {**metadata, _KEY: {"version": _VERSION, **items}}
+    if settings.reward_weights is None:  # So that earlier releases can read it.
+        del items["reward_weights"]
+    stored = {**metadata, _KEY: {"version": 3 if settings.reward_weights else 2, **items}}
     overwrite = overwrite or _holds_buffer(target)
     write(Content(pieces, layout, stored), Target(target, overwrite), "shards")
 

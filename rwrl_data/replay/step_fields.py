@@ -1,11 +1,13 @@
 """Checking and casting the values of a step, before anything is written."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episode import warn_of_boolean_discount
+from rwrl_data.core.objectives import vector_reward_advice
 from rwrl_data.core.samples import Transition
 from rwrl_data.store.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.support import nests
@@ -13,12 +15,13 @@ from rwrl_data.support.arrays import TEXT, Array, as_array, cast
 from rwrl_data.support.nests import Nest, Path, check_paths
 
 Values = dict[Path, Array]  # By their paths in a `Transition`, with a row for each environment.
+_Shape = tuple[int, ...]
 
 FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 PLAIN_NUMBERS = frozenset({float, int, np.float32, np.float64})
 
 
-def leaves_of(example: Transition, batched: bool = False) -> list[Leaf]:
+def leaves_of(example: Transition, leading_axes: int = 0) -> list[Leaf]:
     """The leaves that store such steps. An extra `x` beside `next_x` goes with observations."""
     extras = dict(example.extras or {})
     aligned = {name for name in extras if f"next_{name}" in extras}
@@ -28,7 +31,7 @@ def leaves_of(example: Transition, batched: bool = False) -> list[Leaf]:
     for path, value in nests.flatten(fields).items():
         array = as_array(value, nests.path_name(path))
         per_observation = path[0] == "observation" or (path[0] == "extras" and path[1] in aligned)
-        leaves.append(Leaf(path, array.shape[batched:], array.dtype, per_observation))
+        leaves.append(Leaf(path, array.shape[leading_axes:], array.dtype, per_observation))
     for field in {"observation", "action"} - {leaf.path[0] for leaf in leaves}:
         raise ValueError(f"{field!r} is an empty dict; it needs at least one array.")
     return leaves
@@ -61,16 +64,31 @@ def by_given_path(leaves: Iterable[Leaf]) -> dict[Path, Leaf]:
 
 
 class Field:
-    """One argument of a step, such as the observation: the leaves under `prefix`."""
+    """One argument of a step, such as the observation: the leaves under `prefix`.
+
+    Args:
+        leading: the axes before a leaf's own: time in a rollout, then any environments.
+    """
 
     def __init__(
-        self, name: str, prefix: Path, leaves: Mapping[Path, Leaf], num_envs: int | None
+        self,
+        name: str,
+        prefix: Path,
+        leaves: Mapping[Path, Leaf],
+        leading: _Shape,
+        is_rollout: bool = False,
     ) -> None:
-        self._name, self._is_batched = name, num_envs is not None
-        leading, depth = () if num_envs is None else (num_envs,), len(prefix)
+        self._name, self._leading, self._is_rollout = name, leading, is_rollout
+        count, depth = math.prod(leading), len(prefix)
         # NumPy's own instance of each dtype, which `fit` compares by identity.
         self._leaves = [
-            (path[depth:], path, leading + leaf.shape, np.dtype(leaf.dtype.str))
+            (
+                path[depth:],
+                path,
+                leading + leaf.shape,
+                (count, *leaf.shape),
+                np.dtype(leaf.dtype.str),
+            )
             for path, leaf in leaves.items()
             if path[:depth] == prefix
         ]
@@ -85,7 +103,7 @@ class Field:
             for keys, size in self._dicts:
                 if len(value_at(nest, keys)) != size:
                     raise KeyError
-            for keys, path, shape, dtype in self._leaves:
+            for keys, path, shape, rows, dtype in self._leaves:
                 value = value_at(nest, keys) if keys else nest
                 if (
                     type(value) is not np.ndarray
@@ -94,9 +112,9 @@ class Field:
                     or envs is not None
                     or self._has_text
                 ):
-                    values[path] = self._cast(value, keys, shape, dtype, envs)
+                    values[path] = self._cast(value, keys, shape, rows, dtype, envs)
                 else:
-                    values[path] = value if self._is_batched else value[None]
+                    values[path] = value if shape == rows else value.reshape(rows)
         except (KeyError, IndexError, TypeError):
             given = {} if nest is None else nests.flatten(nest, (self._name,))
             check_paths(given, [(self._name, *keys) for keys, *_ in self._leaves])
@@ -104,19 +122,35 @@ class Field:
                 raise
 
     def _cast(
-        self, value: Any, keys: Path, shape: tuple[int, ...], dtype: Any, envs: Array | None
+        self, value: Any, keys: Path, shape: _Shape, as_rows: _Shape, dtype: Any, envs: Array | None
     ) -> Array:
         name = nests.path_name((self._name, *keys))
-        if not self._is_batched:
+        if not self._leading:
             return cast(value, shape, dtype, name)[None][: 1 if envs is None else len(envs)]
         if isinstance(value, tuple):  # As an array, its first axis would pass for environments.
             raise TypeError(f"{name!r} is a tuple. Pass an array, or a dict of arrays.")
-        if envs is None:
-            return cast(value, shape, dtype, name)
         array = as_array(value, name)
-        # Only the active rows must fit: the others may hold anything.
-        rows = cast(array, shape, array.dtype, name)[envs]
+        if self._is_rollout and array.shape != shape:
+            raise wrong_rollout_shape(name, array.shape, self._leading, shape[len(self._leading) :])
+        rows = cast(array, shape, array.dtype, name).reshape(as_rows)
+        if envs is not None:  # Only the active rows must fit: the others may hold anything.
+            rows = rows.take(envs, 0)
         return cast(rows, rows.shape, dtype, name)
+
+
+def wrong_rollout_shape(name: str, found: _Shape, leading: _Shape, own: _Shape) -> ValueError:
+    axes = ", ".join(["time", "environments"][: len(leading)] + ["..."] * bool(own))
+    advice = "Give every value as many time steps as the observation has."
+    if name == "reward" and not own and found[:-1] == leading:
+        advice = vector_reward_advice(found[-1])
+    elif found[: len(leading)] == leading:
+        advice = "After those first axes, give it the shape that it has in a single step."
+    elif found[:2] == leading[::-1]:
+        advice = "If its axes are [environments, time], pass x.swapaxes(0, 1)."
+    return ValueError(
+        f"{name!r} must have the shape {[*leading, *own]}, which is [{axes}], not {list(found)}. "
+        + advice
+    )
 
 
 def floats(value: Any, name: str, count: int, envs: Array | None) -> Array:
@@ -153,7 +187,10 @@ def scalars(value: Any, name: str, count: int) -> Array:
     array = as_array(value, name)
     if array.shape not in ((count,), (count, 1)) and (count, array.ndim) != (1, 0):
         wanted = "[], a single value" if count == 1 else f"[{count}]"
-        raise ValueError(f"{name!r} must have the shape {wanted}, not {list(array.shape)}.")
+        message = f"{name!r} must have the shape {wanted}, not {list(array.shape)}."
+        if name == "reward" and (array.shape[:-1] == (count,) or count == array.ndim == 1):
+            message += f" {vector_reward_advice(array.shape[-1])}"
+        raise ValueError(message)
     return array.reshape(count)
 
 

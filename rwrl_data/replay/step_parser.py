@@ -1,10 +1,12 @@
 """The one meaning of a step's arguments, for the buffer and the collector."""
 
-from collections.abc import Collection, Iterable, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rwrl_data.core.objectives import OBJECTIVES, weighted_reward
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay import vector_steps
 from rwrl_data.replay.step_fields import (
@@ -21,6 +23,7 @@ from rwrl_data.replay.step_fields import (
 )
 from rwrl_data.replay.step_infos import POLICY_STATE, savable_copy
 from rwrl_data.replay.tracker import EpisodeTracker, Steps
+from rwrl_data.replay.vector_rewards import Weights, without_objectives
 from rwrl_data.replay.vector_steps import (
     FINAL_STEP_KEYS,
     SAME_STEP,
@@ -31,7 +34,8 @@ from rwrl_data.replay.vector_steps import (
 from rwrl_data.store.catalog import TERMINATED, TRUNCATED, UNFINISHED
 from rwrl_data.store.layout import DISCOUNT, REWARD, Leaf
 from rwrl_data.support.arguments import flag
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import Array, as_array
+from rwrl_data.support.errors import counted
 from rwrl_data.support.nests import Nest
 
 ENVIRONMENT = "environment"  # In an episode's info: which of several it is from.
@@ -56,12 +60,22 @@ class StepParser:
 
     Args:
         info_keys: the keys of the info that the owner stores. None means all.
+        weights: those of a vector reward, which the leaves then have as `objectives`.
+        length: for a `RolloutParser`, the number of time steps.
     """
 
     def __init__(
-        self, tracker: EpisodeTracker, leaves: Iterable[Leaf], info_keys: Collection[str] | None
+        self,
+        tracker: EpisodeTracker,
+        leaves: Sequence[Leaf],
+        info_keys: Collection[str] | None,
+        weights: Weights | None,
+        length: int | None = None,
     ) -> None:
-        self._tracker, self._num_envs, self._width = tracker, tracker.num_envs, tracker.width
+        self.arguments = tracker, leaves, info_keys, weights
+        self._tracker, self._num_envs, self._weights = tracker, tracker.num_envs, weights
+        self._leading = tuple(x for x in (length, tracker.num_envs) if x is not None)
+        self._width = math.prod(self._leading)
         self._all = np.arange(self._width, dtype=np.int64)
         self._ones = np.ones(self._width, FLOAT32)
         self._stores_infos = info_keys is None or bool(info_keys)
@@ -70,24 +84,28 @@ class StepParser:
         self._batched_keys: set[str] = set()
         self._no_infos = Infos(None, "info", self._num_envs, None, set())
         given = by_given_path(leaves)
+        objectives = {OBJECTIVES: given.pop(OBJECTIVES)} if weights else {}
         self._observed_paths = [path for path in given if path[0] == "observation"]
         self._has_extras = any(path[0] == "extras" for path in given)
         self._has_state = any(path[1:2] == (POLICY_STATE,) for path in given if path[0] == "extras")
 
         def field(*prefix: str) -> Field:
-            return Field(prefix[-1], prefix, given, self._num_envs)
+            return Field(prefix[-1], prefix, given, self._leading, length is not None)
 
         self._observation, self._next_observation = field("observation"), field("next_observation")
         self._action, self._extras = field("action"), field("extras")
         self._state, self._next_state = field("extras", POLICY_STATE), field("extras", _NEXT_STATE)
-        self._final_observation = Field("info:final_obs", ("next_observation",), given, None)
+        self._final_observation = Field("info:final_obs", ("next_observation",), given, ())
+        self._objectives = Field("reward", OBJECTIVES, objectives, self._leading)
 
     def of_transition(self, transition: Any, last: Any, active: Any) -> Steps:
         """See `ReplayBuffer.add`."""
         if type(transition) is not Transition:
             transition = as_transition(transition)
         observation, action, reward, discount, next_observation, extras = transition
-        envs = self._active_envs(active)
+        if self._weights:
+            reward, extras = without_objectives(reward, extras)
+        envs = self._active_envs(active, self._tracker.resetting)
         values = self._values(observation, action, reward, discount, next_observation, envs)
         if extras or self._has_extras:
             self._extras.fit(extras or None, envs, values)
@@ -112,7 +130,7 @@ class StepParser:
         terminated, truncated, discount, active, info, state, next_state, episode_info = options
         terminated = self._mask_or_none(terminated, "terminated")
         resets = _either(terminated, self._mask_or_none(truncated, "truncated"))
-        picked = self._active_envs(active)
+        picked = self._active_envs(active, self._resetting(resets))
         envs = self._all if picked is None else picked
         discount = self._ones if discount is None else discount
         values = self._values(observation, action, reward, discount, following, picked)
@@ -121,14 +139,18 @@ class StepParser:
             self._next_state.fit(next_state, picked, values)
         infos, finals = self._no_infos, {}
         if info is not None and (type(info) is not dict or info):
-            infos = Infos(info, "info", self._num_envs, self._info_keys, self._batched_keys)
+            infos = self._infos(info, "info", self._info_keys)
         if infos is not self._no_infos or self._tracker.autoreset == SAME_STEP:
             finals = self._take_final_observations(infos, envs, resets, values)
         if terminated is not None:
             discounts = values[DISCOUNT] = values[DISCOUNT].copy()
-            for row in np.flatnonzero(terminated[envs]).tolist():
-                if not vector_steps.is_time_limit(finals.get(row) or infos.of(envs[row])):
-                    discounts[row] = 0
+            rows = (terminated if picked is None else terminated[picked]).nonzero()[0]
+            if infos is self._no_infos:
+                discounts[rows] = 0
+            else:
+                for row in rows.tolist():
+                    if not vector_steps.is_time_limit(finals.get(row) or infos.of(envs[row])):
+                        discounts[row] = 0
         steps = self._steps(picked, values, resets)
         if self._stores_infos:
             steps = Steps(*steps[:4], _infos_by_row(infos, envs, finals))
@@ -140,10 +162,12 @@ class StepParser:
         envs, discounts = self._all if picked is None else picked, values[DISCOUNT]
         if resets is None and (discounts is self._ones or np.count_nonzero(discounts) == len(envs)):
             return Steps(envs, values, None, None)
-        endings = np.full(len(envs), UNFINISHED)
+        endings = np.empty(len(envs), np.int8)
+        endings.fill(UNFINISHED)
         if resets is not None:
-            endings[resets[envs]] = TRUNCATED
-        endings[discounts == 0] = TERMINATED
+            endings[resets if picked is None else resets[picked]] = TRUNCATED
+        if discounts is not self._ones:
+            endings[discounts == 0] = TERMINATED
         if self._tracker.autoreset == WITHOUT_FINAL and resets is not None:
             # As in any episode without a final observation, the last known one stands in.
             for path in self._observed_paths:
@@ -151,9 +175,18 @@ class StepParser:
                 following[resets[envs]] = values[path][resets[envs]]
         return Steps(envs, values, endings, resets)
 
-    def _active_envs(self, active: Any) -> Array | None:
+    def _resetting(self, resets: Array | None) -> Array | None:
+        """A mask of the rows that are a reset, and no step. `resets` marks those that cause one."""
+        return self._tracker.resetting
+
+    def _infos(self, given: Any, name: str, keys: Collection[str] | None) -> Infos:
+        return Infos(given, name, self._num_envs, keys, self._batched_keys)
+
+    def _place(self, row: int) -> str:
+        return f"environment {row}"
+
+    def _active_envs(self, active: Any, resetting: Array | None) -> Array | None:
         """The environments whose row is a step to store. None stands for all."""
-        resetting = self._tracker.resetting
         if active is True and resetting is None:
             return None
         counts = flags(active, "active", self._width)
@@ -180,13 +213,28 @@ class StepParser:
         self._observation.fit(observation, envs, values)
         self._next_observation.fit(next_observation, envs, values)
         self._action.fit(action, envs, values)
-        values[REWARD] = floats(reward, "reward", self._width, envs)
+        if self._weights:
+            self._fit_vector_reward(reward, self._weights, envs, values)
+        else:
+            values[REWARD] = floats(reward, "reward", self._width, envs)
         is_one = self._width == 1 and type(discount) in PLAIN_NUMBERS and discount == 1
         if envs is None and (is_one or discount is self._ones):
             values[DISCOUNT] = self._ones  # Callers test `is self._ones` to skip a search for 0.
         else:
             values[DISCOUNT] = floats(discount, "discount", self._width, envs)
         return values
+
+    def _fit_vector_reward(
+        self, reward: Any, weights: Weights, envs: Array | None, values: Values
+    ) -> None:
+        array, wanted = as_array(reward, "reward"), (*self._leading, len(weights))
+        if array.shape != wanted:
+            raise ValueError(
+                f"reward_weights has {counted(len(weights), 'weight')}, so 'reward' must have the "
+                f"shape {list(wanted)}, not {list(array.shape)}. Its last axis is the objectives."
+            )
+        self._objectives.fit(array, envs, values)
+        values[REWARD] = weighted_reward(values[OBJECTIVES], weights)
 
     def _take_final_observations(
         self, infos: Infos, envs: Array, resets: Array | None, values: Values
@@ -201,7 +249,7 @@ class StepParser:
             for env in envs[~ended].tolist():
                 if infos.has_final_observation(env):
                     raise ValueError(
-                        f"info has a final observation for environment {env}, whose episode "
+                        f"info has a final observation for {self._place(env)}, whose episode "
                         "goes on. Pass both terminated= and truncated=."
                     )
         finals: dict[int, Mapping[str, Any]] = {}
@@ -217,7 +265,7 @@ class StepParser:
         return finals
 
     def _episode_infos(self, episode_info: Any, envs: Array) -> list[dict[str, Any]]:
-        infos = Infos(episode_info, "episode_info", self._num_envs, None, self._batched_keys)
+        infos = self._infos(episode_info, "episode_info", None)
         copies = [savable_copy(infos.of(env)) for env in envs]
         if self._num_envs and any(ENVIRONMENT in info for info in copies):
             raise ValueError(f"'episode_info:{ENVIRONMENT}' is a reserved name.")

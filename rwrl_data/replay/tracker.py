@@ -1,6 +1,6 @@
 """Which episode each environment's next step belongs to. The buffer and the collector share it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,24 @@ class Steps(NamedTuple):
 
     envs: Array
     values: Values
-    endings: Array | None  # None if every episode goes on.
+    endings: Array | None  # As int8. None if every episode goes on.
     resets: Array | None  # A mask of all environments: those that now reset. None if none does.
     infos: Sequence[Mapping[str, Any]] = ()
     episode_infos: Sequence[dict[str, Any]] = ()
+
+    def by_time(self, length: int, width: int) -> Iterator["Steps"]:
+        """The steps of a rollout, whose `envs` are time·width + environment."""
+        bounds = self.envs.searchsorted(np.arange(length + 1) * width).tolist()
+        for time in range(length):
+            rows, first = slice(bounds[time], bounds[time + 1]), time * width
+            yield Steps(
+                self.envs[rows] - first,
+                {path: x[rows] for path, x in self.values.items()},
+                None if self.endings is None else self.endings[rows],
+                _resets_from(self.resets, first, width),
+                self.infos[rows],
+                self.episode_infos[rows],
+            )
 
 
 class EpisodeTracker:
@@ -65,6 +79,15 @@ class EpisodeTracker:
         elif self._watch and self._watch.is_done_after(steps):
             self._watch = None
 
+    def commit_rollout(self, steps: Steps, length: int) -> None:
+        """`commit` for each step, but for `is_open`, which the rollout's writer has kept true."""
+        self.has_stepped = True
+        if self.autoreset == NEXT_STEP:
+            self.resetting = _resets_from(steps.resets, (length - 1) * self.width, self.width)
+        elif self._watch and self._watch.is_concerned_with(steps):
+            is_done = any(map(self._watch.is_done_after, steps.by_time(length, self.width)))
+            self._watch = None if is_done else self._watch
+
     def reset(self, mask: Any) -> None:
         """The user has reset these environments."""
         mask = flags(mask, "mask", self.width)
@@ -85,6 +108,10 @@ class _ResetWatch:
         self._ended: dict[int, tuple[int, list[Array]]] = {}  # By environment: ending, final.
         self._watched = [TERMINATED, TRUNCATED]
         self._truncations_that_went_on = 0
+
+    def is_concerned_with(self, steps: Steps) -> bool:
+        endings = b"" if steps.endings is None else steps.endings.tobytes()
+        return bool(self._ended) or any(ending in endings for ending in self._watched)
 
     def is_done_after(self, steps: Steps) -> bool:
         envs, values, endings = steps[:3]
@@ -112,6 +139,12 @@ class _ResetWatch:
             "Isaac Lab, autoreset='same_step_without_final'."
         )
         return True
+
+
+def _resets_from(resets: Array | None, first: int, width: int) -> Array | None:
+    """One step's part of a rollout's `resets`."""
+    mask = None if resets is None else resets[first : first + width].copy()
+    return mask if mask is not None and np.count_nonzero(mask) else None
 
 
 def _observations(values: Values, row: int) -> tuple[list[Array], list[Array]]:

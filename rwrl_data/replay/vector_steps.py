@@ -116,6 +116,25 @@ class Infos:
         return share
 
 
+class InfosByTime(Infos):
+    """The infos of a rollout, whose row t·width + e stands for an environment."""
+
+    def __init__(self, steps: Sequence[Infos], width: int) -> None:
+        self._steps, self._count = steps, width
+
+    def of(self, env: int) -> Mapping[str, Any]:
+        return self._steps[env // self._count].of(env % self._count)
+
+    def name_of_final_observation(self) -> str | None:
+        return next(filter(None, (x.name_of_final_observation() for x in self._steps)), None)
+
+    def has_final_observation(self, env: int) -> bool:
+        step = self._steps[env // self._count]
+        return bool(step.name_of_final_observation()) and step.has_final_observation(
+            env % self._count
+        )
+
+
 def final_step(info: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
     """The observation and the info of an episode's last step, from a step that also reset."""
     name = next((x for x in _FINAL_OBSERVATIONS if info.get(x) is not None), None)

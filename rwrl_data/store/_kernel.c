@@ -13,7 +13,7 @@
 #include <string.h>
 
 /* kernel.py refuses a build with another number. Raise both when a loop's arguments change. */
-#define INTERFACE 7
+#define INTERFACE 8
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
@@ -401,6 +401,198 @@ static PyObject *append(PyObject *self, PyObject *arguments) {
     if (rows) copy_rows(slabs, rows, arrays, lines, PACK);
     Py_XDECREF(rows);
     return PyErr_Occurred() ? NULL : next_heads(rings, 1);
+}
+
+/* ---- Queues of items for the rings ---- */
+
+enum { PLAIN, PAUSES, SKIPPED };  /* An item's role. */
+enum { EMPTIED, PAUSED, BROKEN }; /* Why a queue stopped. */
+enum { ITEMS_AT_ONCE = 32, CACHED_BYTES = 1 << 20 };
+
+typedef struct {
+    Copy copy;
+    int closes;       /* It fills the new head, and not the old one. */
+    const char *ends; /* For a start: the array with which the item before must have ended. */
+} Part;
+
+typedef struct {
+    Part *parts;
+    Size num_parts, num_items, size;
+    const int64_t *order;
+    const uint8_t *roles;
+    uint64_t *row_tags, *successors;
+} Feed;
+
+static INLINE void pack_sized(const Copy *copy, const int64_t *items, const int64_t *rows,
+                              Size count, Size bytes, const int piece) {
+    const Copy own = *copy;
+    for (Size i = 0; i < count; i++)
+        move(own.slab + rows[i] * own.slab_stride, own.array + items[i] * own.array_stride, bytes,
+             piece);
+}
+
+static INLINE void pack_items(const Copy *copy, const int64_t *items, const int64_t *rows, Size count) {
+    Size bytes = copy->bytes;
+    bytes > 512   ? pack_sized(copy, items, rows, count, bytes, 0)
+    : bytes >= 16 ? pack_sized(copy, items, rows, count, bytes, 16)
+    : bytes >= 8  ? pack_sized(copy, items, rows, count, bytes, 8)
+    : bytes == 4  ? pack_sized(copy, items, rows, count, 4, 4)
+                  : pack_sized(copy, items, rows, count, bytes, 1);
+}
+
+/* How many of the items start where the one before ended. Before the first is the head. */
+static Size count_linked(const Part *part, const int64_t *items, Size count, int64_t head,
+                         int is_fresh) {
+    const Copy copy = part->copy;
+    const char *end = copy.slab + head * copy.slab_stride;
+    for (Size i = 0; i < count; i++) {
+        const char *start = copy.array + items[i] * copy.array_stride;
+        if ((i || !is_fresh) && memcmp(start, end, copy.bytes)) return i;
+        end = part->ends + items[i] * copy.array_stride;
+    }
+    return count;
+}
+
+/* One ring's queue, a few items at a time and part by part. Returns why it stopped, or -1. */
+static int feed_ring(const Feed *feed, int64_t first_row, uint64_t tag, int64_t *at, int64_t stop,
+                     int64_t *head, uint64_t *count, npy_bool *is_fresh) {
+    int64_t items[ITEMS_AT_ONCE], rows[ITEMS_AT_ONCE + 1], next = load(at);
+    rows[0] = load(head);
+    if (next < 0 || rows[0] < first_row || rows[0] - first_row >= feed->size) return -1;
+    while (next < stop) {
+        Size taken = 0;
+        int role = PLAIN;
+        while (role == PLAIN && taken < MIN(ITEMS_AT_ONCE, stop - next)) {
+            int64_t item = items[taken] = load(feed->order + next + taken);
+            if (!is_below(item, feed->num_items)) return -1;
+            if ((role = feed->roles[item]) == SKIPPED) break;
+            rows[taken + 1] = rows[taken] + 1 - first_row < feed->size ? rows[taken] + 1 : first_row;
+            taken++;
+        }
+        Size linked = taken;
+        for (const Part *x = feed->parts; x < feed->parts + feed->num_parts; x++)
+            if (x->ends) linked = count_linked(x, items, linked, rows[0], *is_fresh);
+        /* Each item overwrites what the one before left in the head, so only the last closes. */
+        for (int closes = 0; linked && closes < 2; closes++)
+            for (const Part *x = feed->parts; x < feed->parts + feed->num_parts; x++) {
+                if (x->closes != closes) continue;
+                pack_items(&x->copy, items + closes * (linked - 1), rows + closes * linked,
+                           closes ? 1 : linked);
+            }
+        for (Size i = 0; i < linked; i++)
+            feed->row_tags[rows[i]] = tag, feed->successors[rows[i]] = rows[i + 1];
+        *head = rows[0] = rows[linked], *count += linked, *is_fresh &= !linked;
+        *at = next += linked + (linked == taken && role == SKIPPED);
+        if (linked < taken) return BROKEN;
+        if (role != PLAIN) return PAUSED;
+    }
+    return EMPTIED;
+}
+
+/* A ring's items lie far apart in their arrays, where the processor doesn't see them coming. So
+ * arrays that fit in its cache are first read from end to end. Prefetches gain nothing here. */
+static void warm_items(const Feed *feed) {
+    for (const Part *x = feed->parts; x < feed->parts + feed->num_parts; x++) {
+        Size bytes = x->closes ? 0 : feed->num_items * x->copy.array_stride;
+        for (Size at = 0; at < bytes; at += LINE_BYTES) {
+            (void)*(const volatile char *)(x->copy.array + at);
+            if (x->ends) (void)*(const volatile char *)(x->ends + at);
+        }
+    }
+}
+
+static int bytes_of(PyObject *x, void *to) {
+    Array *array = *(Array **)to = checked(x, NPY_NOTYPE);
+    return array && require(PyArray_ITEMSIZE(array) == 1, "flags of one byte");
+}
+
+/* Returns the bytes of an item, or -1 after an error. */
+static double describe_parts(Feed *feed, PyObject *slabs, PyObject *arrays, Array *lines,
+                             Array *order, Size links, Size num_rows) {
+    double bytes = 0;
+    for (Size number = 0; number < PyArray_DIM(lines, 0); number++) {
+        Line line = ((Line *)PyArray_DATA(lines))[number];
+        Part *part = &feed->parts[feed->num_parts];
+        Array *array = item(arrays, line.array, NPY_NOTYPE), *ends = NULL;
+        if (!describe_copy(&part->copy, line, item(slabs, line.slab, NPY_NOTYPE), order, array, 1))
+            return -1;
+        if (!feed->num_items || line.start == line.stop) continue;
+        if (line.array < links && !(ends = item(arrays, line.array + links, NPY_NOTYPE))) return -1;
+        if (!require(part->copy.count == feed->num_items && part->copy.slab_rows >= num_rows &&
+                         is_below(line.rows, 2) && !line.array_start,
+                     "a value for each item, and a row in each slab") ||
+            !require(!ends || PyArray_NBYTES(ends) == PyArray_NBYTES(array), "an end for each start"))
+            return -1;
+        part->closes = (int)line.rows, part->ends = ends ? PyArray_BYTES(ends) : NULL;
+        feed->num_parts++, bytes += part->copy.bytes;
+    }
+    return bytes;
+}
+
+static PyObject *rings_that(int reason, const int8_t *reasons, Size count) {
+    PyObject *rings = PyList_New(0);
+    for (Size ring = 0; rings && ring < count; ring++) {
+        if (reasons[ring] != reason) continue;
+        PyObject *number = PyLong_FromSsize_t(ring);
+        if (!number || PyList_Append(rings, number)) Py_CLEAR(rings);
+        Py_XDECREF(number);
+    }
+    return rings;
+}
+
+static PyObject *append_queued(PyObject *self, PyObject *arguments) {
+    Array *counts, *heads, *tags, *row_tags, *successors, *order, *roles, *at, *stops, *fresh, *lines;
+    PyObject *slabs, *arrays;
+    Py_ssize_t size, links;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&nO&O&O&O&O&O!O!O&n", indices, &counts, indices,
+                          &heads, indices, &tags, indices, &row_tags, indices, &successors, &size,
+                          indices, &order, bytes_of, &roles, indices, &at, indices, &stops,
+                          bytes_of, &fresh, &PyTuple_Type, &slabs, &PyTuple_Type, &arrays, indices,
+                          &lines, &links))
+        return NULL;
+    Size num_rings = size_of(heads), num_items = size_of(order), ring = 0;
+    Array *by_ring[] = {counts, heads, tags, at, stops, fresh};
+    for (int i = 0; i < 6; i++)
+        if (!require(PyArray_ISWRITEABLE(by_ring[i]) && size_of(by_ring[i]) == num_rings,
+                     "a writable state for each ring"))
+            return NULL;
+    Size num_rows = MIN(size_of(row_tags), size_of(successors));
+    if (!require(PyArray_ISWRITEABLE(row_tags) && PyArray_ISWRITEABLE(successors) && size > 0 &&
+                     num_rings <= num_rows / size,
+                 "writable tags and successors of the rows") ||
+        !require(PyArray_NDIM(order) == 1 && size_of(roles) == num_items, "a role for each item") ||
+        !require(is_below(links, PyTuple_GET_SIZE(arrays) / 2 + 1), "an end for each start") ||
+        !require(PyArray_NDIM(lines) == 2 && PyArray_DIM(lines, 1) == 6, "six numbers a copy"))
+        return NULL;
+    Feed feed = {PyMem_New(Part, PyArray_DIM(lines, 0) + 1), 0, num_items, size,
+                 PyArray_DATA(order), PyArray_DATA(roles), PyArray_DATA(row_tags),
+                 PyArray_DATA(successors)};
+    int8_t *reasons = PyMem_Calloc(num_rings + 1, 1);
+    double bytes = -1, waiting = 0;
+    if (feed.parts && reasons)
+        bytes = describe_parts(&feed, slabs, arrays, lines, order, links, num_rings * size);
+    else
+        PyErr_NoMemory();
+    if (bytes >= 0) {
+        int64_t *firsts = PyArray_DATA(at), *ends = PyArray_DATA(stops), *head = PyArray_DATA(heads);
+        uint64_t *tag = PyArray_DATA(tags), *count = PyArray_DATA(counts);
+        npy_bool *is_fresh = PyArray_DATA(fresh);
+        for (Size i = 0; i < num_rings; i++) waiting += (double)ends[i] - (double)firsts[i];
+        PyThreadState *state = release_gil(bytes * waiting);
+        if (2 * waiting > num_items && bytes * num_items < CACHED_BYTES) warm_items(&feed);
+        for (; ring < num_rings; ring++) {
+            int64_t stop = load(ends + ring);
+            if (!is_below(stop, num_items + 1)) break;
+            reasons[ring] = (int8_t)feed_ring(&feed, ring * size, tag[ring], firsts + ring, stop,
+                                              head + ring, count + ring, is_fresh + ring);
+            if (reasons[ring] < 0) break;
+        }
+        take_gil(state, ring == num_rings);
+    }
+    PyObject *paused = PyErr_Occurred() ? NULL : rings_that(PAUSED, reasons, num_rings);
+    PyObject *broken = paused ? rings_that(BROKEN, reasons, num_rings) : NULL;
+    PyMem_Free(feed.parts), PyMem_Free(reasons);
+    return both((Array *)paused, (Array *)broken);
 }
 
 /* ---- A shifted copy of images ---- */
@@ -1022,6 +1214,7 @@ static PyMethodDef methods[] = {
     LOOP(equal, "(slabs, rows, arrays, copies) -> whether a pack would change no byte"),
     LOOP(advance, "(counts, heads, tags, row_tags, successors, size, rings) -> their new heads"),
     LOOP(append, "(the arguments of advance, slabs, heads, arrays, copies) -> the new heads"),
+    LOOP(append_queued, "(*rings, *queues, slabs, arrays, copies, links) -> paused, broken"),
     LOOP(shift, "(images, offsets, rows) -> images"),
     LOOP(affine, "(values, shift, factor) -> values"),
     LOOP(fold, "(slab, rows, steps, gamma, successors, summed) -> rewards, discounts, *sums"),

@@ -50,6 +50,19 @@ class Rings(NamedTuple):
     size: int
 
 
+PLAIN, PAUSES, SKIPPED = range(3)
+
+
+class Queues(NamedTuple):
+    """For each ring, the items that wait to be appended. An item is a row of some arrays."""
+
+    order: Array  # Every item, by ring and then in turn.
+    roles: Array  # For each item, a byte: PLAIN; PAUSES its queue; or SKIPPED, which also pauses.
+    firsts: Array  # For each ring, where in `order` its next item is.
+    stops: Array  # For each ring, where in `order` its items end.
+    is_fresh: Array  # For each ring: its next item may start anywhere.
+
+
 class Backend:
     """NumPy's operations. Indices are int64."""
 
@@ -230,6 +243,41 @@ class Backend:
         with uninterrupted():
             self.pack(copies, slabs, (rings.heads[chosen], self.advance(rings, chosen)), arrays)
 
+    def append_queued(
+        self,
+        rings: Rings,
+        queues: Queues,
+        copies: Gather,
+        links: int,
+        slabs: Slabs,
+        arrays: list[Array],
+    ) -> tuple[list[int], list[int]]:
+        """`append` for each ring's items, until one pauses its queue or is *broken*.
+
+        The first `links` arrays are the items' starts, and the next `links` their ends, which go to
+        the same columns of the new head. An item is broken, and stays in its queue, if its start
+        has other bytes than the head. The copies fill whole rows.
+
+        Returns:
+            The rings that paused, and those whose next item is broken.
+        """
+        order, roles, firsts, stops, is_fresh = queues
+        is_paused, is_broken = np.zeros((2, len(firsts)), bool)
+        while len(chosen := np.flatnonzero((firsts < stops) & ~is_paused & ~is_broken)):
+            items = order[firsts[chosen]]
+            is_kept, differs = roles[items] != SKIPPED, np.zeros(len(items), bool)
+            held = self._gather_outputs(copies.outputs[:links], slabs, (rings.heads[chosen],), None)
+            for head, starts in zip(held, arrays, strict=False):
+                differs |= (_bytes_by_row(head) != _bytes_by_row(starts[items])).any(1)
+            differs &= is_kept & ~is_fresh[chosen]
+            moving, moved = chosen[is_kept & ~differs], items[is_kept & ~differs]
+            rows = rings.heads[moving], self.advance(rings, moving)
+            self.pack(copies, slabs, rows, [x[moved] for x in arrays])
+            is_broken[chosen], is_paused[chosen] = differs, ~differs & (roles[items] != PLAIN)
+            is_fresh[moving] = False
+            firsts[chosen] += ~differs
+        return np.flatnonzero(is_paused).tolist(), np.flatnonzero(is_broken).tolist()
+
     def affine(self, values: Tensor, shift: Array, factor: Array) -> Tensor:
         """(values - shift)·factor as float32. Those two are float64, shaped as the last axes."""
         result: Array = (values.astype(np.float64) - shift) * factor
@@ -314,6 +362,12 @@ def aligned(leading: Tensor, like: Tensor) -> Tensor:
     """`leading` with axes of length 1 at its end, so that it broadcasts against `like`."""
     missing = len(getattr(like, "shape", ())) - len(leading.shape)
     return leading[(..., *[None] * missing)] if missing > 0 else leading
+
+
+def _bytes_by_row(array: Array) -> Array:
+    """Text stays as it is."""
+    rows = np.ascontiguousarray(array).reshape(len(array), -1)
+    return rows if rows.dtype.hasobject else rows.view(np.uint8)
 
 
 def pack_leaf(output: Output, slabs: Slabs, rows: tuple[Array, ...], array: Array) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.store.backend import Backend, Columns, Rings, Runs, Slabs, aligned, pack_leaf
+from rwrl_data.store.backend import Backend, Columns, Queues, Rings, Runs, Slabs, aligned, pack_leaf
 from rwrl_data.store.gather import Gather
 from rwrl_data.support.arrays import Array, ranges
 from rwrl_data.support.recycling import recycled_empty
 
-_INTERFACE = 7  # As in _kernel.c.
+_INTERFACE = 8  # As in _kernel.c.
 _SWITCH = "RWRL_DATA_KERNEL"
 
 
@@ -126,6 +126,26 @@ class KernelBackend(Backend):
             compiled.append(moving, slabs, heads, tuple(arrays), copies.copies)
         except ValueError:
             compiled.append(moving, slabs, heads, _all_plain(arrays, copies), copies.copies)
+
+    def append_queued(
+        self,
+        rings: Rings,
+        queues: Queues,
+        copies: Gather,
+        links: int,
+        slabs: Slabs,
+        arrays: list[Array],
+    ) -> tuple[list[int], list[int]]:
+        if copies.uncopied:
+            return super().append_queued(rings, queues, copies, links, slabs, arrays)
+        state, lines = (*rings, *queues, slabs), copies.copies
+        stopped: tuple[list[int], list[int]]
+        try:
+            stopped = compiled.append_queued(*state, tuple(arrays), lines, links)
+        except ValueError:
+            arrays[:] = _all_plain(arrays, copies)  # Once for all calls on these queues.
+            stopped = compiled.append_queued(*state, tuple(arrays), lines, links)
+        return stopped
 
     def affine(self, values: Array, shift: Array, factor: Array) -> Array:
         if values.dtype != np.float32 or not values.flags.c_contiguous or not values.flags.aligned:

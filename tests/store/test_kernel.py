@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rwrl_data.store import kernel
-from rwrl_data.store.backend import Rings, Runs
+from rwrl_data.store.backend import Queues, Rings, Runs
 from rwrl_data.store.gather import Gather, Output
 from rwrl_data.store.layout import Column
 from rwrl_data.store.sum_tree import KernelSumTree, SumTree
@@ -212,3 +212,40 @@ def test_rings_advance_and_rows_compare(backend):
     copies = Gather([Output(0, (Column(0, 1, 3),), (2,), slab.dtype)], [slab.dtype])
     assert backend.equal(copies, (slab,), (rows,), [slab[rows][:, 1:]])
     assert not backend.equal(copies, (slab,), (rows,), [np.array([[10.0, 11], [1, 3]])])
+
+
+@each_backend
+@given(seed=SEEDS, size=st.sampled_from([2, 7, 99]), width=st.sampled_from([1, 3, 200]))
+def test_queued_items_are_appended_until_one_pauses_or_is_broken(backend, seed, size, width):
+    rng, bounds = np.random.default_rng(seed), np.array([0, 70, 70, 90])
+    order, roles = rng.permutation(90), rng.choice(np.uint8([0] * 60 + [1, 2]), 90)
+    starts, ends = np.zeros((2, 90, width), np.float32)
+    ends[order] = np.arange(1, 91)[:, None]
+    starts[order] = ends[order] - 1
+    starts[rng.random(90) < 0.01, -1] = -1
+    slab, heads = np.zeros((3 * size, width), np.float32), np.arange(3) * size + 1
+    is_fresh = rng.random(3) < 0.5
+    rings = Rings(np.zeros(3, np.int64), heads, np.arange(3), *np.zeros((2, 3 * size), "i8"), size)
+    queues = Queues(order, roles, bounds[:-1].copy(), bounds[1:], is_fresh.copy())
+
+    wanted, rows, firsts, stopped = slab.copy(), heads.copy(), bounds[:-1].copy(), ([], [])
+    counts, successors = [0, 0, 0], rings.successors.copy()
+    for ring in range(3):
+        for item in order[bounds[ring] : bounds[ring + 1]]:
+            if roles[item] != 2:
+                if (counts[ring] or not is_fresh[ring]) and any(wanted[rows[ring]] != starts[item]):
+                    stopped[1].append(ring)
+                    break
+                row, rows[ring] = rows[ring], ring * size + (rows[ring] + 1) % size
+                wanted[row], wanted[rows[ring]] = starts[item], ends[item]
+                successors[row], counts[ring] = rows[ring], counts[ring] + 1
+            firsts[ring] += 1
+            if roles[item]:
+                stopped[0].append(ring)
+                break
+
+    outputs = [Output(at, (Column(0, 0, width),), (width,), slab.dtype) for at in range(2)]
+    copies = Gather(outputs, [slab.dtype])
+    assert backend.append_queued(rings, queues, copies, 1, (slab,), [starts, ends]) == stopped
+    assert_same((slab, heads, queues.firsts, rings.successors), (wanted, rows, firsts, successors))
+    assert rings.counts.tolist() == counts

@@ -15,6 +15,15 @@ def sound_calls():
     rings = np.zeros(3, np.int64), np.arange(0, 9, 3), np.arange(3), np.arange(9), np.arange(9), 3
     return {
         "append": [(*rings, rows // 3), (slab,), rows, (np.ones((3, 2), "f4"),), copies],
+        "append_queued": [
+            *(x.copy() for x in rings[:5]),
+            3,
+            *(np.array([2, 0, 1]), np.uint8([0, 1, 2]), np.arange(3), np.arange(1, 4), rows > 0),
+            (slab,),
+            (np.ones((3, 2), "f4"), np.ones((3, 2), "f4")),
+            np.array([[0, 0, 1, 3, 0, 0], [1, 0, 1, 3, 1, 0]]),
+            1,
+        ],
         "gather": [(slab,), (rows,), (output,), copies],
         "pack": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],
         "equal": [(slab,), (rows,), (np.ones((3, 2), "f4"),), copies],
@@ -86,6 +95,7 @@ def test_a_row_out_of_bounds_is_an_index_error(row):
         ("pack", 1),
         ("equal", 1),
         ("advance", 6),
+        ("append_queued", 6),
         ("fold", 1),
         ("discounted_sums", 1),
         ("locate", 3),
