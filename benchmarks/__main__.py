@@ -21,6 +21,7 @@ SECTIONS = (
     "readers",
     "buffers",
     "replay",
+    "studies",
     "tokens",
     "environments",
     "learners",

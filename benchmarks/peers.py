@@ -34,10 +34,16 @@ def torchrl_buffer(arrays: dict[str, np.ndarray], **options: Any) -> Any:
 
 def flashbax_sampler(arrays: dict[str, np.ndarray]) -> Callable[[], Any]:
     import flashbax
-    import jax
 
     buffer = flashbax.make_item_buffer(len(arrays["obs"]), 1, BATCH_SIZE, add_batches=True)
     state = buffer.add(buffer.init({key: x[0] for key, x in arrays.items()}), arrays)
+    return jitted_draws(buffer, state)
+
+
+def jitted_draws(buffer: Any, state: Any) -> Callable[[], Any]:
+    """For any of flashbax's buffers."""
+    import jax
+
     keys = [jax.random.key(0)]
 
     @jax.jit

@@ -12,7 +12,7 @@ import tree
 import rwrl_data as rd
 from rwrl_data.transforms.tensors import JaxBackend
 from tests import oracle, sources
-from tests.support import assert_same, counters, random_episodes, row, stack
+from tests.support import assert_same, counters, random_episodes, row, stack, with_costs
 
 DEVICES = {"jax": None, "torch": os.environ.get("RWRL_DATA_TEST_DEVICE")}
 
@@ -49,6 +49,22 @@ def test_history_windows_subset_and_map(put, seed):
         tree.map_structure(lambda x: x[None, [0, -1]], expected),
         1e-6,
     )
+
+
+@pytest.mark.parametrize("in_lanes", [False, True])
+def test_sums_sequences_and_several_batches(put, in_lanes):
+    listed = with_costs(oracle.as_a_buffer_holds(random_episodes(4, text=False)))
+    source = rd.Episodes.from_episodes(listed)
+    if in_lanes:
+        source = rd.ReplayBuffer(source, 1000, num_envs=2)
+    for view in (
+        rd.transitions(source, n_step=3, sums="costs", extras=["costs_to_go", "return_to_go"]),
+        rd.sequences(source, 2, extras="costs_to_go"),
+        rd.sequences(source, 5, stride=2, across_episodes=True, history=2, extras="costs_to_go"),
+        rd.sequences(source, 3, across_episodes=True).subset([4, 0]),
+    ):
+        assert_same(on_host(put(view)[:]), view[:], 1e-6)
+    assert put(view).sample((2, 7), rng=0).reward.shape == (2, 7, 3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -26,5 +26,11 @@ def test_each_recipe_has_five_lines_at_most_and_gives_its_batch(tmp_path, monkey
     extras = names["w"].extras
     near = extras["actor_steps"] <= 25
     assert_same(names["subgoal"][near], extras["actor"][near])
+    assert names["safe"].extras["cost"].max() > 4 and names["budgets"].max() > 20
+    assert (names["updates"].extras["source"].sum(1) == 128).all()
+    is_first, relabelled = names["is_first"], names["relabelled"]
+    assert is_first.any() and not names["is_terminal"].any()
+    assert ((names["earned"] == 0) == is_first).all()
+    assert ((relabelled.reward == 0) == (relabelled.extras["goal_steps"] == 1)).all()
     rewards = np.concatenate([batch.reward for batch in itertools.islice(names["loader"], 4)])
     assert set(rewards) == set(rd.transitions(episodes)[:].reward)
