@@ -27,6 +27,7 @@ from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout
 from rwrl_data.store.store import Source
 from rwrl_data.support.arguments import whole_number
+from rwrl_data.support.arrays import cast
 from rwrl_data.support.errors import warn
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.nests import Nest
@@ -68,6 +69,7 @@ class ReplayBuffer(Source):
     """
 
     _store: Ring
+    _rollouts: rollouts.RolloutParser | None
     _weights: Weights | None = None  # Older pickles lack it.
 
     def __init__(
@@ -231,9 +233,14 @@ class ReplayBuffer(Source):
         options = StepOptions(terminated, truncated, discount, active, info, *states, episode_info)
         length = rollouts.length_of(observation, self._tracker.num_envs)
         with self._store.lock:
-            parser = self._rollouts = rollouts.parser_for(length, self._parser, self._rollouts)
+            columns = rollouts.info_columns(info, self._info_leaves, length, self._tracker)
+            of_steps = self._columns_parser if columns else self._parser  # That skips their keys.
+            parser = self._rollouts = rollouts.parser_for(length, of_steps, self._rollouts)
             steps = parser.of_rollout(observation, action, reward, next_observation, options)
-            if self._info_leaves:
+            for leaf, column in columns.items():
+                rows, name = column.take(steps.envs, 0), f"info:{leaf.path[1]}"
+                steps.values[leaf.path] = cast(rows, rows.shape, leaf.dtype, name)
+            if self._info_leaves and not columns:
                 steps.values.update(stored_columns(steps.infos, self._info_leaves))
             if length:
                 self._writer.add_rollout(steps, length)
@@ -427,7 +434,8 @@ class ReplayBuffer(Source):
             del self._info_leaves[OBJECTIVES]
         info_keys = [path[1] for path in self._info_leaves]
         self._parser = StepParser(self._tracker, self.layout.leaves, info_keys, self._weights)
-        self._rollouts: rollouts.RolloutParser | None = None
+        self._columns_parser = StepParser(self._tracker, self.layout.leaves, (), self._weights)
+        self._rollouts = None
         # A view of `self` would be a reference cycle, which would delay freeing the memory.
         self._view = transitions(Source(self._store), extras=[extra_name(p[1]) for p in extras])
 

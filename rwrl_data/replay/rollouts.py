@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.core.presence import mask_path
 from rwrl_data.replay.step_fields import wrong_rollout_shape
 from rwrl_data.replay.step_parser import StepOptions, StepParser
-from rwrl_data.replay.tracker import Steps
-from rwrl_data.replay.vector_steps import FINAL_STEP_KEYS, NEXT_STEP, Infos, InfosByTime
+from rwrl_data.replay.tracker import EpisodeTracker, Steps
+from rwrl_data.replay.vector_steps import FINAL_STEP_KEYS, NEXT_STEP, SAME_STEP, Infos, InfosByTime
+from rwrl_data.store.layout import Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array, as_array
 from rwrl_data.support.errors import counted
-from rwrl_data.support.nests import Nest
+from rwrl_data.support.nests import Nest, Path
 
 _BOOLS = bool, np.bool_  # One of these stands for all rows.
 
@@ -38,6 +40,28 @@ def length_of(observation: Nest, num_envs: int | None) -> int:
             + advice * is_swapped
         )
     return int(shape[0])
+
+
+def info_columns(
+    info: Any, leaves: Mapping[Path, Leaf], length: int, tracker: EpisodeTracker
+) -> dict[Leaf, Array]:
+    """These extras' rows, if the info has a whole array for each, which spares a look at each step.
+
+    Otherwise none: masks and final infos decide step by step where a value comes from.
+    """
+    if not leaves or not isinstance(info, Mapping) or tracker.autoreset == SAME_STEP:
+        return {}
+    columns, leading = {}, (length, tracker.num_envs) if tracker.num_envs else (length,)
+    for path, leaf in leaves.items():
+        values = info.get(path[1])
+        is_plain = len(path) == 2 and f"_{path[1]}" not in info and mask_path(path) not in leaves
+        if not is_plain or getattr(values, "shape", None) != leading + leaf.shape:
+            return {}
+        if isinstance(values, np.ndarray) and values.dtype.hasobject:  # None marks an absent value.
+            return {}
+        rows = length * tracker.width
+        columns[leaf] = as_array(values, f"info:{path[1]}").reshape(rows, *leaf.shape)
+    return columns
 
 
 class RolloutParser(StepParser):

@@ -36,6 +36,7 @@ class World:
         self.mode, self.num_envs = MODES[seed % 4], [None, 1, 2, 5][seed // 4 % 4]
         self.shape = () if self.num_envs is None else (self.num_envs,)
         options = ["state", "text", "cost", "weights", "active", "discount", "notes", "listed"]
+        options += ["limit"]
         self.has = {name: rng.random() < 0.35 for name in options}
         self.has["listed"] |= self.mode == "same_step" and self.num_envs is None
         self.rate = rng.choice([0, 0.02, 0.3])
@@ -72,7 +73,7 @@ class World:
             "truncated": truncated,
             "info": {"cost": rng.random(shape)} if self.has["cost"] else {},
         }
-        if self.has["cost"]:
+        if self.has["limit"]:
             step["info"]["TimeLimit.truncated"] = limit
         if self.mode == "same_step":
             final, ended = self.observe(rng.random(shape)), terminated | truncated
