@@ -26,6 +26,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, printable
 from rwrl_data.support.nests import Nest
+from rwrl_data.support.workers import checked_workers
 from rwrl_data.workflows.showing import show_stored
 from rwrl_data.workflows.summary import summarize
 from rwrl_data.workflows.timing import time_dataset
@@ -179,7 +180,7 @@ def convert(arguments: argparse.Namespace) -> None:
         dataset = options.dataset(arguments)
     location = Location.of(arguments.destination)
     settings = arguments.overwrite, arguments.num_shards, arguments.compress, arguments.fps
-    target = Target(location, *settings)
+    target = Target(location, *settings, workers=checked_workers(arguments.workers))
     for path, codec in reader_of(dataset).layout.encoded.items():
         if codec not in (JPEG, PNG, RAW) and arguments.format != "lerobot":
             options.print_warning(

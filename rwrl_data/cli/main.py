@@ -12,6 +12,7 @@ from rwrl_data.cli.datasets import bench, convert, inspect, report, serve, show,
 from rwrl_data.cli.download import download
 from rwrl_data.cli.options import with_negative_lists_attached
 from rwrl_data.cli.rollouts import demo, evaluate, record
+from rwrl_data.cli.workers import connected
 from rwrl_data.store.kernel import IN_USE
 from rwrl_data.support.errors import printable
 from rwrl_data.support.version import VERSION
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     try:
-        with _interrupted_by_signals():
+        with _interrupted_by_signals(), connected(arguments) as arguments.workers:
             status: int = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rwrl_data.cli.workers import add_workers
 from rwrl_data.datasets.dataset import Dataset
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.datasets.registry import all_formats
@@ -72,6 +73,7 @@ def add_handling(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--skip-damaged", action="store_true", help="leave damaged records out, and count them"
     )
+    add_workers(parser)
 
 
 def read_options(arguments: argparse.Namespace) -> ReadOptions:

@@ -10,6 +10,7 @@ from typing import Any
 
 from rwrl_data.cli import options
 from rwrl_data.cli.options import command
+from rwrl_data.cli.workers import add_workers
 from rwrl_data.environments.making import environment
 from rwrl_data.files.tfrecord.shard_names import STEM
 
@@ -36,7 +37,7 @@ def _record_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--difficulty", default="100_percent", help="names the size folder; default: %(default)s"
     )
-    parser.add_argument("--workers", type=int, default=1, help="processes; default: %(default)s")
+    add_workers(parser, default=1)
     parser.add_argument(
         "--shard", type=_share, default=(0, 1), metavar="I/N", help="do part I of N, counted from 0"
     )
@@ -87,7 +88,7 @@ def _evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         "--keys", nargs="+", help="with --dataset: the observation's leaves to keep"
     )
     _add_policy(parser, needs_task=False)
-    parser.add_argument("--workers", type=int, help="processes; each episode gets its own seed")
+    add_workers(parser)
     parser.add_argument("--num-envs", type=int, help="call the policy on batches of this size")
     parser.add_argument("--chunk", type=int, help="play so many actions of the policy's run")
     parser.add_argument("--video", metavar="FILE", help="a .gif or .mp4 of the first episode")

@@ -24,7 +24,7 @@ from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.files import atomic
 from rwrl_data.files.locations import ChangedError, Location, Stamp
 from rwrl_data.formats.plugin import code_of
-from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader
+from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader, Units
 from rwrl_data.formats.request import CACHE_ENTRY, Request
 from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
 from rwrl_data.support.arrays import Array
@@ -37,7 +37,9 @@ _VERSION = f"6 of rwrl_data {VERSION}"
 _ABANDONED_SECONDS = 24 * 3600
 
 
-def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "Cached":
+def open_cached(
+    request: Request, open_source: Callable[[Request], Reader], from_files: bool
+) -> Reader:
     cache = request.options.cache
     if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
         raise TypeError(f"cache must be the path of a local folder, not {cache!r}.")
@@ -46,6 +48,8 @@ def open_cached(request: Request, open_source: Callable[[Request], Reader]) -> "
     if root.is_file():
         raise NotADirectoryError(f"cache must be a folder, but {root} is a file.")
     request.files = [file for file in request.files if not _is_of_cache(file, request, root)]
+    if from_files:
+        return open_source(request)
     folder = root / _entry_name(request)
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
@@ -71,6 +75,8 @@ class _Unusable(Exception):
 
 class Cached(Reader):
     """Reads a cache entry. It has the original format's name and facts, and its warnings."""
+
+    is_cached = True
 
     def __init__(self, request: Request, folder: Path) -> None:
         super().__init__(request)
@@ -114,6 +120,9 @@ class Cached(Reader):
     def contents(self) -> Contents:
         sizes = (self._files.catalog.lengths + 1) * self.layout.row_bytes
         return Contents.of(np.arange(len(sizes)), sizes)
+
+    def units(self) -> Units:
+        return Units.of(self.contents.sizes)
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         for number in range(len(self._files.catalog)) if numbers is None else numbers.tolist():

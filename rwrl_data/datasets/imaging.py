@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episode import decoded
-from rwrl_data.datasets.converting import ConvertingReader
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.resizing import Resize
+from rwrl_data.formats.converting import ConvertingReader
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.formats.request import ReadOptions
 from rwrl_data.store.layout import Layout, Leaf, select, select_paths
@@ -71,11 +71,10 @@ class ImageReader(ConvertingReader):
             leaf.path in stored.layout.encoded for leaf in self.layout.packed
         )
 
-    def stored(self, numbers: Array | None) -> Iterator[Placed]:
-        for number, place, (leaves, entry) in self._stored.stored(numbers):
-            of_frames = (
-                place if "episode " in place.rpartition(",")[2] else f"{place}, episode {number}"
-            )
+    def converted(self, episodes: Iterator[Placed]) -> Iterator[Placed]:
+        for number, place, (leaves, entry) in episodes:
+            is_named = number < 0 or "episode " in place.rpartition(",")[2]
+            of_frames = place if is_named else f"{place}, episode {number}"
             try:
                 own = {
                     x.path: self._converted(x, leaves[x.path], of_frames)

@@ -1,6 +1,8 @@
 """From a path and options to a reader: of the files, or of their cached rows."""
 
 import dataclasses
+import functools
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,11 +18,18 @@ def open_path(
     path: PathLike | Location | Mapping[str, Any],
     options: ReadOptions,
     prepare: Callable[[Request], object] = id,
+    from_files: bool = False,
 ) -> Reader:
-    """`prepare` may redirect the request's faults and warnings before anything is read."""
+    """`prepare` may redirect the request's faults and warnings before anything is read.
+
+    With `from_files`, it gives the episodes that a cache would hold, without making one.
+    """
     if options.image_fit != "stretch" and options.image_size is None:
         raise ValueError("image_fit says how images get to image_size. Pass that too.")
     request = _request(path, options)
+    is_path = isinstance(options.cache, str | os.PathLike)
+    anywhere = dataclasses.replace(options, cache=request.cache_folder) if is_path else options
+    request.reopen = functools.partial(open_path, request.source, anywhere)
     prepare(request)
     if options.cache is None:
         if options.images == "jpeg":
@@ -32,7 +41,7 @@ def open_path(
         raise ValueError("A dict is in memory already, and can't be cached. Leave out cache=.")
     from rwrl_data.datasets.cache import open_cached
 
-    return open_cached(request, open_reader)
+    return open_cached(request, open_reader, from_files)
 
 
 def has_files_by_leaf(path: PathLike | Location | Mapping[str, Any], options: ReadOptions) -> bool:

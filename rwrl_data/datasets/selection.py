@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes
-from rwrl_data.formats.reader import FACTS, PIECE_BYTES, Contents, Placed, Reader
+from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader, Units
 from rwrl_data.formats.request import Request
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.fingerprint import fingerprint
@@ -22,7 +22,7 @@ class Selection(Reader):
         super().__init__(reader.request)
         self._whole: Reader = reader._whole if isinstance(reader, Selection) else reader
         self.selected = positions.copy() if reader.selected is None else reader.selected[positions]
-        for name in (*FACTS, "files", "sidecars", "layout", "metadata"):
+        for name in (*FACTS, "files", "sidecars", "layout", "metadata", "is_cached"):
             setattr(self, name, getattr(reader, name))
 
     @classmethod
@@ -40,9 +40,7 @@ class Selection(Reader):
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         numbers = self.numbers if numbers is None else numbers
-        positions = self.selected[numbers]
-        ascends = (np.diff(positions) > 0).all()
-        found = self._whole.placed_at(positions) if ascends else self._reordered(positions)
+        found = self._whole.placed_at(self.selected[numbers])
         for number in numbers.tolist():
             yield next(found)._replace(number=number)
 
@@ -50,11 +48,22 @@ class Selection(Reader):
         is_mapped = self.request.options.cache is not None
         return self._whole.load()[self.selected] if is_mapped else super().load()
 
+    def units(self) -> Units:
+        sizes, is_sequential = self.contents.sizes, self.contents.is_sequential
+        return Units(sizes, np.arange(len(sizes)) == 0) if is_sequential.any() else Units.of(sizes)
+
+    def stored_numbers(self, positions: Array) -> Array:
+        return self._whole.stored_numbers(self.selected[positions])
+
     def least_rows(self) -> int:
+        return self._share_of(self._whole.least_rows())
+
+    def stored_bytes(self) -> int:
+        return self._share_of(self._whole.stored_bytes())
+
+    def _share_of(self, total: int) -> int:
         sizes = self._whole.contents.sizes
-        return (
-            self._whole.least_rows() * int(sizes[self.selected].sum()) // max(int(sizes.sum()), 1)
-        )
+        return total * int(sizes[self.selected].sum()) // max(int(sizes.sum()), 1)
 
     def metadata_for_copy(self) -> Mapping[str, Any]:
         return self._whole.metadata_for_copy()
@@ -64,18 +73,3 @@ class Selection(Reader):
 
     def verify(self) -> None:
         self._whole.verify()
-
-    def _reordered(self, positions: Array) -> Iterator[Placed]:
-        """Formats read only forwards, so each few megabytes are read sorted, and then reordered."""
-        piece_numbers = np.cumsum(self._whole.contents.sizes[positions]) // PIECE_BYTES
-        for piece in np.split(positions, np.flatnonzero(np.diff(piece_numbers)) + 1):
-            ascending, order = np.unique(piece, return_inverse=True)
-            held = [_copied(placed) for placed in self._whole.placed_at(ascending)]
-            yield from (held[index] for index in order)
-
-
-def _copied(placed: Placed) -> Placed:
-    """An episode's arrays may be slices of much larger ones, which holding them would keep."""
-    leaves, entry = placed.episode
-    own = {path: x.copy() if isinstance(x, np.ndarray) else x for path, x in leaves.items()}
-    return placed._replace(episode=(own, entry))

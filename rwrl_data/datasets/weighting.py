@@ -11,7 +11,7 @@ import numpy as np
 
 from rwrl_data.core.episodes import CHANGED_REWARDS
 from rwrl_data.core.objectives import OBJECTIVES, vector_reward_advice, with_weighted_reward
-from rwrl_data.datasets.converting import ConvertingReader
+from rwrl_data.formats.converting import ConvertingReader
 from rwrl_data.formats.reader import Contents, Placed, Reader
 from rwrl_data.store.layout import REWARD, Layout, Leaf
 from rwrl_data.support.arrays import Array
@@ -52,8 +52,8 @@ class WeightedReader(ConvertingReader):
             leaves[path] = Leaf(path, x.shape[1:], x.dtype, per_observation=False)
         self.layout = Layout(leaves.values(), stored.layout.encoded)
 
-    def stored(self, numbers: Array | None) -> Iterator[Placed]:
-        for number, place, (leaves, entry) in self._stored.stored(numbers):
+    def converted(self, episodes: Iterator[Placed]) -> Iterator[Placed]:
+        for number, place, (leaves, entry) in episodes:
             yield Placed(number, place, (self._weighted(leaves, place), entry))
 
     @functools.cached_property

@@ -111,21 +111,27 @@ def exchange(first: str, second: str) -> None:
 
 
 @contextlib.contextmanager
-def writers_lock(folder: str, name: str) -> Iterator[None]:
-    """One writer of `name` at a time. A kill frees the lock, and only a kill leaves its file."""
+def writers_lock(folder: str, name: str, waits: bool = True) -> Iterator[None]:
+    """One writer of `name` at a time. A kill frees the lock, and only a kill leaves its file.
+
+    Unless it `waits`, a lock that another holds is an `OSError`.
+    """
     path = os.path.join(folder, partial_name(name, "f" * 8))
     if sys.platform == "win32":
         import filelock  # Elsewhere it would leave its file behind.
 
-        with filelock.FileLock(path):
+        with filelock.FileLock(path, timeout=-1 if waits else 0):
             yield
         return
     import fcntl
 
     while True:
         with open(path, "ab") as file:
-            with contextlib.suppress(OSError):  # A file system without locks can still be written.
-                fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX if waits else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                if not waits:  # A file system without locks can still be written.
+                    raise
             try:
                 if _is_at(file, path):  # Or else the holder before has removed it.
                     try:

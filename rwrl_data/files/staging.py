@@ -25,10 +25,7 @@ def staged(target: Location, overwrite: bool, dataset_files: DatasetFiles) -> It
         dataset_files: from a folder that exists to the files or subfolders, at any depth, that make
             up the dataset in it. All others stay. It may refuse the folder with `FileExistsError`.
     """
-    if target.is_local:
-        target = Location.of(os.path.realpath(target.path))
-    _to_replace(target, overwrite, dataset_files)
-    stage = None
+    target, stage = check_target(target, overwrite, dataset_files), None
     try:
         with uninterrupted():
             stage = _new_stage(target)
@@ -42,6 +39,14 @@ def staged(target: Location, overwrite: bool, dataset_files: DatasetFiles) -> It
     finally:
         if stage:
             _remove(stage)
+
+
+def check_target(target: Location, overwrite: bool, dataset_files: DatasetFiles) -> Location:
+    """Refuses what `staged` would. Returns the target, with its links followed."""
+    if target.is_local:
+        target = Location.of(os.path.realpath(target.path))
+    _to_replace(target, overwrite, dataset_files)
+    return target
 
 
 def _publish(

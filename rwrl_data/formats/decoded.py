@@ -7,11 +7,13 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rwrl_data.core.episode import Episode, raw_episode
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.locations import ChangedError
 from rwrl_data.files.tfrecord.records import Origin
-from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.reader import Contents, Placed, Reader, Units
 from rwrl_data.formats.renaming import rename_keys
 from rwrl_data.formats.request import OnFault
 from rwrl_data.store.layout import Layout
@@ -51,16 +53,19 @@ class DecodedReader(Reader):
         # Only decoding tells which episodes are damaged.
         return super().contents if self.request.on_fault else self.undamaged_contents()
 
+    def units(self) -> Units:
+        return Units.of(np.ones(self.num_stored))
+
     def least_rows(self) -> int:
         some = itertools.islice(self._episodes(None, lambda _: None), 2)
         return self.num_stored * min(len(episode) for _, episode in some)
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:
         if numbers is not None:
-            yield from self._checked(numbers)
+            yield from self._checked(self.encoded(numbers, self.fault))
             return
         with progress("Reading", self.num_stored, " episodes") as bar:
-            for placed in self._checked(None):
+            for placed in self._checked(self.encoded(None, self.fault)):
                 yield placed
                 bar.update(1)
 
@@ -78,8 +83,8 @@ class DecodedReader(Reader):
         empty = DataError(f"{self.request.name} holds no episode with a step.{remedy}")
         raise faults[0] if faults else empty
 
-    def _checked(self, numbers: Array | None) -> Iterator[Placed]:
-        for (number, place, *_), episode in self._episodes(numbers, self.fault):
+    def _checked(self, encoded: Iterator[Encoded]) -> Iterator[Placed]:
+        for (number, place, *_), episode in self._decoded(encoded, self.fault):
             if difference := self.layout.difference(episode.layout()):
                 self.fault(self.unlike_first(place, difference))
             else:
@@ -88,7 +93,12 @@ class DecodedReader(Reader):
     def _episodes(
         self, numbers: Array | None, on_fault: OnFault
     ) -> Iterator[tuple[Encoded, Episode]]:
-        for stored in self.encoded(numbers, on_fault):
+        return self._decoded(self.encoded(numbers, on_fault), on_fault)
+
+    def _decoded(
+        self, encoded: Iterator[Encoded], on_fault: OnFault
+    ) -> Iterator[tuple[Encoded, Episode]]:
+        for stored in encoded:
             episode = None
             with self.reporting(stored.place, on_fault):
                 episode = self.decode(stored)

@@ -20,6 +20,7 @@ from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import warn
+from rwrl_data.support.fingerprint import fingerprint
 
 
 class Format(abc.ABC):
@@ -169,6 +170,7 @@ class _PluginReader(DecodedReader):
             self.sidecars = [*self.format._modules, *watched]
             if edited := [x for x in self.format._modules if x.current_stamp() != x.stamp]:
                 raise RuntimeError(f"{edited[0]} has changed since its import. Reload it to cache.")
+        self.code = fingerprint((code_of(self.format), [x.stamp for x in self.format._modules]), [])
         self._one_at_a_time = threading.Lock()
         self.layout = self.first_layout()
 

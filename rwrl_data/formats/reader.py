@@ -52,12 +52,28 @@ class Contents(NamedTuple):
         return cls(numbers, sizes, np.zeros_like(numbers), np.full(len(numbers), is_sequential))
 
 
+class Units(NamedTuple):
+    """The runs of episodes that can be read without the others, and without an index.
+
+    Attributes:
+        sizes: of each, on any scale. They may be guesses.
+        may_begin: false where reading a unit would mean reading the one before it again.
+    """
+
+    sizes: Array
+    may_begin: Array
+
+    @classmethod
+    def of(cls, sizes: Any) -> "Units":
+        return cls(np.asarray(sizes, np.int64), np.ones(len(sizes), bool))
+
+
 class NoDatasetError(Exception):
     """Raised by a reader that `format=` chose. The registry replaces it with advice."""
 
 
 # The attributes that a cache or a selection takes over from the reader that it is made of.
-FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals", "splits")
+FACTS = ("name", "title", "boundaries", "losses", "allows_inner_terminals", "splits", "code")
 
 
 class Reader(abc.ABC):
@@ -69,6 +85,7 @@ class Reader(abc.ABC):
         looks_like: what its files are, for the error about a path that no format claims.
         stands_for_folder: a file whose path means its folder's dataset.
         writer: the module that writes the format (see `writer.py`). It is imported when used.
+        writes_in_parts: that writer can use workers.
         written_suffixes: the endings of file names by which `rd.save` knows to write it.
         yields_to: formats that may be written into its folder, and are then read in its place.
         takes: which of `split`, `rename`, `time_limit` and `last_step` it obeys.
@@ -83,6 +100,8 @@ class Reader(abc.ABC):
         first_reward_row: in an extra of T + 1 rows, the row that was stored with `reward[0]`.
             None where the format doesn't tell.
         layout: of the episodes that `stored` gives. A format's rewards may be vectors.
+        code: for a format that isn't ours, a digest of its code.
+        is_cached: the episodes come from a cache.
         selected: for a part of a dataset, its episodes' positions in the whole. Otherwise None.
     """
 
@@ -90,6 +109,7 @@ class Reader(abc.ABC):
     looks_like: ClassVar[str]
     stands_for_folder: ClassVar[str | None] = None
     writer: ClassVar[str | None] = None
+    writes_in_parts: ClassVar[bool] = False
     written_suffixes: ClassVar[tuple[str, ...]] = ()
     yields_to: ClassVar[tuple[str, ...]] = ()
     takes: ClassVar[frozenset[str]] = frozenset()
@@ -106,6 +126,7 @@ class Reader(abc.ABC):
     allows_inner_terminals = False
     splits: Mapping[str, int | None] = {}
     first_reward_row: int | None = None
+    code, is_cached = "", False
     selected: Array | None = None
 
     def __init__(self, request: Request) -> None:
@@ -145,6 +166,24 @@ class Reader(abc.ABC):
         """`contents.numbers`. A format that can count its episodes sooner overrides this."""
         return self.contents.numbers
 
+    def units(self) -> Units:
+        """What a pass cuts its parts from, without reading. By default all episodes are one."""
+        return Units.of([1])
+
+    def in_units(self, units: range) -> Iterator[Placed]:
+        """`stored` for these units. A number is −1 where only the units before would tell it."""
+        if len(units) == len(self.units().sizes) == 1:
+            return self.stored(None)
+        return self.stored(np.array(units, np.int64))  # Unless overridden, a unit is an episode.
+
+    def stored_bytes(self) -> int:
+        """About how much the episodes take with their frames still encoded."""
+        return sum(file.size() for file in self.files) or int(self.contents.sizes.sum())
+
+    def stored_numbers(self, positions: Array) -> Array:
+        """The numbers of the episodes at these positions, in the dataset as it was opened."""
+        return self.numbers[positions]
+
     def tolerated_faults(self) -> Iterator[str]:
         """Faults that reading copes with, and that validation reports; each with its place."""
         return iter(())
@@ -172,6 +211,10 @@ class Reader(abc.ABC):
         return self.digest(max(len(sizes) * _DIGESTED_BYTES // max(int(sizes.sum()), 1), 4))
 
     # The rest is the same for all formats.
+
+    def version(self) -> str:
+        """Tells the files that were opened from any others, and is the same on every machine."""
+        return fingerprint([file.stamp and file.stamp.portable for file in self.files], [])
 
     def digest(self, num_episodes: int) -> str:
         """Of the layout, every episode's size, and the values of evenly spaced episodes."""
@@ -224,8 +267,14 @@ class Reader(abc.ABC):
         return (placed.episode for placed in self.placed_episodes())
 
     def placed_at(self, positions: Array) -> Iterator[Placed]:
-        """The episodes at these ascending positions in `contents`."""
-        numbers = self.numbers[positions]
+        """The episodes at these positions in `contents`."""
+        return self.numbered(self.numbers[positions])
+
+    def numbered(self, numbers: Array) -> Iterator[Placed]:
+        """The episodes with these numbers, which must all be there; in any order, with repeats."""
+        if not (np.diff(numbers) > 0).all():
+            yield from self._reordered(numbers)
+            return
         found = self.stored(numbers)
         for number in numbers.tolist():
             if (placed := next(found, None)) is None or placed.number != number:
@@ -252,3 +301,18 @@ class Reader(abc.ABC):
         text = sum(len(item) for x in leaves.values() if x.dtype == TEXT for item in x.flat)
         frames = sum(leaves[path].nbytes for path in self.layout.encoded)
         return int((entry.length + 1) * self.layout.row_bytes + text + frames)
+
+    def _reordered(self, numbers: Array) -> Iterator[Placed]:
+        """Formats read only forwards, so each few megabytes are read sorted, and then reordered."""
+        sizes = self.contents.sizes[self.numbers.searchsorted(numbers)]
+        for piece in np.split(numbers, np.flatnonzero(np.diff(sizes.cumsum() // PIECE_BYTES)) + 1):
+            ascending, order = np.unique(piece, return_inverse=True)
+            held = [_copied(placed) for placed in self.numbered(ascending)]
+            yield from (held[index] for index in order)
+
+
+def _copied(placed: Placed) -> Placed:
+    """An episode's arrays may be slices of much larger ones, which holding them would keep."""
+    leaves, entry = placed.episode
+    own = {path: x.copy() if isinstance(x, np.ndarray) else x for path, x in leaves.items()}
+    return placed._replace(episode=(own, entry))

@@ -117,6 +117,8 @@ class Request:
         is_validating: the files are only being checked, so advice on speed is no fault.
         default_images: that of the format, once it is known.
         warnings: all that were given so far.
+        reopen: opens the same again, in any process: `reopen(prepare, from_files=False)`, with the
+            arguments of `open_path`.
     """
 
     def __init__(
@@ -133,6 +135,7 @@ class Request:
         self.on_warning: Callable[[str], None] = _warn
         self.is_validating, self.default_images = False, "decoded"
         self.warnings: list[str] = []
+        self.reopen: Any = None
         self._found: dict[object, Any] = {}
 
     @property

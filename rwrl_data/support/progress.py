@@ -8,7 +8,7 @@ from rwrl_data.support.threads import fork_safe_lock
 _LOCK = fork_safe_lock()  # Forked processes share tqdm's own lock, which a killed one never frees.
 
 
-def progress(description: str, total: int | None, unit: str = "B") -> Any:
+def progress(description: str, total: int | None, unit: str = "B", done: int = 0) -> Any:
     """A tqdm bar: use it as a context manager, and call `update(amount)`."""
     from tqdm import tqdm
 
@@ -19,6 +19,7 @@ def progress(description: str, total: int | None, unit: str = "B") -> Any:
     return Bar(
         desc=description,
         total=total,
+        initial=done,
         unit=unit,
         unit_scale=unit == "B",
         delay=1,

@@ -17,7 +17,7 @@ from rwrl_data.formats.arrays.sources import (
     is_folder,
     sources_of,
 )
-from rwrl_data.formats.reader import Contents, Placed, Reader
+from rwrl_data.formats.reader import Contents, Placed, Reader, Units
 from rwrl_data.formats.renaming import renamed
 from rwrl_data.formats.request import Request
 from rwrl_data.store.layout import Layout
@@ -145,6 +145,12 @@ class ArrayReader(Reader):
                 for placed in part.stored(wanted):
                     yield placed._replace(number=first + placed.number)
             first += len(part)
+
+    def units(self) -> Units:
+        units = Units.of(np.ones(self._first_numbers[-1]))
+        for part, first in zip(self._parts, self._first_numbers.tolist(), strict=False):
+            units.may_begin[first + 1 : first + len(part)] = not part.is_sequential
+        return units
 
     def expected_rows(self) -> int:
         return sum(part.expected_rows for part in self._parts)

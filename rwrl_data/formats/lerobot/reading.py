@@ -21,7 +21,7 @@ from rwrl_data.formats.lerobot.cameras import Camera
 from rwrl_data.formats.lerobot.description import INFO, Description, Listed
 from rwrl_data.formats.lerobot.names import TERMINAL, leaf_paths
 from rwrl_data.formats.lerobot.rows import Rows
-from rwrl_data.formats.reader import Contents
+from rwrl_data.formats.reader import Contents, Units
 from rwrl_data.formats.renaming import rename_advice
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.store.layout import DISCOUNT, REWARD
@@ -39,6 +39,7 @@ class LeRobot(DecodedReader):
     looks_like = f"a folder with {INFO}"
     takes = frozenset({"split", "rename"})
     writer, has_files_by_leaf, default_images = f"{__package__}.writing", True, "encoded"
+    writes_in_parts = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:
@@ -125,6 +126,9 @@ class LeRobot(DecodedReader):
         lengths = np.array([episode.length for episode in self._episodes_read])
         sizes = np.ceil((lengths + 1) * self._bytes_per_row)
         return Contents.of(np.arange(self.num_stored), sizes)
+
+    def units(self) -> Units:
+        return Units.of([episode.length + 1 for episode in self._episodes_read])
 
     def least_rows(self) -> int:
         return sum(episode.length + 1 for episode in self._episodes_read)

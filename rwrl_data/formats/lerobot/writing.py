@@ -60,7 +60,7 @@ _TASKS_AS_INDEX = {
 
 def write(content: Content, target: Target) -> list[str]:
     target.require_plain("lerobot")
-    episodes, layout, metadata, _ = content
+    episodes, layout, metadata, *_ = content
     fps = target.fps or steps_per_second(metadata)
     with (
         target.staged(_dataset_files) as stage,

@@ -39,7 +39,7 @@ _ID = re.compile(r"(?:[-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 def write(content: Content, target: Target) -> list[str]:
     target.require_plain("minari")
-    episodes, layout, metadata, _ = content
+    episodes, layout, metadata, *_ = content
     groups = _Groups(layout)
     groups.dataset_notes(metadata).encode()  # So that bad metadata is refused before the work.
     with target.staged(_dataset_files) as stage:

@@ -18,7 +18,7 @@ from rwrl_data.files.tfrecord.shard_names import is_shard, lacking
 from rwrl_data.formats.decoded import DecodedReader, Encoded
 from rwrl_data.formats.foreign import refuse_foreign_format
 from rwrl_data.formats.notes import NOTES, DatasetNotes
-from rwrl_data.formats.reader import Contents
+from rwrl_data.formats.reader import Contents, Placed, Units
 from rwrl_data.formats.request import OnFault, Request
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, VERSION, Description
 from rwrl_data.formats.rlds.features import fields_of
@@ -37,6 +37,7 @@ class Rlds(DecodedReader):
     name, title, boundaries = "rlds", "RLDS", "one a record"
     looks_like = f"a folder with {INFO}"
     writer = f"{__package__}.writing"
+    writes_in_parts = True
     takes = frozenset({"split", "rename", "last_step"})
 
     @classmethod
@@ -124,6 +125,12 @@ class Rlds(DecodedReader):
         sizes = np.ceil(stored * self._inflation).astype(np.int64)
         return Contents(numbers, sizes, files, is_gzipped)
 
+    def units(self) -> Units:
+        return Units.of([file.size() for file in self.files])
+
+    def in_units(self, units: range) -> Iterator[Placed]:
+        return self._checked(self._in_one_pass(self.fault, units))
+
     def least_rows(self) -> int:
         rows = size = 0
         for stored, episode in itertools.islice(self._episodes(None, _left_for_reading), 2):
@@ -185,9 +192,14 @@ class Rlds(DecodedReader):
             raise _miscounted(self.files[number], int(found[number]), int(self._counts[number]))
         return index
 
-    def _in_one_pass(self, on_fault: OnFault) -> Iterator[Encoded]:
-        firsts = offsets(self._counts).tolist()
-        for location, count, first in zip(self.files, self._counts.tolist(), firsts, strict=False):
+    def _in_one_pass(self, on_fault: OnFault, files: range | None = None) -> Iterator[Encoded]:
+        firsts = offsets(self._counts)
+        for number in files or range(len(self.files)):
+            location, count, first = (
+                self.files[number],
+                self._counts.item(number),
+                firsts.item(number),
+            )
             with RecordFile(location) as file:
                 for record in file.records(on_fault):
                     if (own := file.number - 1) < count:

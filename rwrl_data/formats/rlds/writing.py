@@ -15,11 +15,13 @@ from rwrl_data.files.locations import Location
 from rwrl_data.files.tfrecord.example import Feature, check_key_depths, encode_example
 from rwrl_data.files.tfrecord.records import write_record
 from rwrl_data.formats.notes import NOTES, DatasetNotes, EpisodeNotes, storable_paths
+from rwrl_data.formats.passes.parts import Part, PartSize, cut_by_size
+from rwrl_data.formats.passes.resuming import PartFiles
 from rwrl_data.formats.rlds import description
 from rwrl_data.formats.rlds.description import FEATURES, INFO, METADATA, Description
 from rwrl_data.formats.rlds.features import CLASSES, Field
 from rwrl_data.formats.rlds.steps import SCALARS, STEPS
-from rwrl_data.formats.writer import Content, Target
+from rwrl_data.formats.writer import Content, Target, in_parts
 from rwrl_data.store.catalog import Ending, RawEpisode
 from rwrl_data.store.layout import DISCOUNT, Layout
 from rwrl_data.support import limits, nests
@@ -28,22 +30,30 @@ from rwrl_data.support.errors import DataError, counted
 from rwrl_data.support.nests import Path
 
 SHARD_BYTES = 128 * 2**20
+_LEAST_PART_BYTES = 16 * 2**20
 _SPLIT = "train"
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
 def write(content: Content, target: Target) -> list[str]:
     target.require_plain("rlds")
-    episodes, layout, metadata, _ = content
+    _, layout, metadata, _, reader = content
     encoder = _Encoder(layout)
     notes = encoder.dataset_notes(metadata).encode()
     name, version = _identity(target.location)
-    with target.staged(_dataset_files) as stage:
-        counts, size = _write_shards(map(encoder.record, episodes), stage)
-        if not counts:
+    part_size = PartSize(_LEAST_PART_BYTES, 64 * _LEAST_PART_BYTES, decodes=not layout.encoded)
+    parts = cut_by_size(reader, part_size) if reader else [Part()]
+    with in_parts(content, target, _dataset_files, parts, _write_part) as (stage, written):
+        shards = [(files, own) for _, files in written for own in files.names]
+        if not shards:
             raise ValueError("The dataset has no episodes, so there is nothing to write.")
-        for number, shard in enumerate(description.shard_names(name, _SPLIT, len(counts))):
-            (stage / str(number)).move_to(stage / shard)
+        names = description.shard_names(name, _SPLIT, len(shards))
+        for (files, own_name), shard in zip(shards, names, strict=True):
+            files.place(own_name, stage / shard)
+        counts = [count for result, _ in written for count in result["counts"]]
+        size = sum(result["size"] for result, _ in written)
+        for result, _ in written:
+            encoder.include(result["learned"])
         split = {
             "name": _SPLIT,
             "filepathTemplate": description.SHARD_TEMPLATE,
@@ -85,7 +95,13 @@ def _dataset_files(folder: Location) -> list[Location]:
     ]
 
 
-def _write_shards(records: Iterable[bytes], stage: Location) -> tuple[list[int], int]:
+def _write_part(content: Content, _: int, files: PartFiles) -> dict[str, Any]:
+    encoder = _Encoder(content.layout)
+    counts, size = _write_shards(map(encoder.record, content.episodes), files)
+    return {"counts": counts, "size": size, "learned": encoder.learned()}
+
+
+def _write_shards(records: Iterable[bytes], files: PartFiles) -> tuple[list[int], int]:
     """Into files named by their numbers. Returns each one's count, and the bytes of all records."""
     counts: list[int] = []
     size = 0
@@ -96,7 +112,7 @@ def _write_shards(records: Iterable[bytes], stage: Location) -> tuple[list[int],
         return before // SHARD_BYTES
 
     for _, group in itertools.groupby(records, shard_of):
-        with (stage / str(len(counts))).open("wb") as file:
+        with files.new(str(len(counts))).open("wb") as file:
             counts.append(0)
             for record in group:
                 write_record(file, record)
@@ -172,6 +188,23 @@ class _Encoder:
         }
         self._lost.update(text for text, applies in losses.items() if applies)
         return encode_example(record)
+
+    def learned(self) -> dict[str, Any]:
+        """What the episodes so far have shown, in JSON's types."""
+        shared = self._shared_info
+        fields = (
+            None if shared is None else [(x.path, x.shape, x.dtype.str) for x in shared.values()]
+        )
+        return {"fields": fields, "info_keys": sorted(self._info_keys), "lost": dict(self._lost)}
+
+    def include(self, learned: Mapping[str, Any]) -> None:
+        """Takes in what another encoder has `learned`."""
+        self._info_keys.update(learned["info_keys"])
+        self._lost.update(learned["lost"])
+        if learned["fields"] is not None:
+            fields = (_field(tuple(p), tuple(s), np.dtype(t), ()) for p, s, t in learned["fields"])
+            own = self._shared_info
+            self._shared_info = {x.path: x for x in fields if own is None or own.get(x.path) == x}
 
     def features(self) -> dict[str, Any]:
         """features.json. TensorFlow Datasets passes over what a record holds beyond these."""

@@ -55,7 +55,7 @@ class Manifest:
             "metadata": to_json(self.metadata, "metadata"),
             "leaves": _layout_to_json(self.layout),
             "episodes_per_shard": list(self.episodes_per_shard),
-            "episodes": None if self.entries is None else _entries_to_json(self.entries),
+            "episodes": None if self.entries is None else entries_to_json(self.entries),
         }
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
         content = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -70,7 +70,7 @@ class Manifest:
             limits.SHARDS.check(len(document["episodes_per_shard"]), name)
             counts = [_count("a count", n, 0) for n in document["episodes_per_shard"]]
             listed = document["episodes"]
-            entries = None if listed is None else _entries_from_json(listed)
+            entries = None if listed is None else entries_from_json(listed)
             if entries is not None and len(entries) != sum(counts):
                 raise ValueError(f"it lists {len(entries):,} episodes of {sum(counts):,}")
             layout = _layout_from_json(document["leaves"], name)
@@ -143,13 +143,14 @@ def _layout_from_json(listed: Any, name: str) -> Layout:
     return layout
 
 
-def _entries_to_json(entries: Sequence[Entry]) -> dict[str, list[Any]]:
+def entries_to_json(entries: Sequence[Entry], first_number: int = 0) -> dict[str, list[Any]]:
     columns = {name: [getattr(entry, name) for entry in entries] for name in Entry._fields}
-    columns["info"] = [to_json(x, f"Episode {n}'s info") for n, x in enumerate(columns["info"])]
+    infos = enumerate(columns["info"], first_number)
+    columns["info"] = [to_json(info, f"Episode {number}'s info") for number, info in infos]
     return columns
 
 
-def _entries_from_json(columns: Any) -> list[Entry]:
+def entries_from_json(columns: Any) -> list[Entry]:
     rows = zip(*(columns[name] for name in Entry._fields), strict=True)
     return [
         Entry(

@@ -27,6 +27,7 @@ class RwrlShards(ShardedReader):
     name, title = "shards", "RWRL"
     looks_like, stands_for_folder = "TFRecord shards", MANIFEST
     writer, default_images = f"{__package__}.writing", "encoded"
+    writes_in_parts = True
 
     @classmethod
     def claims(cls, request: Request) -> bool:

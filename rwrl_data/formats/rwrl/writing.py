@@ -1,23 +1,26 @@
 """Writing RWRL shards."""
 
 import contextlib
+import functools
 import gzip
 import hashlib
 import itertools
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, cast
 
 from rwrl_data.files.locations import Location, listing
 from rwrl_data.files.tfrecord.example import encode_example
 from rwrl_data.files.tfrecord.records import write_record
 from rwrl_data.files.tfrecord.shard_names import STEM, ShardName, is_shard
+from rwrl_data.formats.passes.parts import HeldReader, Part, PartSize, cut_by_counts, cut_by_size
+from rwrl_data.formats.passes.resuming import PartFiles
 from rwrl_data.formats.request import ReadOptions, Request
-from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest
+from rwrl_data.formats.rwrl.manifest import MANIFEST, Manifest, entries_from_json, entries_to_json
 from rwrl_data.formats.rwrl.reading import RwrlShards
 from rwrl_data.formats.rwrl.record import RecordCodec
-from rwrl_data.formats.writer import Content, Target
+from rwrl_data.formats.writer import Content, Target, in_parts
 from rwrl_data.store.catalog import Entry, RawEpisode
 from rwrl_data.store.layout import Layout
 from rwrl_data.support import limits
@@ -25,6 +28,7 @@ from rwrl_data.support.arguments import whole_number
 from rwrl_data.support.json_values import to_json
 
 SHARD_BYTES = 16 * 2**20
+_MOST_COUNTED_PARTS = 1024
 
 
 def even_counts(episodes: int, num_shards: int) -> list[int]:
@@ -53,33 +57,65 @@ def write(content: Content, target: Target) -> list[str]:
 
 def _write(content: Content, target: Target, episodes_per_shard: list[int] | None) -> int:
     """Returns the number of episodes."""
-    episodes, layout, metadata, _ = content
-    codec = RecordCodec.for_writing(layout)
-    entries: list[Entry] = []
-    counts: list[int] = []
-    digest = hashlib.blake2b(digest_size=16)
-    if episodes_per_shard is None:
-        groups = _by_size(episodes, layout)
-    else:
-        groups = (itertools.islice(episodes, count) for count in episodes_per_shard)
-    with target.staged(dataset_files) as stage:
-        for number, group in enumerate(groups):
-            with (stage / str(number)).open("wb") as file:
-                written = write_shard(
-                    file, codec, group, compress=target.compress, tally=digest.update
-                )
-            digest.update(b"end of shard")
-            entries += written
-            counts.append(len(written))
-        if next(episodes, None) is not None:  # It also lets a reader finish its checks.
-            raise ValueError(
-                f"Can't save {target.location}: there are more episodes than were counted."
-            )
+    RecordCodec.for_writing(content.layout)  # Refuses a layout before any worker starts.
+    parts, counts_by_part = _cut(content, target, episodes_per_shard)
+    write_part = functools.partial(_write_part, counts_by_part, target.compress)
+    with in_parts(content, target, dataset_files, parts, write_part) as (stage, written):
+        shards = [(files, shard) for result, files in written for shard in result]
+        if episodes_per_shard is None:  # A part is empty if all of its episodes were skipped.
+            shards = [(files, shard) for files, shard in shards if shard["checksums"]] or shards[:1]
+        digest, entries, counts = hashlib.blake2b(digest_size=16), list[Entry](), []
+        for number, (files, shard) in enumerate(shards):
+            files.place(shard["name"], stage / str(ShardName(STEM, number, len(shards))))
+            digest.update(bytes.fromhex(shard["checksums"]) + b"end of shard")
+            entries += entries_from_json(shard["entries"])
+            counts.append(len(shard["entries"]["length"]))
+        manifest = Manifest(content.layout, counts, entries, content.metadata, digest.hexdigest())
         with (stage / MANIFEST).open("wb") as file:
-            file.write(Manifest(layout, counts, entries, metadata, digest.hexdigest()).encode())
-        for number in range(len(counts)):
-            (stage / str(number)).move_to(stage / str(ShardName(STEM, number, len(counts))))
+            file.write(manifest.encode())
     return len(entries)
+
+
+def _cut(
+    content: Content, target: Target, episodes_per_shard: list[int] | None
+) -> tuple[list[Part], list[list[int]] | None]:
+    """The parts, each of whole shards; and if they are given, the counts of each part's shards."""
+    reader = content.reader
+    if episodes_per_shard is None:
+        size = PartSize(SHARD_BYTES, 64 * SHARD_BYTES, decodes=not content.layout.encoded)
+        return cut_by_size(reader, size) if reader else [Part()], None
+    if isinstance(reader, HeldReader) and target.workers is None:
+        reader = None  # Parts would give the same shards, and episodes in memory don't resume.
+    each = -(-len(episodes_per_shard) // _MOST_COUNTED_PARTS)
+    groups = [episodes_per_shard[at : at + each] for at in range(0, len(episodes_per_shard), each)]
+    parts = cut_by_counts(reader, list(map(sum, groups))) if reader else None
+    return (parts, groups) if parts else ([Part()], [episodes_per_shard])
+
+
+def _write_part(
+    counts_by_part: Sequence[Sequence[int]] | None,
+    compress: bool,
+    content: Content,
+    number: int,
+    files: PartFiles,
+) -> list[Any]:
+    """For each shard: its name among the files, its records' checksums, and its entries."""
+    episodes, codec, shards = content.episodes, RecordCodec.for_writing(content.layout), list[Any]()
+    if counts_by_part is None:
+        groups = _by_size(episodes, content.layout)
+    else:
+        groups = (itertools.islice(episodes, count) for count in counts_by_part[number])
+    first = getattr(content.reader, "first_number", 0)
+    for group in groups:
+        checksums, name = bytearray(), str(len(shards))
+        with files.new(name).open("wb") as file:
+            entries = write_shard(file, codec, group, compress=compress, tally=checksums.extend)
+        listed = entries_to_json(entries, first)
+        shards.append({"name": name, "checksums": checksums.hex(), "entries": listed})
+        first += len(entries)
+    if next(episodes, None) is not None:  # It also lets a reader finish its checks.
+        raise ValueError("Can't save the episodes: there are more than were counted.")
+    return shards
 
 
 def dataset_files(folder: Location) -> list[Location]:

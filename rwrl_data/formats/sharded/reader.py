@@ -19,7 +19,7 @@ from rwrl_data.files.tfrecord.shard_names import (
     is_shard,
     whole_sets,
 )
-from rwrl_data.formats.reader import Contents, NoDatasetError, Placed, Reader
+from rwrl_data.formats.reader import Contents, NoDatasetError, Placed, Reader, Units
 from rwrl_data.formats.request import Request
 from rwrl_data.formats.sharded.record_index import RecordIndex, Shard
 from rwrl_data.store.catalog import Entry, RawEpisode
@@ -80,6 +80,18 @@ class ShardedReader(Reader):
         index = self._index
         numbers = np.arange(len(index.lengths))
         return Contents(numbers, index.lengths, index.shard_of, index.is_gzipped)
+
+    def units(self) -> Units:
+        return Units.of([shard.size for shard in self.shards])
+
+    def in_units(self, units: range) -> Iterator[Placed]:
+        before = [shard.num_episodes for shard in self.shards[: units.start]]
+        numbers = (
+            itertools.repeat(-1) if None in before else itertools.count(sum(filter(None, before)))
+        )
+        for shard in self.shards[units.start : units.stop]:
+            for place, episode in self.shard_episodes(shard):
+                yield Placed(next(numbers), place, episode)
 
     def fingerprint(self) -> str:
         if self.request.on_fault:

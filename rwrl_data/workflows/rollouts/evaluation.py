@@ -27,6 +27,7 @@ from rwrl_data.support.arguments import (
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted, warn
 from rwrl_data.support.progress import progress
+from rwrl_data.support.workers import Workers, checked_workers
 from rwrl_data.workflows.rollouts.playing import (
     Player,
     fresh_environment,
@@ -126,7 +127,7 @@ def evaluate(
     noise: float = 0.0,
     max_steps: int | None = None,
     confidence: float = 0.95,
-    workers: int | None = None,
+    workers: Workers = None,
     num_envs: int | None = None,
     video: PathLike | None = None,
     dataset: PathLike | Dataset | Episodes | float | None = None,
@@ -150,7 +151,7 @@ def evaluate(
         noise: the standard deviation of Gaussian noise on the actions, which are then clipped.
         max_steps: truncates episodes.
         confidence: the level of the interval for the mean.
-        workers: the number of processes, this one included.
+        workers: the number of processes, this one included; or any `concurrent.futures.Executor`.
         num_envs: plays so many episodes side by side, and calls the policy on a batch of exactly
             so many observations.
         video: the path of a .gif or .mp4 file, for the first episode.
@@ -180,7 +181,7 @@ def evaluate(
     episodes, seed = whole_number("episodes", episodes), seed_or_drawn(seed)
     confidence = real_number("confidence", confidence, 0, 1)
     max_steps = optional_whole_number("max_steps", max_steps)
-    workers = optional_whole_number("workers", workers)
+    workers = checked_workers(workers)
     num_envs = optional_whole_number("num_envs", num_envs)
     source, video = as_dm_env(environment), None if video is None else checked_clip_path(video)
     example = make_seeded(source, seed) if is_factory(source) else source
@@ -200,7 +201,7 @@ def evaluate(
         make = functools.partial(fresh_environment, source)
         play_round = functools.partial(job.play_round, make, [seed, own_seed(example), _SEED_SALT])
         probe = functools.partial(player.first_action, make)
-        played = run_in_workers(play_round, range(0, episodes, num_envs or 1), workers or 1, probe)
+        played = run_in_workers(play_round, range(0, episodes, num_envs or 1), workers, probe)
     found: dict[int, list[_Score]] = {}
     with contextlib.closing(played), progress("Evaluating", episodes, unit=" episodes") as bar:
         for first, scores in played:

@@ -28,6 +28,7 @@ from rwrl_data.support.arrays import rows_differ
 from rwrl_data.support.errors import warn
 from rwrl_data.support.json_values import to_json
 from rwrl_data.support.progress import progress
+from rwrl_data.support.workers import Workers, checked_workers, is_here, unseen
 from rwrl_data.workflows.rollouts.episode_arrays import recorded_episode, recorded_layout
 from rwrl_data.workflows.rollouts.info_extras import InfoExtras
 from rwrl_data.workflows.rollouts.matching import settings_as_metadata
@@ -55,7 +56,7 @@ def record(
     seed: int | None = None,
     noise: float = 0.0,
     max_steps: int | None = None,
-    workers: int = 1,
+    workers: Workers = 1,
     shard: tuple[int, int] = (0, 1),
     resume: bool = False,
     info: Names | Mapping[str, Any] | None = None,
@@ -84,7 +85,8 @@ def record(
         seed: by default the environment's, or else 0. It also seeds `random` and `np.random`.
         noise: the standard deviation of Gaussian noise on the actions, which are then clipped.
         max_steps: truncates episodes.
-        workers: the number of processes, this one included.
+        workers: the number of processes, this one included; or any `concurrent.futures.Executor`
+            whose workers see `path`.
         shard: (i, n) writes every n-th shard, starting with the i-th.
         resume: keep earlier shards even if the policy and the environment don't reproduce them.
         info: keys of a Gymnasium step's info, to keep as extras; ':' separates levels. The first
@@ -107,7 +109,7 @@ def record(
         [10, 10]
     """
     resume = flag("resume", resume)
-    episodes, workers = whole_number("episodes", episodes), whole_number("workers", workers)
+    episodes, workers = whole_number("episodes", episodes), checked_workers(workers)
     counts = even_counts(
         episodes, -(-episodes // _EPISODES_PER_SHARD) if num_shards is None else num_shards
     )
@@ -117,7 +119,7 @@ def record(
     if not root.is_local:
         raise ValueError(f"Recording needs a local folder, not {root}. Copy the shards afterwards.")
 
-    make, example = _factory_and_example(environment, seed, is_split=workers > 1 or parts > 1)
+    make, example = _factory_and_example(environment, seed, not is_here(workers) or parts > 1)
     settings = settings_of(example)
     weights, kept = checked_reward_weights(reward_weights), InfoExtras.of(info, example)
     if weights and "objectives" in kept.keys and "objectives" not in kept.own:
@@ -211,6 +213,8 @@ class _Job:
 
     def write(self, number: int, on_episode: Callable[[int], object] | None = None) -> int:
         """Writes one shard, and returns its number of episodes."""
+        if not self.folder.exists():
+            raise unseen(self.folder)
         remove_partials(self.path(number))
         played = self._play_conformed(number, on_episode)
         with atomic_file(self.path(number)) as file, contextlib.closing(played) as rest:
@@ -334,7 +338,7 @@ def _difference(found: Manifest | None, wanted: Manifest) -> str:
     return f", recorded with {', '.join(differing)}" if differing else ""
 
 
-def _run(job: _Job, numbers: list[int], workers: int) -> None:
+def _run(job: _Job, numbers: list[int], workers: Workers) -> None:
     total = sum(job.manifest.episodes_per_shard[number] for number in numbers)
     with progress("Recording", total, unit=" episodes") as bar:
         shown = collections.Counter[int]()  # Episodes by shard. Other processes report at its end.

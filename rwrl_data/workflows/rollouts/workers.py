@@ -1,9 +1,9 @@
-"""Sharing a job with worker processes that end with it."""
+"""Sharing a policy's episodes with workers, each of which must act as this process does."""
 
-import os
+import contextlib
+import functools
 import pickle
 import queue
-import signal
 import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
@@ -12,42 +12,41 @@ import cloudpickle
 import numpy as np
 
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.workers import Workers, process_pool, results_of
 
 Result = TypeVar("Result")
 
 _task: Callable[[int], Any]  # Set in each worker process by `_receive`.
+# An episode seeds the process's own generators, so an executor's threads must take turns.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def run_in_workers(
     task: Callable[[int], Result],
     numbers: Sequence[int],
-    workers: int,
+    workers: Workers,
     probe: Callable[[], Array],
     own_task: Callable[[int], Result] | None = None,
 ) -> Generator[tuple[int, Result], None, None]:
     """Yields `(number, task(number))` in any order. Close the generator if you stop early.
 
-    This process is one of the workers, so the job is under way while the others start. Here
-    `own_task`, which need not be picklable, replaces `task` if it is given. `probe` returns an
+    With a number of `workers`, this process is one, so the job is under way while the others start.
+    Here `own_task`, which need not be picklable, replaces `task` if it is given. `probe` returns an
     action of the policy; a worker whose probe returns another action is an error.
     """
     own_task = task if own_task is None else own_task
-    others = min(workers, len(numbers)) - 1
+    if not isinstance(workers, int | None):
+        expected = _repeatable_action(probe)
+        tasks = [functools.partial(_probed, task, number, probe, expected) for number in numbers]
+        with contextlib.closing(results_of(tasks, workers)) as results_in_order:
+            yield from zip(numbers, results_in_order, strict=True)
+        return
+    others = min(workers or 1, len(numbers)) - 1
     if others < 1:
         yield from ((number, own_task(number)) for number in numbers)
         return
-    import loky
-
     sent, needs_main = _pickled((task, probe))
-    expected = probe()
-    is_repeatable = _agree(expected, probe())
-    # Workers are spawned: forking is unsafe once TensorFlow or JAX has started threads.
-    context = loky.backend.get_context("loky_init_main" if needs_main else "loky")
-    stop, parent_end = context.Pipe(duplex=False)
-    pools = [
-        loky.ProcessPoolExecutor(1, context=context, initializer=_end_when_closed, initargs=[stop])
-        for _ in range(others)
-    ]
+    expected = _repeatable_action(probe)
     waiting = iter(list(numbers))
     results: queue.SimpleQueue[tuple[int, Result] | BaseException] = queue.SimpleQueue()
 
@@ -56,32 +55,46 @@ def run_in_workers(
         try:
             started.result()
             # A worker takes no number until it is ready, so a slow start delays no result.
-            found = pool.submit(_receive, sent).result()
-            if is_repeatable and not _agree(found, expected):
-                raise ValueError(
-                    "The policy acts differently in a worker process. Workers import its module "
-                    "afresh, and don't see variables that were set since. Keep its weights in an "
-                    "object or a closure, or use workers=1."
-                )
+            _check_action(pool.submit(_receive, sent).result(), expected)
             for number in waiting:
                 results.put((number, pool.submit(_run, number).result()))
         except BaseException as error:
             results.put(error)
 
-    with parent_end:
-        try:
-            for pool in pools:
-                threading.Thread(target=feed, args=[pool, pool.submit(int)]).start()
-            for _ in numbers:
-                if results.empty() and (number := next(waiting, None)) is not None:
-                    yield number, own_task(number)
-                elif isinstance(result := results.get(), BaseException):
-                    raise result
-                else:
-                    yield result
-        finally:
-            for pool in pools:
-                pool.shutdown(kill_workers=True)
+    with contextlib.ExitStack() as stack:
+        for _ in range(others):
+            pool = stack.enter_context(process_pool(1, needs_main))
+            threading.Thread(target=feed, args=[pool, pool.submit(int)]).start()
+        for _ in numbers:
+            if results.empty() and (number := next(waiting, None)) is not None:
+                yield number, own_task(number)
+            elif isinstance(result := results.get(), BaseException):
+                raise result
+            else:
+                yield result
+
+
+def _repeatable_action(probe: Callable[[], Array]) -> Array | None:
+    """None if the policy draws in a way that no seed reaches."""
+    action = probe()
+    return action if _agree(action, probe()) else None
+
+
+def _check_action(found: Array, expected: Array | None) -> None:
+    if expected is not None and not _agree(found, expected):
+        raise ValueError(
+            "The policy acts differently in a worker process. Workers import its module afresh, "
+            "and don't see variables that were set since. Keep its weights in an object or a "
+            "closure, or use workers=1."
+        )
+
+
+def _probed(
+    task: Callable[[int], Result], number: int, probe: Callable[[], Array], expected: Array | None
+) -> Result:
+    with _ONE_AT_A_TIME:
+        _check_action(probe(), expected)
+        return task(number)
 
 
 def _agree(first: Array, second: Array) -> bool:
@@ -101,17 +114,6 @@ def _pickled(task: object) -> tuple[bytes, bool]:
                 f"Workers can't be sent the policy or the environment ({error}). Define it at the "
                 "top level of a module, or use workers=1."
             ) from None
-
-
-def _end_when_closed(pipe: Any) -> None:
-    """Makes a worker exit when the parent dies, which closes the pipe. It ignores Ctrl-C."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def watch() -> None:
-        pipe.poll(None)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _receive(sent: bytes) -> Any:

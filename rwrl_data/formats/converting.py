@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rwrl_data.formats.reader import FACTS, Reader
+from rwrl_data.formats.reader import FACTS, Placed, Reader, Units
 from rwrl_data.formats.request import Request
+from rwrl_data.support.arrays import Array
 
 
 class ConvertingReader(Reader):
-    """Has the files and facts of `stored`. A subclass gives the layout and the episodes."""
+    """Has the files and facts of `stored`. A subclass gives the layout, and converts episodes."""
 
     def __init__(self, stored: Reader) -> None:
         super().__init__(stored.request)
@@ -19,6 +20,18 @@ class ConvertingReader(Reader):
     @classmethod
     def claims(cls, request: Request) -> bool:
         return False
+
+    def converted(self, episodes: Iterator[Placed]) -> Iterator[Placed]:
+        return episodes
+
+    def stored(self, numbers: Array | None) -> Iterator[Placed]:
+        return self.converted(self._stored.stored(numbers))
+
+    def units(self) -> Units:
+        return self._stored.units()
+
+    def in_units(self, units: range) -> Iterator[Placed]:
+        return self.converted(self._stored.in_units(units))
 
     def least_rows(self) -> int:
         return self._stored.least_rows()

@@ -1,0 +1,1 @@
+"""Passes over a dataset, part by part, on any number of workers."""
