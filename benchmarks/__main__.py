@@ -27,6 +27,9 @@ SECTIONS = (
     "learners",
     "scale",
     "cache",
+    "passes",
+    "remote",
+    "droid",
 )
 INTERPRETERS = {"learners": ".venv-acme/bin/python"}
 

@@ -1,6 +1,7 @@
 """Robot datasets of real frames, repeated so that each step has bytes of its own."""
 
 import json
+import math
 import os
 import shutil
 from fractions import Fraction
@@ -27,8 +28,8 @@ def real_arm() -> Path:
     return folder
 
 
-def rlds_folder(root: Path, times: int = 1) -> Path:
-    """640 episodes of 100 steps with a 256×256 JPEG, as in Open X-Embodiment; or ten times so."""
+def rlds_folder(root: Path, times: float = 1) -> Path:
+    """640 episodes of 100 steps with a 256×256 JPEG, as in Open X-Embodiment; or `times` that."""
     if not (folder := root / f"jpeg_{times}/1.0.0").exists():
         real = rd.chunks(rd.load(real_arm(), image_size=(256, 256)), 1)[:]
         jpegs = [
@@ -41,11 +42,11 @@ def rlds_folder(root: Path, times: int = 1) -> Path:
             observation = {"image": frames, "state": real.observation["state"][rows]}
             return rd.Episode(observation, real.action[rows[:-1], 0], np.zeros(100), np.ones(100))
 
-        rd.save(map(episode, range(640 * times)), folder, format="rlds")
+        rd.save(map(episode, range(round(640 * times))), folder, format="rlds")
     return folder
 
 
-def lerobot_folder(root: Path, times: int = 1) -> Path:
+def lerobot_folder(root: Path, times: float = 1) -> Path:
     """LeRobot v3.0, with the real 640×480 AV1 packets."""
     if (folder := root / f"lerobot_{times}").exists():
         return folder
@@ -53,13 +54,14 @@ def lerobot_folder(root: Path, times: int = 1) -> Path:
     videos, episodes, parts = folder / f"videos/{CAMERA}/chunk-000", [], []
     for path in (videos, folder / "data/chunk-000", folder / "meta/episodes/chunk-000"):
         path.mkdir(parents=True)
-    _join_videos(videos / "file-000.mp4")
-    rows = 0
-    for file in range(_FILES * times):
+    files = math.ceil(_FILES * times)
+    repeats, rows = round(_REPEATS_A_FILE * _FILES * times / files), 0
+    _join_videos(videos / "file-000.mp4", repeats)
+    for file in range(files):
         if file:
             shutil.copy(videos / "file-000.mp4", videos / f"file-{file:03d}.mp4")
         first = rows
-        for table in tables * _REPEATS_A_FILE:
+        for table in tables * repeats:
             steps = np.arange(len(table))
             counted = {
                 "timestamp": np.float32(steps / FPS),  # LeRobot refuses the real ones.
@@ -104,10 +106,10 @@ def _listed(number: int, first_row: int, length: int, file: int, first_frame: in
     }
 
 
-def _join_videos(path: Path) -> None:
+def _join_videos(path: Path, repeats: int) -> None:
     with av.open(path, "w", options={"movflags": "faststart"}) as joined:
         stream, frames = None, 0
-        for source in sorted(real_arm().glob("videos/*/*/*.mp4")) * _REPEATS_A_FILE:
+        for source in sorted(real_arm().glob("videos/*/*/*.mp4")) * repeats:
             with av.open(source) as video:
                 stream = stream or joined.add_stream_from_template(video.streams[0], opaque=True)
                 for packet in video.demux():

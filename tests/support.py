@@ -271,6 +271,11 @@ def replay_errors(episode):
     return np.array(errors)
 
 
+def files_in(folder):
+    """The bytes of every file below a folder, hidden ones too."""
+    return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
+
+
 def run_python(code, *arguments, **options):
     """The output of a fresh interpreter."""
     command = [sys.executable, "-c", code, *map(str, arguments)]

@@ -49,8 +49,9 @@ class Selection(Reader):
         return self._whole.load()[self.selected] if is_mapped else super().load()
 
     def units(self) -> Units:
-        sizes, is_sequential = self.contents.sizes, self.contents.is_sequential
-        return Units(sizes, np.arange(len(sizes)) == 0) if is_sequential.any() else Units.of(sizes)
+        units = Units.of(self.contents.sizes)
+        units.may_begin[1:] = self._whole.reads_in_any_order()
+        return units
 
     def stored_numbers(self, positions: Array) -> Array:
         return self._whole.stored_numbers(self.selected[positions])

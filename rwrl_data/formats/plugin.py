@@ -178,6 +178,9 @@ class _PluginReader(DecodedReader):
     def numbers(self) -> Array:
         return self.contents.numbers if self.request.on_fault else np.arange(self.num_stored)
 
+    def reads_in_any_order(self) -> bool:
+        return True
+
     def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
         self.verify()
         for number in range(self.num_stored) if numbers is None else numbers.tolist():

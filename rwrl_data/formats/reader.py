@@ -176,6 +176,10 @@ class Reader(abc.ABC):
             return self.stored(None)
         return self.stored(np.array(units, np.int64))  # Unless overridden, a unit is an episode.
 
+    def reads_in_any_order(self) -> bool:
+        """False if reaching an episode by its number may mean reading all those before it."""
+        return self.request.on_fault is None and not self.contents.is_sequential.any()
+
     def stored_bytes(self) -> int:
         """About how much the episodes take with their frames still encoded."""
         return sum(file.size() for file in self.files) or int(self.contents.sizes.sum())

@@ -55,7 +55,7 @@ def cut_by_size(reader: Reader, size: PartSize) -> list[Part]:
 
 def cut_by_counts(reader: Reader, counts: Sequence[int]) -> list[Part] | None:
     """Parts of so many episodes each. None if a part could be read only from a file's start."""
-    if len(counts) < 2 or reader.contents.is_sequential.any():
+    if len(counts) < 2 or not reader.reads_in_any_order():
         return None
     bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return [Part(numbers=reader.stored_numbers(np.arange(*pair))) for pair in bounds]
