@@ -67,9 +67,9 @@ class Episode:
     ending: Ending | str | None = None
     first_step: int = 0
     has_final_observation: bool = True
-    reward_weights: dataclasses.InitVar[RewardWeights | None] = None
+    reward_weights: RewardWeights | None = None
 
-    def __post_init__(self, reward_weights: RewardWeights | None) -> None:
+    def __post_init__(self) -> None:
         for name in ("extras", "info"):
             if not isinstance(getattr(self, name), Mapping):
                 raise TypeError(f"{name} must be a dict, not {type(getattr(self, name)).__name__}.")
@@ -80,7 +80,7 @@ class Episode:
         }
         if DISCOUNT in leaves and leaves[DISCOUNT].dtype == bool:
             warn_of_boolean_discount()
-        if weights := checked_reward_weights(reward_weights):
+        if weights := checked_reward_weights(vars(self).pop("reward_weights", None)):
             leaves = with_weighted_reward(leaves, weights)
         leaves[REWARD] = self._checked_rewards(leaves.get(REWARD))
         leaves[DISCOUNT] = _scalar_per_step(leaves.get(DISCOUNT), "discount")

@@ -11,7 +11,7 @@ from rwrl_data.support.errors import counted
 from rwrl_data.support.nests import Path
 
 OBJECTIVES: Path = ("extras", "objectives")
-_HAS_OBJECTIVES: Path = ("extras", "objectives_present")  # The mask, where some steps lack them.
+HAS_OBJECTIVES: Path = ("extras", "objectives_present")  # The mask, where some steps lack them.
 
 RewardWeights: TypeAlias = Sequence[float] | Array
 
@@ -86,12 +86,17 @@ def _stored_objectives(leaves: Mapping[Path, Array], steps: int) -> Array:
             "reward_weights needs the extra 'objectives' with a row for each step, and not for "
             "each observation. Leave the option out, and write the sum with episodes.relabel."
         )
-    if _HAS_OBJECTIVES in leaves and not leaves[_HAS_OBJECTIVES][-steps:].all():
+    if HAS_OBJECTIVES in leaves:
+        check_presence(leaves[HAS_OBJECTIVES][-steps:])
+    return objectives
+
+
+def check_presence(has_objectives: Array) -> None:
+    if not has_objectives.all():
         raise ValueError(
             "Some steps lack their 'objectives', as 'objectives_present' shows, so reward_weights "
             "would make their rewards 0. Select the episodes that have them."
         )
-    return objectives
 
 
 def vector_reward_advice(size: int) -> str:

@@ -99,6 +99,8 @@ def _warn_of_differences(specs: Sequence[SampleSpec]) -> None:
             f"The mixed views differ in (n_step, gamma): {sorted(returns)}. A batch's rewards and "
             "discounts then mean different things from row to row."
         )
+    if len(sums := {spec.sums for spec in specs if spec.n_step > 1}) > 1:
+        warn(f"The mixed views differ in sums=: {sorted(sums)}. Give each of them the same.")
     flat = {tuple(leaf.name for leaf in x.leaves) for x in specs if x.flat and not x.is_mapped}
     flat.discard(("observation",))  # A bare array, such as a buffer's, doesn't name its columns.
     if len(flat) > 1:
@@ -112,6 +114,11 @@ def _loader(
         if order.shard not in ((0, 1), source._order.shard):
             raise ValueError(f"Open each stream of this mixture with shard={order.shard} too.")
         return source
+    if isinstance(source, Loader):
+        raise TypeError(
+            "rd.mix takes views, samplers and streams, but no other loader. To weight a source's "
+            "samples, pass rd.Prioritized(view, alpha=1) with the weights as its priorities."
+        )
     own = Order(batch_size, seed, is_seed_drawn=order.is_seed_drawn)
     if not isinstance(source, Prioritized) and checked_view(source).is_fixed:
         return Batches(source, dataclasses.replace(own, shard=order.shard), threads)

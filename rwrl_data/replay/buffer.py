@@ -70,7 +70,6 @@ class ReplayBuffer(Source):
 
     _store: Ring
     _rollouts: rollouts.RolloutParser | None
-    _weights: Weights | None = None  # Older pickles lack it.
 
     def __init__(
         self,
@@ -104,11 +103,6 @@ class ReplayBuffer(Source):
     def num_envs(self) -> int | None:
         """As it was given."""
         return self._tracker.num_envs
-
-    @property
-    def reward_weights(self) -> tuple[float, ...] | None:
-        """As they were given."""
-        return self._weights
 
     @property
     def lock(self) -> Lock:
@@ -445,7 +439,7 @@ class ReplayBuffer(Source):
 
     def _extend(self, store: EpisodeStore) -> None:
         if self._weights:
-            vector_rewards.check_objectives(store.layout, self._weights)
+            vector_rewards.check_objectives(store, self._weights)
         ring, counts = self._store, store.catalog.transition_counts
         lanes, environments = np.zeros(len(counts), np.int64), self._named_environments
         if self.num_envs:
@@ -493,7 +487,7 @@ class ReplayBuffer(Source):
 def _layout_of(example: Any, weights: Weights | None) -> Layout:
     if isinstance(example, Episodes):
         if weights:
-            vector_rewards.check_objectives(example.layout, weights)
+            vector_rewards.check_objectives(episode_store(example), weights)
         return Layout(example.layout.leaves)
     example, leaves = as_transition(example), []
     if weights:

@@ -73,7 +73,8 @@ class RingWriter:
     def add_rollout(self, steps: Steps, length: int) -> None:
         """`add` for each of `length` time steps. `steps.envs` are time·lanes + lane.
 
-        The backend adds each lane's steps until an episode ends or breaks. That is seen to here.
+        The backend adds each lane's steps until an episode ends or breaks. This loop then closes
+        that episode, and begins the next.
         """
         ring, is_open, (_, values, endings, _, _, infos) = self._ring, self._tracker.is_open, steps
         arrays, queues = self._rollout_arrays(steps), self._queues(steps, length)

@@ -45,7 +45,7 @@ def length_of(observation: Nest, num_envs: int | None) -> int:
 def info_columns(
     info: Any, leaves: Mapping[Path, Leaf], length: int, tracker: EpisodeTracker
 ) -> dict[Leaf, Array]:
-    """These extras' rows, if the info has a whole array for each, which spares a look at each step.
+    """The rows of the stored info `leaves`, if `info` has a whole array for each. That is quick.
 
     Otherwise none: masks and final infos decide step by step where a value comes from.
     """
@@ -139,6 +139,11 @@ class RolloutParser(StepParser):
             raise ValueError(
                 f"{name!r} has {counted(len(stacked), 'row')} for a rollout of "
                 f"{counted(self.length, 'step')}. Give it a first axis of time."
+            )
+        if getattr(stacked, "ndim", 2) == 1 and stacked.dtype != object and self._tracker.width > 1:
+            raise ValueError(
+                f"{name!r} has the shape [{self.length}], and so no axis of environments. Give it "
+                f"the shape [{self.length}, {self._tracker.width}, ...]."
             )
         return list(stacked)
 

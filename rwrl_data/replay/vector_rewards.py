@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rwrl_data.core.objectives import OBJECTIVES, weighted_reward
+from rwrl_data.core.objectives import HAS_OBJECTIVES, OBJECTIVES, check_presence, weighted_reward
 from rwrl_data.core.samples import Transition
+from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support.arrays import TEXT, Array, as_array
 from rwrl_data.support.errors import counted
@@ -42,9 +43,11 @@ def with_vector_reward(example: Transition, weights: Weights) -> Transition:
     )
 
 
-def check_objectives(layout: Layout, weights: Weights) -> None:
+def check_objectives(store: EpisodeStore, weights: Weights) -> None:
     """For episodes whose rewards are to be weighted."""
-    leaf = next((x for x in layout.leaves if x.path == OBJECTIVES), None)
+    for mask in store.layout.under(*HAS_OBJECTIVES):
+        check_presence(store.values_at(mask, store.rows_with(mask)))
+    leaf = next((x for x in store.layout.leaves if x.path == OBJECTIVES), None)
     if leaf is None:
         raise ValueError(
             f"reward_weights needs the extra {NAME!r}, which these episodes lack. Record or load "

@@ -28,6 +28,7 @@ class SampleSpec(NamedTuple):
     pad: bool | str = False
     goals: tuple[str, ...] = ()  # The extras that are observations.
     is_mapped: bool = False  # True after a user's function, which may have changed anything.
+    sums: tuple[str, ...] = ()  # The extras that are summed over the n steps.
 
     def map_observations(self, function: Callable[[Nest, Any], Nest], batch: Any) -> Any:
         """Applies `function(observation, mask)` to the observations, next observations and goals.

@@ -149,6 +149,7 @@ class SampleReader(_Reader):
             gamma=self.options.gamma,
             pad=getattr(self.span, "pad", False),
             goals=tuple(rule.name for rule, _ in self._goals),
+            sums=tuple(self.options.sums),
         )
 
     @property

@@ -102,7 +102,8 @@ class StridedLaneTracker(SampleTracker):
     """Each step that an episode loses moves all of its strided samples, by less than a stride.
 
     They keep their ids and so their weights, or one added step would cost as much as the episode
-    is long. An odd id has the key of the sample's k (see `_CutEpisodes`), an even one its own key.
+    is long. Such a sample, at its lane's number n, has the id 2·key(n // stride) + 1, where key(n)
+    is the key of that number. Any other sample has the id 2·key(n).
     """
 
     def __init__(self, store: GrowingStore, rule: StartRule, all_keys: Callable[[], Array]) -> None:

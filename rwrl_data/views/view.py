@@ -134,7 +134,7 @@ class View(abc.ABC, Generic[Sample]):
         with space.lock:
             keys = space.draw(batch_size, rng)
             if not len(keys):
-                raise ValueError(f"There is nothing to draw from: {self!r} is empty.")
+                raise _nothing_to_draw(self)
             batch = self._fetch(keys, rng)
         return self._after_lock(batch, rng)
 
@@ -374,6 +374,14 @@ def example_batch(view: View[Sample]) -> Sample:
     with space.lock:
         batch = view._fetch(space.at(np.arange(min(len(space), 1), dtype=np.int64)), rng)
     return view._after_lock(batch, rng)
+
+
+def _nothing_to_draw(view: View[Any]) -> ValueError:
+    record, advice = record_of(view), ""
+    if record.span and record.span.length > 1 and record.source.num_transitions:
+        run = "lane" if getattr(record.span, "across_episodes", False) else "episode"
+        advice = "" if view.is_fixed else f" No {run} is that long yet. Wait until len(view) > 0."
+    return ValueError(f"There is nothing to draw from: {view!r} is empty.{advice}")
 
 
 def changed_although_fixed(view: View[Any]) -> RuntimeError:

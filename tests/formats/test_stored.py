@@ -112,7 +112,7 @@ def test_buffer_with_reward_weights():
     buffer.add_step(2.0, 0, [5, 6], 3.0)
     [episode] = buffer.episodes()
     assert episode.extras["objectives"].tolist() == [[1, 2], [3, 4], [5, 6]]
-    assert (buffer.reward_weights, episode.reward.tolist()) == ((1, -0.25), [0.5, 2, 3.5])
+    assert (buffer._weights, episode.reward.tolist()) == ((1, -0.25), [0.5, 2, 3.5])
 
 
 def test_normalizer():

@@ -229,3 +229,18 @@ def test_a_vector_needs_weights_and_weights_need_a_vector():
             add_step(store)(*step)  # As many rewards as objectives, but one for each environment.
     with pytest.raises(ValueError, match="Leave that key out"):
         rd.Collector(reward_weights=[1]).add(0.0, 0, [1], 1.0, info={"objectives": 3})
+
+
+def test_an_info_without_its_axis_of_environments_is_refused():
+    collector, x = rd.Collector(num_envs=2), np.arange(8.0).reshape(4, 2)
+    with pytest.raises(ValueError, match=r"'info:cost' has the shape \[4\].*\[4, 2, \.\.\.\]"):
+        collector.add_steps(x, x, x, x + 2, info={"cost": np.arange(4.0)})
+    assert len(collector) == 0
+
+
+def test_a_buffer_weights_no_objectives_that_are_missing():
+    collector = rd.Collector()
+    for t in range(3):
+        collector.add(t, 0, 5, t + 1, info={} if t == 1 else {"objectives": [2, 3]})
+    with pytest.raises(ValueError, match="lack their 'objectives'"):
+        rd.ReplayBuffer(collector.take(), 9, reward_weights=[1, 1])

@@ -106,3 +106,8 @@ def test_a_normalizer_and_goals_say_why_they_take_no_sequences():
         rd.Normalizer.fit(view)
     with pytest.raises(TypeError, match="transitions or windows"):
         rd.goals(view)
+
+
+def test_lanes_that_are_too_short_say_so():
+    with pytest.raises(ValueError, match="No lane is that long yet"):
+        rd.sequences(next(filling(0)), 64, across_episodes=True).sample(1)

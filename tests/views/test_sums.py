@@ -47,3 +47,9 @@ def test_a_state_knows_whether_a_cost_was_summed():
     for one, other in ((summed, plain), (plain, summed)):
         with pytest.raises(ValueError, match="sums="):
             one.set_state(other.get_state())
+
+
+def test_a_mixture_warns_if_only_some_of_its_views_sum_an_extra():
+    views = [rd.transitions(costly(x=np.ones(7)), n_step=2, **{y: "x"}) for y in ("sums", "extras")]
+    with pytest.warns(UserWarning, match="differ in sums="):
+        rd.mix(views, [1, 1], 2)

@@ -75,6 +75,12 @@ def environment_for(
             "normalized or otherwise changed. Do the same to the environment's before a policy "
             "sees them."
         )
+    recording = dataset.metadata.get("recording")
+    if isinstance(recording, Mapping) and (weights := recording.get("reward_weights")):
+        warn(
+            f"The rewards of {dataset.request.name} are weighted objectives, unlike this "
+            f"environment's own. Give rd.evaluate reward_weights={weights} too."
+        )
     _check_fit(
         dataset.request.name, [*leaves, *dataset.layout.under("action")], specs, made.settings
     )
