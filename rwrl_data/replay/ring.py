@@ -3,7 +3,6 @@
 import collections
 import copy
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,9 +15,8 @@ from rwrl_data.replay.ring_positions import (
     ORDINAL,
     START,
     STOP,
-    RingPositions,
+    RingIndex,
 )
-from rwrl_data.replay.ring_returns import LaneSums
 from rwrl_data.replay.ring_rows import RingRows, RowOrder
 from rwrl_data.store import kernel
 from rwrl_data.store.allocation import reserve
@@ -26,21 +24,17 @@ from rwrl_data.store.backend import Queues, Rings
 from rwrl_data.store.catalog import UNFINISHED, Catalog
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.gather import Gather
-from rwrl_data.store.lanes import GrowingStore
-from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.support.arrays import Array, offsets, ranges
-from rwrl_data.support.errors import warn
+from rwrl_data.store.layout import Layout
+from rwrl_data.support.arrays import Array, ranges
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.threads import fork_safe_lock
 
 _INDEX = np.dtype(np.int64)
 _NOT_YET = np.iinfo(np.int64).max
 _DIGESTED_STEPS, _DIGESTED_BYTES = 1024, 2**19
-_SUMS_KEPT = 16
-_MANY_LONE_STEPS = 16
 
 
-class Ring(GrowingStore):
+class Ring(RingIndex):
     """Knows each transition's row and episode. `RingWriter` writes the values.
 
     A lane's transition n is in row n modulo `lane_rows` of the lane, and the row after its newest
@@ -49,7 +43,6 @@ class Ring(GrowingStore):
     the worst case, one step an episode, are only address space until they are used.
     """
 
-    _sums: dict[tuple[Leaf, float], LaneSums]  # By leaf and γ.
     _row_order: RowOrder | None
 
     def __init__(self, layout: Layout, capacity: int, lanes: int = 1) -> None:
@@ -70,9 +63,6 @@ class Ring(GrowingStore):
     @property
     def transition_counts(self) -> Array:
         return self.catalog(with_infos=False)[0].lengths
-
-    def positions(self, keys: Array) -> RingPositions:
-        return RingPositions(self, keys)
 
     def with_every_row(self, across_episodes: bool) -> RingRows:
         with self.lock:
@@ -121,14 +111,6 @@ class Ring(GrowingStore):
         values = (slab.take(rows, axis=0) for slab in self.slabs)
         names = [leaf.name for leaf in self.layout.leaves]
         return fingerprint((names, size), [positions.timestep, positions.episode_ended, *values])
-
-    def oldest_episodes(self) -> tuple[Array, Array]:
-        episodes = self.episodes[self.oldest_slots()]
-        return episodes[:, START], np.clip(episodes[:, STOP], self.oldest(), self.added)
-
-    def oldest_slots(self) -> Array:
-        """For each lane that holds a transition, the slot of its oldest episode."""
-        return self.slot_of[self.lane_starts + self.oldest() % self.lane_rows]
 
     def clear(self, lanes: Array | slice) -> None:
         """Empties these lanes. Their counts go on, so that no key is used twice."""
@@ -203,32 +185,6 @@ class Ring(GrowingStore):
         self.version += 1
         self.slot_of[rows[:-1]], self.successors[rows[:-1]] = self.newest_slots[lane], rows[1:]
         self.heads[lane], self.added[lane] = rows[-1], self.added[lane] + len(rows) - 1
-
-    def episode_indices(self, lanes: Array | int, slots: Array) -> Array:
-        """Where these episodes are in the catalog."""
-        firsts = self.episodes[self.oldest_slots(), ORDINAL]
-        counts = (self.episodes[self.newest_slots, ORDINAL] + 1 - firsts) * (
-            self.added > self.oldest()
-        )
-        return self.episodes[slots, ORDINAL] + (offsets(counts)[:-1] - firsts)[lanes]
-
-    def lane_sums(self, leaf: Leaf, gamma: float) -> LaneSums:
-        """The sums of a leaf, brought up to date. They are kept for the latest few γ."""
-        key, kept = (leaf, gamma), _SUMS_KEPT + len(self.layout.leaves)
-        sums = self._sums.pop(key, None) or LaneSums(self.lanes, self.lane_rows, leaf.width, gamma)
-        self._sums = dict([*self._sums.items(), (key, sums)][-kept:])
-        sums.catch_up(self.columns(leaf), self.oldest(), self.added)
-        return sums
-
-    def warn_of_lone_steps(self) -> None:
-        """Warns, once, if many steps in a row were each an episode of their own."""
-        if self._lone_steps >= _MANY_LONE_STEPS:
-            count, self._lone_steps = self._lone_steps, -math.inf
-            warn(
-                f"Each of the buffer's last {count:,} steps began a new episode, since it didn't "
-                "start where the one before led. So n-step returns and windows stop after one "
-                "step. For parallel environments, make the buffer with num_envs=."
-            )
 
     def __getstate__(self) -> dict[str, Any]:
         with self.lock:

@@ -1,17 +1,14 @@
 """A ring's rows in time order, closing rows included: what sequences are cut from."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from rwrl_data.replay.ring_positions import ORDINAL, START, STOP, RingPositions
+from rwrl_data.replay.ring_positions import ORDINAL, START, STOP, RingIndex, RingPositions
 from rwrl_data.store.lanes import GrowingStore
 from rwrl_data.store.store import Positions, Room
 from rwrl_data.support.arrays import Array, ranges
-
-if TYPE_CHECKING:
-    from rwrl_data.replay.ring import Ring
 
 _ROWS_AT_ONCE = 2**15
 
@@ -30,7 +27,7 @@ class RowOrder:
         self.is_first = np.zeros(lanes * self.lane_rows, bool)
         self._listed = np.zeros(lanes, np.int64)  # Each lane's transitions that the table has.
 
-    def catch_up(self, ring: "Ring") -> None:
+    def catch_up(self, ring: RingIndex) -> None:
         oldest = ring.oldest()
         while len(lanes := np.flatnonzero(self._listed < ring.added)):
             # The last one again, since its closing row moves when another episode begins.
@@ -51,7 +48,7 @@ class RowOrder:
 class RingRows(GrowingStore):
     """See `Store.with_every_row`."""
 
-    def __init__(self, ring: "Ring", order: RowOrder, across_episodes: bool) -> None:
+    def __init__(self, ring: RingIndex, order: RowOrder, across_episodes: bool) -> None:
         super().__init__(ring.lanes, order.lane_rows)
         self.ring, self.order, self._across_episodes = ring, order, across_episodes
         self.backend, self.layout, self.slabs = ring.backend, ring.layout, ring.slabs

@@ -135,12 +135,17 @@ def builder(positions: Nest) -> Callable[[Sequence[Any]], Nest]:
     children = list(positions.values() if isinstance(positions, Mapping) else positions)
     parts, kind = [builder(child) for child in children], type(positions)
     if not isinstance(positions, Mapping):
-        # A sample of bare arrays without extras, for which each call below would count.
-        if len(children) > 2 and children[-1] == () and all(type(x) is int for x in children[:-1]):
-            arrays = operator.itemgetter(*children[:-1])
+        # A sample of bare arrays and its extras, for which each call below would count.
+        if len(children) > 2 and all(type(x) is int for x in children[:-1]):
+            arrays, extras = operator.itemgetter(*children[:-1]), parts[-1]
+            if children[-1] != ():
+                return lambda flat: tuple.__new__(kind, (*arrays(flat), extras(flat)))
             return lambda flat: tuple.__new__(kind, (*arrays(flat), ()))
         return lambda flat: tuple.__new__(kind, [part(flat) for part in parts])
     keys = list(positions)
+    if len(keys) == 1 and kind is dict:
+        [key], [part] = keys, parts
+        return lambda flat: {key: part(flat)}
     if len(children) > 1 and all(isinstance(child, int) for child in children):
         pick = operator.itemgetter(*children)
         return lambda flat: kind(zip(keys, pick(flat), strict=False))

@@ -122,6 +122,7 @@ class SampleReader(_Reader):
             for name, x in self.fields.stored_extras.items()
         }
         self._folds = options.n_step > 1 or bool(options.sums)
+        self._summed_columns = [layout.columns[leaf.path] for leaf in self.fields.summed]
         if "reward" in wanted and not self._folds:
             for path in (REWARD, DISCOUNT):
                 sample[path[0]] = self._nest(layout.under(*path), 1, span.reward_role)
@@ -199,13 +200,17 @@ class SampleReader(_Reader):
             store.sums_by_step(leaf, self.options.gamma)
 
     def _folded(self, plan: Plan) -> Sequence[Tensor]:
-        store, leaves, backend = plan.store, self.fields.summed, plan.store.backend
-        steps = plan.now * 0 + 1 if type(plan.steps) is int else plan.steps
-        arguments = store.reward_slab, plan.now, steps, self.options.gamma, store.successors
-        if not leaves:
-            return backend.fold(*arguments)
-        reward, discount, *sums = backend.fold(*arguments, tuple(map(store.columns, leaves)))
-        return reward, discount, *map(backend.unflatten, sums, [leaf.shape for leaf in leaves])
+        store, steps, slabs = plan.store, plan.steps, plan.store.slabs
+        if type(steps) is int:
+            steps = plan.now * 0 + 1
+        summed = tuple([(slabs[slab], start, stop) for slab, start, stop in self._summed_columns])
+        gamma, backend = self.options.gamma, store.backend
+        found = list(
+            backend.fold(store.reward_slab, plan.now, steps, gamma, store.successors, summed)
+        )
+        for number, leaf in enumerate(self.fields.summed, 2):
+            found[number] = backend.unflatten(found[number], leaf.shape)
+        return found
 
     def _compute(self, plan: Plan, name: str) -> Tensor:
         if name == "mask":
