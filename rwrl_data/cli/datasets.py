@@ -11,6 +11,7 @@ import numpy as np
 
 from rwrl_data.cli import options
 from rwrl_data.cli.options import command
+from rwrl_data.cli.workers import add_workers
 from rwrl_data.core.statistics import statistics
 from rwrl_data.datasets.dataset import Dataset, reader_of
 from rwrl_data.datasets.opening import has_files_by_leaf
@@ -50,7 +51,7 @@ def _inspect_arguments(parser: argparse.ArgumentParser) -> None:
 @command(_inspect_arguments)
 def inspect(arguments: argparse.Namespace) -> None:
     """Show a dataset's format, episodes, splits, tasks, cameras, spec, returns and warnings."""
-    summary = summarize(_encoded_reader(arguments))
+    summary = summarize(_encoded_reader(arguments), checked_workers(arguments.workers))
     if arguments.json:
         options.print_json(summary.as_json())
         return
@@ -101,6 +102,7 @@ def _tree(nest: Nest, indent: str) -> Iterator[str]:
 
 def _validate_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_path(parser)
+    add_workers(parser)
 
 
 @command(_validate_arguments)
@@ -113,7 +115,8 @@ def validate(arguments: argparse.Namespace) -> int:
         faults += 1
         print(fault)
 
-    episodes = find_faults(arguments.path, options.read_options(arguments), show)
+    workers = checked_workers(arguments.workers)
+    episodes = find_faults(arguments.path, options.read_options(arguments), show, workers)
     found = counted(faults, "fault") if faults else "No faults"
     print(f"{found}; {counted(episodes, 'episode')} read.")
     return int(faults > 0)
@@ -136,7 +139,8 @@ def report(arguments: argparse.Namespace) -> None:
     from rwrl_data.workflows.report.page import write_report
 
     paths = [arguments.path, *arguments.others]
-    write_report({x: _encoded_reader(arguments, x) for x in paths}, arguments.output)
+    workers = checked_workers(arguments.workers)
+    write_report({x: _encoded_reader(arguments, x) for x in paths}, arguments.output, workers)
     print(arguments.output.expanduser().resolve())
 
 

@@ -11,6 +11,7 @@ from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.errors import unknown_name, warn
 from rwrl_data.support.nests import DELIMITER, Path
+from rwrl_data.support.workers import Workers
 from rwrl_data.transforms.measuring import Measured
 from rwrl_data.transforms.scaling import LEAST_SPREAD
 
@@ -47,8 +48,11 @@ def fitted(
     method: str,
     skip: Mapping[str, Any],
     clip: float,
+    workers: Workers,
 ) -> Fit:
-    sources = list(map(Measured.of, data if isinstance(data, list | tuple) else [data]))
+    sources = [
+        Measured.of(x, workers) for x in (data if isinstance(data, list | tuple) else [data])
+    ]
     chosen = [_chosen(source.leaves, fields, keys) for source in sources]
     if not sources:
         raise ValueError("The list of datasets is empty.")
@@ -66,10 +70,12 @@ def fitted(
         rows = 2 * _MOST_SAMPLED_VALUES // max(sum(leaf.width for leaf in chosen[0]), 1) + 100
         sizes = (source.num_values(x) for source, x in zip(sources, chosen, strict=True))
         share = min(_MOST_SAMPLED_VALUES / max(sum(sizes), 1), 1)
-    found = {path: RunningStatistics(shape, rows, share) for path, shape in shapes.items()}
+    found = {
+        path: RunningStatistics(shape, rows, share, has_moments=method == "standard")
+        for path, shape in shapes.items()
+    }
     for source, leaves in zip(sources, chosen, strict=True):
-        for leaf, chunks in source.pieces(leaves):
-            found[leaf.path].add_piece(chunks)
+        source.measure({leaf: found[leaf.path] for leaf in leaves})
     figures, bounds = {}, {}
     for leaf in chosen[0]:
         is_skipped = skipped.get(leaf.path, np.zeros(leaf.shape, bool))

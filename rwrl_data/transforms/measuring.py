@@ -3,23 +3,23 @@
 import abc
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.core.statistics import CHUNK_VALUES
+from rwrl_data.core.statistics import CHUNK_VALUES, RunningStatistics
 from rwrl_data.datasets.dataset import Dataset, reader_of, reopened
 from rwrl_data.formats.reader import Reader
-from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import warn
+from rwrl_data.support.workers import Workers, is_here
+from rwrl_data.transforms.pieces import Pieces, add_piece
 from rwrl_data.transforms.scaling import FIELDS
 from rwrl_data.transforms.transform import SampleSpec
-
-Chunks = Callable[[], Iterable[Array]]  # Each call gives a piece's rows, a few at a time.
 
 
 class Measured(abc.ABC):
@@ -28,10 +28,14 @@ class Measured(abc.ABC):
     leaves: Sequence[Leaf]
 
     @staticmethod
-    def of(source: Any) -> "Measured":
-        if isinstance(source, str | os.PathLike | Dataset | Episodes):
-            return _Steps(source)
+    def of(source: Any, workers: Workers) -> "Measured":
+        if isinstance(source, Episodes):
+            return _Held(source)
+        if isinstance(source, str | os.PathLike | Dataset):
+            return _Stored(source, workers)
         if hasattr(source, "_all_samples"):  # A view, which this layer can't import.
+            if not is_here(workers):
+                warn("This process measures a view alone. workers= is for a path or a Dataset.")
             return _Samples(source)
         raise TypeError(
             "A normalizer is fitted to Episodes, a path, a Dataset, a view, or a list of those; "
@@ -40,37 +44,44 @@ class Measured(abc.ABC):
         )
 
     @abc.abstractmethod
-    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
-        """All rows of these leaves, piece by piece. It decodes no other image."""
+    def measure(self, found: Mapping[Leaf, RunningStatistics]) -> None:
+        """Adds all rows of these leaves, piece by piece. It decodes no other image."""
 
     def num_values(self, leaves: Sequence[Leaf]) -> int:
         """How many values these leaves have; 0 if only reading them tells."""
         return 0
 
 
-class _Steps(Measured):
-    def __init__(self, source: Any) -> None:
-        if not isinstance(source, Episodes):
-            options = {} if isinstance(source, Dataset) else {"images": "encoded"}
-            source = reader_of(source, **options)
-        self._source: Episodes | Reader = source
-        self.leaves = [leaf for field in FIELDS for leaf in source.layout.under(field)]
+class _Held(Measured):
+    """`Episodes` are one piece, whose sums can't be split without changing their last bits."""
 
-    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
-        for store in self._stores(leaves):
-            yield from ((x, functools.partial(store.values_of, x, CHUNK_VALUES)) for x in leaves)
+    def __init__(self, episodes: Episodes) -> None:
+        self._store = episode_store(episodes)
+        self.leaves = [leaf for field in FIELDS for leaf in episodes.layout.under(field)]
+
+    def measure(self, found: Mapping[Leaf, RunningStatistics]) -> None:
+        add_piece(self._store, found)
 
     def num_values(self, leaves: Sequence[Leaf]) -> int:
-        catalogs = (store.catalog for store in self._stores(leaves))
-        return sum(
-            int(x.row_counts(y.per_observation).sum()) * y.width for x in catalogs for y in leaves
+        rows = self._store.catalog.row_counts
+        return sum(int(rows(leaf.per_observation).sum()) * leaf.width for leaf in leaves)
+
+
+class _Stored(Measured):
+    def __init__(self, source: Any, workers: Workers) -> None:
+        reader = reader_of(source, **{} if isinstance(source, Dataset) else {"images": "encoded"})
+        self.leaves = [leaf for field in FIELDS for leaf in reader.layout.under(field)]
+        # The sums' last bits depend on the pieces, which so must not depend on what is read.
+        row_bytes = reader.layout.decoded_row_bytes
+        self._pieces_of = functools.cache(
+            lambda leaves: Pieces(_narrowed(reader, leaves), row_bytes, workers)
         )
 
-    def _stores(self, leaves: Sequence[Leaf]) -> Iterable[EpisodeStore]:
-        if isinstance(source := self._source, Episodes):
-            return [episode_store(source)]
-        # The sums' last bits depend on the pieces, which so must not depend on what is read.
-        return map(episode_store, _narrowed(source, leaves).pieces(source.layout.decoded_row_bytes))
+    def measure(self, found: Mapping[Leaf, RunningStatistics]) -> None:
+        self._pieces_of(tuple(found)).measure(found)
+
+    def num_values(self, leaves: Sequence[Leaf]) -> int:
+        return sum(self._pieces_of(tuple(leaves)).num_rows(leaf) * leaf.width for leaf in leaves)
 
 
 def _narrowed(reader: Reader, wanted: Sequence[Leaf]) -> Reader:
@@ -98,18 +109,19 @@ class _Samples(Measured):
         self._sample_values = sum(int(np.prod(x.shape)) for x in nests.leaves_in(first))
         self.leaves = list(self._steps_in(first))
 
-    def pieces(self, leaves: Sequence[Leaf]) -> Iterator[tuple[Leaf, Chunks]]:
-        needs_images = any(len(x.shape) >= 2 and x.path[0] == "observation" for x in leaves)
+    def measure(self, found: Mapping[Leaf, RunningStatistics]) -> None:
+        needs_images = any(len(x.shape) >= 2 and x.path[0] == "observation" for x in found)
         for batch in self._view._all_samples(
             64 * CHUNK_VALUES // self._sample_values + 1, needs_images
         ):
             # By path, since `rd.scaled` gives images another dtype only if they are needed.
-            found = {leaf.path: x for leaf, x in self._steps_in(batch).items()}
-            for leaf in leaves:
-                values, index, mask = found[leaf.path]
+            steps = {leaf.path: x for leaf, x in self._steps_in(batch).items()}
+            for leaf, running in found.items():
+                values, index, mask = steps[leaf.path]
                 values = np.asarray(values)[index]
                 rows = (values if mask is None else values[mask]).reshape(-1, *leaf.shape)
-                yield leaf, functools.partial(np.array_split, rows, rows.size // CHUNK_VALUES + 1)
+                chunks = rows.size // CHUNK_VALUES + 1
+                running.add_piece(functools.partial(np.array_split, rows, chunks))
 
     def _steps_in(self, batch: Any) -> dict[Leaf, tuple[Any, Any, Array | None]]:
         """For each leaf: its array, the index that gives one step of it, and the padding's mask."""

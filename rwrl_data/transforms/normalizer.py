@@ -15,6 +15,7 @@ from rwrl_data.support.arrays import Array, read_only
 from rwrl_data.support.errors import unknown_name
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.nests import Nest, Path
+from rwrl_data.support.workers import Workers, checked_workers
 from rwrl_data.transforms.fitting import METHODS, fitted
 from rwrl_data.transforms.scaling import FIELDS, LEAST_SPREAD, Scaling
 from rwrl_data.transforms.transform import SampleSpec, Transform
@@ -77,6 +78,7 @@ class Normalizer:
         method: str = "standard",
         skip: Mapping[str, Sequence[int]] | None = None,
         clip: bool | float = False,
+        workers: Workers = None,
     ) -> "Normalizer":
         """Measures each dimension of some data. It decodes no image that it doesn't measure.
 
@@ -92,6 +94,8 @@ class Normalizer:
             skip: for some leaves, the dimensions of the last axis that stay as they are, such as a
                 gripper's in {"action": [6]}.
             clip: keeps the results within [−1, 1]; or for a number, within plus or minus that.
+            workers: a number of processes, or any `concurrent.futures.Executor`, to read paths and
+                `Dataset`s. The figures don't depend on it, to the last bit.
 
         Returns:
             The normalizer.
@@ -117,7 +121,9 @@ class Normalizer:
                 "clip=True is for the methods 'quantile' and 'minmax'. For 'standard', say how "
                 "many standard deviations to keep, as in clip=5."
             )
-        figures, untouched, bounds = fitted(episodes, names, keys, method, skip or {}, clip)
+        figures, untouched, bounds = fitted(
+            episodes, names, keys, method, skip or {}, clip, checked_workers(workers)
+        )
         return cls(figures, untouched, method, _bounds=bounds)
 
     @property

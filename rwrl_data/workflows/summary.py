@@ -1,8 +1,9 @@
 """What a dataset holds, found in one pass and in bounded memory."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from rwrl_data.core.episodes import episode_store
 from rwrl_data.core.instructions import instructions_of
 from rwrl_data.core.statistics import statistics
 from rwrl_data.files.frames.raw import RAW
+from rwrl_data.formats.passes.parts import PartSize, cut_by_size
+from rwrl_data.formats.passes.running import Pass
 from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Ending
 from rwrl_data.store.fixed import EpisodeStore
@@ -17,7 +20,10 @@ from rwrl_data.store.layout import Layout, Leaf
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.json_values import to_json
+from rwrl_data.support.workers import Workers
 from rwrl_data.workflows.report.distributions import TextCounts
+
+_PART_SIZE = PartSize(least=32 * 2**20, decodes=False)
 
 
 @dataclasses.dataclass
@@ -32,7 +38,7 @@ class CameraSizes:
     def codec(self) -> str:
         return ", ".join(self.codecs)
 
-    def include(self, store: EpisodeStore, leaf: Leaf) -> None:
+    def add(self, store: EpisodeStore, leaf: Leaf) -> None:
         size = int(store.catalog.row_counts(per_observation=True).sum()) * leaf.nbytes
         self.decoded_bytes += size
         if leaf.path not in store.layout.encoded:
@@ -40,6 +46,11 @@ class CameraSizes:
         for frames in store.catalog.frames.get(leaf.path, ()):
             self.codecs[frames.track.codec] = None
             self.stored_bytes += frames.stored_bytes
+
+    def include(self, other: "CameraSizes") -> None:
+        self.codecs |= other.codecs
+        self.stored_bytes += other.stored_bytes
+        self.decoded_bytes += other.decoded_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,15 +107,36 @@ class Summary:
         }
 
 
-def summarize(dataset: Reader) -> Summary:
-    cameras = {leaf: CameraSizes() for leaf in dataset.layout.under("observation") if leaf.is_image}
-    pieces, tasks = [], TextCounts()
-    for piece in dataset.pieces():
+class _PartSummary(NamedTuple):
+    pieces: list[tuple[int, Array, Array, Array]]  # Transitions, lengths, returns and endings.
+    cameras: dict[Leaf, CameraSizes]
+    tasks: collections.Counter[str]
+
+
+def _summarize_part(part: Reader, _: int) -> _PartSummary:
+    cameras = {leaf: CameraSizes() for leaf in part.layout.under("observation") if leaf.is_image}
+    pieces, tasks = [], collections.Counter[str]()
+    for piece in part.pieces():
         pieces.append((piece.num_transitions, piece.lengths, piece.returns(), piece.endings))
         for leaf, camera in cameras.items():
-            camera.include(episode_store(piece), leaf)
+            camera.add(episode_store(piece), leaf)
         for episode in map(episode_store(piece).episode, range(len(piece))):
-            tasks.count(filter(None, dict.fromkeys(instructions_of(episode).tolist())))
+            tasks.update(filter(None, dict.fromkeys(instructions_of(episode).tolist())))
+    return _PartSummary(pieces, cameras, tasks)
+
+
+def summarize(dataset: Reader, workers: Workers = None) -> Summary:
+    pieces, cameras, tasks = (
+        [],
+        collections.defaultdict[Leaf, CameraSizes](CameraSizes),
+        TextCounts(),
+    )
+    job = Pass[_PartSummary](dataset, cut_by_size(dataset, _PART_SIZE), workers, "Reading")
+    for part in job.results(_summarize_part):
+        pieces += part.pieces
+        tasks.include(part.tasks)
+        for leaf, camera in part.cameras.items():
+            cameras[leaf].include(camera)
     transitions, *columns = zip(*pieces, strict=True)
     return Summary(
         dataset.title,

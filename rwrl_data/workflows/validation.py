@@ -1,8 +1,10 @@
 """Finding every fault of a dataset, in bounded memory."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from rwrl_data.datasets.dataset import Dataset, Readable, obeys_reading_options,
 from rwrl_data.datasets.opening import open_path
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.tfrecord.shard_names import missing_shards
+from rwrl_data.formats.passes.parts import Part, PartSize, cut_by_size
+from rwrl_data.formats.passes.running import Pass
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.store.catalog import RawEpisode
@@ -17,10 +21,13 @@ from rwrl_data.store.layout import DISCOUNT
 from rwrl_data.support import nests
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, printable
+from rwrl_data.support.workers import Workers, checked_workers
+
+_PART_SIZE = PartSize(least=16 * 2**20)
 
 
 @obeys_reading_options
-def validate(path: Readable, **options: Any) -> list[str]:
+def validate(path: Readable, *, workers: Workers = None, **options: Any) -> list[str]:
     """Reads a dataset's files, and lists every fault and every `DataWarning`.
 
     It finds missing shards, wrong checksums and shapes, NaN and infinity, discounts outside [0, 1],
@@ -30,6 +37,8 @@ def validate(path: Readable, **options: Any) -> list[str]:
     Args:
         path: a path, a dict of flat arrays or a `Dataset`. Of a selection, only its episodes are
             checked, up to the first damaged one.
+        workers: a number of processes, or any `concurrent.futures.Executor`. The faults and their
+            order don't depend on it.
         options: those of `open_dataset`. The files are read, whatever the cache holds.
 
     Returns:
@@ -44,11 +53,13 @@ def validate(path: Readable, **options: Any) -> list[str]:
         ["'reward' is NaN at step 0."]
     """
     faults: list[str] = []
-    find_faults(path, ReadOptions(**options), faults.append)
+    find_faults(path, ReadOptions(**options), faults.append, checked_workers(workers))
     return faults
 
 
-def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], None]) -> int:
+def find_faults(
+    path: Readable, options: ReadOptions, on_fault: Callable[[str], None], workers: Workers = None
+) -> int:
     """Calls `on_fault` with each. Returns the number of episodes read."""
     reported: set[str] = set()
 
@@ -78,17 +89,62 @@ def find_faults(path: Readable, options: ReadOptions, on_fault: Callable[[str], 
         if list(reader.files) != [reader.request.given]:
             for missing in missing_shards(reader.files):
                 report(f"{missing}: this shard is missing.")
-        for _, place, episode in reader.placed_episodes():
-            count += 1
-            for cause in _faulty_values(episode, reader.allows_inner_terminals):
-                report(f"{place}: {cause}")
-            for path_of_leaf in reader.layout.encoded:
-                _decode_all(episode[0][path_of_leaf], report)
-        for fault in (*reader.tolerated_faults(), *reader.request.warnings):
+        job = Pass[_Checked](reader, _parts_of(reader), workers, "Validating")
+        tolerated = list(reader.tolerated_faults())
+        check = functools.partial(_check_part, reader.selected is not None)
+        with contextlib.closing(job.results(check)) as results:
+            for checked in results:
+                count += checked.episodes
+                tolerated += checked.tolerated
+                for fault in checked.faults:
+                    report(fault)
+                if checked.fatal is not None:
+                    raise DataError(checked.fatal)
+        for fault in (*tolerated, *reader.request.warnings):
             report(fault)
     except DataError as error:
         report(f"{str(error).rstrip('.')}. The rest was not checked.")
     return count
+
+
+def _parts_of(reader: Reader) -> list[Part]:
+    try:
+        return cut_by_size(reader, _PART_SIZE)
+    except DataError:  # Reading meets it again, after the faults that come before it.
+        return [Part()]
+
+
+class _Checked(NamedTuple):
+    """Of a part. `fatal` is the error that stopped reading."""
+
+    episodes: int
+    faults: list[str]
+    tolerated: list[str]
+    fatal: str | None
+
+
+def _check_part(is_selection: bool, part: Reader, _: int) -> _Checked:
+    """Faults go through the request, in order with those of reading; a selection's can't."""
+    count, faults, fatal = 0, list[str](), None
+
+    def report(fault: object) -> None:
+        if is_selection:
+            faults.append(str(fault))
+        else:
+            part.fault(DataError(str(fault)))
+
+    known = set(part.tolerated_faults())  # A worker's reader also has those of its other parts.
+    try:
+        for _, place, episode in part.placed_episodes():
+            count += 1
+            for cause in _faulty_values(episode, part.allows_inner_terminals):
+                report(f"{place}: {cause}")
+            for path in part.layout.encoded:
+                _decode_all(episode[0][path], report)
+    except DataError as error:
+        fatal = str(error)
+    tolerated = [] if is_selection else [x for x in part.tolerated_faults() if x not in known]
+    return _Checked(count, faults, tolerated, fatal)
 
 
 def _from_the_files(options: ReadOptions) -> dict[str, Any]:

@@ -17,6 +17,8 @@ from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import require
 
 _THREADS = "/proc/self/task"
+_MOST_PENDING_FRAMES = 1000  # More than an encoder holds back, on any number of threads.
+_GUESSED_COMPRESSION = 20
 
 
 class VideoWriter(contextlib.ExitStack):
@@ -38,14 +40,27 @@ class VideoWriter(contextlib.ExitStack):
             stream.codec_context.open()
         self._converter = av.video.reformatter.VideoReformatter()
         self.num_frames = 0
-        self.callback(lambda: self._container.mux(stream.encode()))
+        self._packet_sizes: list[int] = []
+        self.callback(self._encode, None)
+
+    @property
+    def expected_bytes(self) -> float:
+        """Of the frames so far. Unlike the file's size, it doesn't depend on threads' timing."""
+        settled = self._packet_sizes[: max(self.num_frames - _MOST_PENDING_FRAMES, 0)]
+        guess: float = 3 * self._stream.height * self._stream.width / _GUESSED_COMPRESSION
+        return self.num_frames * (sum(settled) / len(settled) if settled else guess)
 
     def add(self, frames: Iterable[Array]) -> None:
         for pixels in frames:
             frame = self._av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
             frame = self._converter.reformat(frame, format="yuv420p", threads=1)
             frame.pts, self.num_frames = self.num_frames, self.num_frames + 1
-            self._container.mux(self._stream.encode(frame))
+            self._encode(frame)
+
+    def _encode(self, frame: Any) -> None:
+        packets = self._stream.encode(frame)
+        self._packet_sizes += [packet.size for packet in packets]
+        self._container.mux(packets)
 
 
 @contextlib.contextmanager

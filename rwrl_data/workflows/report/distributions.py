@@ -1,7 +1,7 @@
 """Histograms and counts of more values than fit in memory."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -55,6 +55,22 @@ class Histograms:
         found = np.bincount(cells[finite], minlength=self._counts.size)
         self._counts += found.reshape(self._counts.shape)
 
+    @classmethod
+    def within(cls, low: Array, high: Array, *, whole: bool) -> "Histograms":
+        """Empty ones, to `count` a part of the rows that had these bounds."""
+        histograms = cls(len(low), whole=whole)
+        histograms.low, histograms.high = low, high
+        return histograms
+
+    def include(self, other: "Histograms") -> None:
+        """Takes in the bounds of other rows; or their counts, made `within` the same bounds."""
+        self.low, self.high = np.minimum(self.low, other.low), np.maximum(self.high, other.high)
+        self.nans += other.nans
+        self.infinities += other.infinities
+        self._counts += other._counts
+        self._sums += other._sums
+        self._squares += other._squares
+
     def counts(self, column: int) -> Array:
         """The counts of equal bins from `low` to `high`."""
         used = BINS
@@ -82,14 +98,19 @@ class Histograms:
 class TextCounts:
     """How often each of the first `MOST_TEXTS` distinct texts occurs, and how many others do."""
 
-    def __init__(self) -> None:
-        self.counts: collections.Counter[str] = collections.Counter()
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        """The texts that are `known` count as the first."""
+        self.counts = collections.Counter(dict.fromkeys(known, 0))
         self.others = 0
 
     def count(self, texts: Iterable[str]) -> None:
-        for text in texts:
+        self.include(collections.Counter(texts))
+
+    def include(self, counts: Mapping[str, int], others: int = 0) -> None:
+        self.others += others
+        for text, count in counts.items():
             key = text[: _TEXT_LENGTH + 1]
             if key in self.counts or len(self.counts) < MOST_TEXTS:
-                self.counts[key] += 1
+                self.counts[key] += count
             else:
-                self.others += 1
+                self.others += count

@@ -15,6 +15,7 @@ from rwrl_data.formats.rwrl.manifest import MANIFEST
 from rwrl_data.store.layout import Leaf
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import counted
+from rwrl_data.support.workers import Workers
 from rwrl_data.workflows.cameras import is_picture
 from rwrl_data.workflows.report import charts
 from rwrl_data.workflows.report.distributions import MOST_TEXTS, Histograms
@@ -46,7 +47,9 @@ p.warning { color: #b00020 } summary { cursor: pointer; font-weight: 600; paddin
 _HEADINGS = "dataset", "episodes", "transitions", "mean return", "sd", "lowest", "highest"
 
 
-def write_report(datasets: Mapping[str, Reader], path: str | os.PathLike[str]) -> None:
+def write_report(
+    datasets: Mapping[str, Reader], path: str | os.PathLike[str], workers: Workers = None
+) -> None:
     """Reads each dataset twice, and replaces `path` with the page. The keys are their titles."""
     if len(datasets) > len(charts.COLOURS):
         raise ValueError(f"A report compares at most {len(charts.COLOURS)} datasets.")
@@ -57,12 +60,12 @@ def write_report(datasets: Mapping[str, Reader], path: str | os.PathLike[str]) -
         raise ValueError(f"{target} is one of the dataset's files. Name another for the report.")
     # Opened first, so that a bad path fails before the long read.
     with atomic_file(target) as file:
-        for part in _page(datasets):
+        for part in _page(datasets, workers):
             file.write(f"{part}\n".encode())
 
 
-def _page(datasets: Mapping[str, Reader]) -> Iterator[str]:
-    surveys = {title: survey(dataset) for title, dataset in datasets.items()}
+def _page(datasets: Mapping[str, Reader], workers: Workers) -> Iterator[str]:
+    surveys = {title: survey(dataset, workers) for title, dataset in datasets.items()}
     is_single = len(datasets) == 1
     heading = next(iter(datasets)) if is_single else f"{len(datasets)} datasets"
     yield '<!DOCTYPE html><html lang="en"><head><meta charset="utf-8">'

@@ -48,6 +48,17 @@ class Standouts:
             self._add_camera(leaf, steps, pixels, (start <= steps) & (steps <= stop))
         self._lengths.append(entry.length)
 
+    def include(self, later: "Standouts") -> None:
+        """Takes in the episodes that follow these."""
+        first = len(self._lengths)
+        self._by_episode.update({first + n: x for n, x in later._by_episode.items()})
+        for name, episodes in later._all_black.items():
+            self._all_black[name] += [first + n for n in episodes]
+        self._lengths += later._lengths
+        self._motions += later._motions
+        self._zero_starts += later._zero_starts
+        self._zero_actions += later._zero_actions
+
     def findings(self) -> Findings:
         count, general = len(self._lengths), []
         found = collections.defaultdict(list, {k: list(x) for k, x in self._by_episode.items()})

@@ -1,17 +1,22 @@
 """What the report shows of a dataset, found in two passes and in bounded memory."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
 from rwrl_data.core.statistics import RunningStatistics
+from rwrl_data.formats.passes.parts import PartSize, cut_by_size
+from rwrl_data.formats.passes.running import Pass
 from rwrl_data.formats.reader import Reader
 from rwrl_data.store.catalog import Entry
 from rwrl_data.store.layout import FIELDS, Layout, Leaf
 from rwrl_data.support.arrays import TEXT, Array
+from rwrl_data.support.workers import Workers
 from rwrl_data.workflows.cameras import channels_last, is_picture
 from rwrl_data.workflows.report.distributions import Histograms, TextCounts
 from rwrl_data.workflows.report.standouts import Findings, Standouts
@@ -19,6 +24,7 @@ from rwrl_data.workflows.report.standouts import Findings, Standouts
 MOST_HISTOGRAMS, MOST_CURVES, MOST_POINTS = 1000, 96, 500
 MOST_FRAMES, MOST_PIXELS, MOST_STRIPS = 8, 128, 4
 _VALUES_AT_ONCE, _SAMPLED_PIXELS = 2**18, 2**20
+_PART_SIZE = PartSize(32 * 2**20, 4 * 2**30)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,63 +63,144 @@ class Survey:
         }
 
 
-def survey(dataset: Reader) -> Survey:
-    leaves = [leaf for leaf in in_reading_order(dataset.layout.leaves) if leaf.width]
-    histograms = _empty_histograms([leaf for leaf in leaves if leaf.dtype != TEXT])
-    texts = {leaf: TextCounts() for leaf in leaves if leaf.dtype == TEXT}
-    cameras = [x for x in leaves if is_picture(x) and x.path[0] == "observation"]
-    sampled = [leaf for leaf in cameras if leaf.path in dataset.layout.encoded]
-    whole = {leaf: found for leaf, found in histograms.items() if leaf not in sampled}
-    transitions, columns, standouts = 0, [], Standouts()
-    pixels = {leaf: RunningStatistics((), _SAMPLED_PIXELS) for leaf in sampled}
-    for piece in dataset.pieces():
-        transitions += piece.num_transitions
+class _Shown:
+    """The leaves of a layout, by how the report shows them."""
+
+    def __init__(self, layout: Layout) -> None:
+        leaves = [leaf for leaf in in_reading_order(layout.leaves) if leaf.width]
+        self.numbers = [leaf for leaf in leaves if leaf.dtype != TEXT]
+        self.texts = [leaf for leaf in leaves if leaf.dtype == TEXT]
+        self.cameras = [x for x in leaves if is_picture(x) and x.path[0] == "observation"]
+        self.sampled = [leaf for leaf in self.cameras if leaf.path in layout.encoded]
+        self.curves = _share_curves(layout)
+        self.strips = [*filter(is_picture, leaves), *self.texts][:MOST_STRIPS]
+
+
+class _Outline:
+    """What the first pass finds in a part, or in all parts so far."""
+
+    def __init__(self, shown: _Shown, sampled_pixels: int, seed: int) -> None:
+        self.transitions, self.columns = 0, list[tuple[Array, Array, Array]]()
+        histograms = _empty_histograms(shown.numbers)
+        self.histograms = {leaf: x for leaf, x in histograms.items() if leaf not in shown.sampled}
+        self.texts = {leaf: TextCounts() for leaf in shown.texts}
+        self.pixels = {x: RunningStatistics((), sampled_pixels, seed=seed) for x in shown.sampled}
+        self.standouts = Standouts()
+
+    @classmethod
+    def of_part(cls, sampled_pixels: int, part: Reader, number: int) -> "_Outline":
+        shown = _Shown(part.layout)
+        outline = cls(shown, sampled_pixels, number)
+        for piece in part.pieces():
+            outline.add(piece, shown.cameras)
+        return outline
+
+    def add(self, piece: Episodes, cameras: list[Leaf]) -> None:
+        self.transitions += piece.num_transitions
         with np.errstate(invalid="ignore"):
-            columns.append((piece.lengths, piece.returns(), piece.endings))
-        for leaf, found in whole.items():
+            self.columns.append((piece.lengths, piece.returns(), piece.endings))
+        for leaf, found in self.histograms.items():
             for rows in _chunks(piece, leaf, len(found.low)):
                 found.bound(rows)
-        for leaf, counts in texts.items():
-            for rows in _chunks(piece, leaf, 1):
-                counts.count(rows.ravel())
+        _count_texts(piece, self.texts)
         for episode in map(episode_store(piece).episode, range(len(piece))):
             frames = {leaf: _some_frames(episode[0][leaf.path]) for leaf in cameras}
-            standouts.add(episode, frames)
-            for leaf, running in pixels.items():
+            self.standouts.add(episode, frames)
+            for leaf, running in self.pixels.items():
                 running.add(frames[leaf][1][:, ::2, ::2].ravel())
-    lengths, returns, endings = map(np.concatenate, zip(*columns, strict=True))
-    histograms |= {leaf: Histograms.of(x.sample) for leaf, x in pixels.items() if x.count}
 
-    curves = _share_curves(dataset.layout)
-    strips = sorted(
-        (leaf for leaf in leaves if is_picture(leaf) or leaf.dtype == TEXT),
-        key=lambda x: not is_picture(x),
-    )[:MOST_STRIPS]
-    chosen, trajectories, first = _choose(returns, lengths), {}, 0
-    for piece in dataset.pieces():
-        for leaf, found in whole.items():
-            for rows in _chunks(piece, leaf, len(found.low)):
-                found.count(rows)
-        for index, label in chosen.items():
-            if 0 <= (place := index - first) < len(piece):
-                thinned = _thinned(piece, place, curves, strips)
-                trajectories[index] = Trajectory(
-                    label, index, episode_store(piece).catalog.entry(place), thinned
-                )
-        first += len(piece)
+    def include(self, later: "_Outline") -> None:
+        self.transitions += later.transitions
+        self.columns += later.columns
+        self.standouts.include(later.standouts)
+        for leaf, found in self.histograms.items():
+            found.include(later.histograms[leaf])
+        for leaf, texts in self.texts.items():
+            texts.include(later.texts[leaf].counts)
+        for leaf, running in self.pixels.items():
+            running.include(later.pixels[leaf])
+
+
+class _Tally(NamedTuple):
+    """What the second pass finds in a part."""
+
+    histograms: dict[Leaf, Histograms]
+    texts: dict[Leaf, TextCounts]
+    trajectories: list[Trajectory]
+
+
+def survey(dataset: Reader, workers: Workers = None) -> Survey:
+    shown, parts = _Shown(dataset.layout), cut_by_size(dataset, _PART_SIZE)
+    outline, firsts = _Outline(shown, _SAMPLED_PIXELS, len(parts)), [0]
+    # Parts keep a few times their share of the pixels' sample, since they differ in size.
+    sampled_pixels = min(4 * _SAMPLED_PIXELS // len(parts) + 100, _SAMPLED_PIXELS)
+    job = Pass[_Outline](dataset, parts, workers, "Reading")
+    for own in job.results(functools.partial(_Outline.of_part, sampled_pixels)):
+        outline.include(own)
+        firsts.append(firsts[-1] + sum(len(lengths) for lengths, *_ in own.columns))
+    lengths, returns, endings = map(np.concatenate, zip(*outline.columns, strict=True))
+
+    chosen, trajectories = _choose(returns, lengths), dict[int, Trajectory]()
+    bounds = {leaf: (x.low, x.high) for leaf, x in outline.histograms.items()}
+    # A part can't know which texts come first in the dataset, so they are counted again.
+    known = {leaf: list(x.counts) for leaf, x in outline.texts.items()}
+    texts = {leaf: TextCounts(x) for leaf, x in known.items()}
+    tally = functools.partial(_tally, bounds, known, chosen, np.array(firsts))
+    for counted in Pass[_Tally](dataset, parts, workers, "Counting").results(tally):
+        for leaf, found in counted.histograms.items():
+            outline.histograms[leaf].include(found)
+        for leaf, counts in counted.texts.items():
+            texts[leaf].include(counts.counts, counts.others)
+        trajectories |= {x.index: x for x in counted.trajectories}
+    sampled = {leaf: Histograms.of(x.sample) for leaf, x in outline.pixels.items() if x.count}
     return Survey(
-        transitions=transitions,
+        transitions=outline.transitions,
         lengths=lengths,
         returns=returns,
         endings=endings,
-        histograms=histograms,
+        histograms=_empty_histograms(shown.numbers) | outline.histograms | sampled,
         texts=texts,
-        curves=curves,
-        strips=strips,
+        curves=shown.curves,
+        strips=shown.strips,
         trajectories=[trajectories[index] for index in chosen],
-        standouts=standouts.findings(),
-        sampled=sampled,
+        standouts=outline.standouts.findings(),
+        sampled=shown.sampled,
     )
+
+
+def _tally(
+    bounds: dict[Leaf, tuple[Array, Array]],
+    known_texts: dict[Leaf, list[str]],
+    chosen: dict[int, str],
+    firsts: Array,
+    part: Reader,
+    number: int,
+) -> _Tally:
+    """`firsts` has the index of each part's first episode."""
+    shown, first = _Shown(part.layout), int(firsts[number])
+    tally = _Tally(
+        {leaf: Histograms.within(*x, whole=leaf.dtype.kind != "f") for leaf, x in bounds.items()},
+        {leaf: TextCounts(x) for leaf, x in known_texts.items()},
+        [],
+    )
+    for piece in part.pieces():
+        for leaf, found in tally.histograms.items():
+            for rows in _chunks(piece, leaf, len(found.low)):
+                found.count(rows)
+        _count_texts(piece, tally.texts)
+        for index, label in chosen.items():
+            if 0 <= (place := index - first) < len(piece):
+                entry = episode_store(piece).catalog.entry(place)
+                thinned = _thinned(piece, place, shown.curves, shown.strips)
+                tally.trajectories.append(Trajectory(label, index, entry, thinned))
+        first += len(piece)
+    return tally
+
+
+def _count_texts(piece: Episodes, texts: dict[Leaf, TextCounts]) -> None:
+    for leaf, counts in texts.items():
+        for rows in _chunks(piece, leaf, 1):
+            counts.count(rows.ravel())
 
 
 def in_reading_order(leaves: Iterable[Leaf]) -> list[Leaf]:
