@@ -43,7 +43,7 @@ class _Hdf5(Container):
     def __init__(self, file: Any, location: Location) -> None:
         self._file, self._name, self._size = file, str(location), location.size()
         self._groups = {"": file.id}
-        self._tracks = _Tracks(location) if location.is_local else None
+        self._tracks = _Tracks(location) if location.is_local or location.stamp else None
         self._claimed: dict[tuple[str, str], int] = {}
         self._total_claimed = 0
         # HDF5 may follow one link for each name, so a soft link can't lead on to an external one.
@@ -105,9 +105,10 @@ class _Hdf5(Container):
 
 
 class _Tracks:
-    """A local file's tracks. All arrays of one kind share one, so a batch opens the file once."""
+    """A file's tracks. All arrays of one kind share one, so a batch opens the file once."""
 
     def __init__(self, location: Location) -> None:
+        self.is_local = location.is_local
         self.of_kind = functools.cache(
             lambda kind, codec, shape: kind(location, codec, shape, UINT8)
         )
@@ -139,7 +140,7 @@ class _Hdf5Array:
     @property
     def has_frames(self) -> bool:
         is_image = self.dtype == UINT8 and len(self.shape) >= 3 and 0 not in self.shape
-        return is_image and self._tracks is not None
+        return is_image and self._is_read_in_place
 
     def frames(self, start: int, stop: int) -> Frames:
         codec = "compressed" if self.rows_inflated_together else RAW
@@ -148,7 +149,14 @@ class _Hdf5Array:
 
     def pictures(self, codec: str, shape: tuple[int, ...]) -> Frames | None:
         kinds, rows = (PaddedPictures, Hdf5Pictures), np.arange(self.shape[0])
-        return self._frames(kinds, codec, shape, rows) if self._tracks else None
+        return self._frames(kinds, codec, shape, rows) if self._is_read_in_place else None
+
+    @functools.cached_property
+    def _is_read_in_place(self) -> bool:
+        """At a URL, HDF5 itself would need several requests in turn for each frame."""
+        if self._tracks is None:
+            return False
+        return self._tracks.is_local or self._starts_of(np.arange(0)) is not None
 
     def _frames(
         self, kinds: tuple[type, type], codec: str, shape: tuple[int, ...], rows: Array

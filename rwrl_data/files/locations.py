@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rwrl_data.files import ranges, retries
 from rwrl_data.support.errors import DataError, printable
+from rwrl_data.support.threads import mapped, pause
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -20,6 +23,7 @@ PUBLIC_BUCKET = "gs://rl_unplugged"
 _NOT_THERE = (403, 404, 410)  # Stores that allow no listing answer 403 for a missing file.
 # What file systems call the things that change with a file's content.
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "LastModified", "created")
+_BLOCK_BYTES = 5 * 2**20  # How far a remote file is read ahead, as in fsspec.
 
 
 class ChangedError(DataError):
@@ -50,7 +54,7 @@ class Location:
     Once it is `pinned`, it opens only the content that it had then.
     """
 
-    filesystem: fsspec.AbstractFileSystem
+    _filesystem: fsspec.AbstractFileSystem
     path: str
     stamp: Stamp | None = dataclasses.field(default=None, compare=False)
 
@@ -67,22 +71,35 @@ class Location:
             return cls(LocalFileSystem(), _absolute(text))
         # Otherwise the client looks for cloud credentials, which the bucket doesn't need.
         anonymous = {"token": "anon"} if f"{text}/".startswith(f"{PUBLIC_BUCKET}/") else {}
-        filesystem, inner = fsspec.core.url_to_fs(text, **{**anonymous, **(storage_options or {})})
+        options: dict[str, Any] = {**anonymous, **(storage_options or {})}
+        if text.startswith(("s3://", "s3a://")) and "::" not in text:
+            configured = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+            # The default of 10 would bound the frames that arrive in each round trip.
+            options["config_kwargs"] = {"max_pool_connections": ranges.CONNECTIONS, **configured}
+        filesystem, inner = fsspec.core.url_to_fs(text, **options)
         return cls(filesystem, inner.rstrip("/") or inner)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self.filesystem.unstrip_protocol(self.path))
+        return self.path if self.is_local else str(self._filesystem.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.filesystem, posixpath.join(self.path, name))
+        return Location(self._filesystem, posixpath.join(self.path, name))
+
+    @property
+    def filesystem(self) -> fsspec.AbstractFileSystem:
+        """In a forked process, a new one: connections and their event loop don't survive a fork."""
+        own = self._filesystem
+        if own.async_impl and own._pid != os.getpid():
+            return _made_anew(own, os.getpid())
+        return own
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self.filesystem, LocalFileSystem)
+        return isinstance(self._filesystem, LocalFileSystem)
 
     @property
     def is_http(self) -> bool:
-        return "http" in self.filesystem.protocol
+        return "http" in self._filesystem.protocol
 
     @property
     def name(self) -> str:
@@ -91,9 +108,16 @@ class Location:
     @property
     def parent(self) -> "Location":
         is_host = self.is_http and self.path.count("/") <= 2
-        return self if is_host else Location(self.filesystem, posixpath.dirname(self.path))
+        return self if is_host else Location(self._filesystem, posixpath.dirname(self.path))
 
     def info(self) -> dict[str, Any]:
+        for seconds in retries.OPENING_PAUSES:
+            with contextlib.suppress(ConnectionError):
+                return self._info()
+            pause(seconds)
+        return self._info()
+
+    def _info(self) -> dict[str, Any]:
         with self._telling_outages():
             return dict(self.filesystem.info(self.path))
 
@@ -116,7 +140,11 @@ class Location:
     def current_stamp(self) -> Stamp:
         if self.is_local:
             return _local_stamp(os.stat(self.path))
+        if self.stamp:  # A listing that the file system remembers would hide a change.
+            self.filesystem.invalidate_cache(self.path)
         info = self.info()
+        if hasattr(date := info.get("LastModified"), "microsecond"):  # Only listings have those.
+            info["LastModified"] = cast(Any, date).replace(microsecond=0)
         return Stamp(int(info["size"]), " ".join(str(info[x]) for x in _VERSION_KEYS if x in info))
 
     def pinned(self) -> "Location":
@@ -129,9 +157,30 @@ class Location:
         except FileNotFoundError:
             is_same = False
         if not is_same:
-            raise ChangedError.of(self)
+            raise self.changed()
+
+    def changed(self) -> ChangedError:
+        self.filesystem.invalidate_cache(self.path)  # Opening it again must find the new file.
+        return ChangedError.of(self)
+
+    def is_confirmed_by(self, size: int | None, etag: str | None, date: str | None) -> bool:
+        """Whether a reply's headers show that it is of the pinned file. Raises if it is not."""
+        assert self.stamp
+        version = self.stamp.version
+        if size not in (None, self.stamp.size):
+            raise self.changed()
+        # A version holds an ETag, in quotes, and a date, as far as the server gave those.
+        for told, mark in (etag and etag.removeprefix("W/"), '"'), (date, "GMT"):
+            if told and mark in told and mark in version:
+                if told not in version:
+                    raise self.changed()
+                return True
+        return size is not None and not version
 
     def open(self, mode: str = "rb", **options: Any) -> BinaryIO:
+        if mode == "rb" and self.stamp and ranges.tells_versions(self._filesystem):
+            ahead = options.get("block_size", _BLOCK_BYTES)
+            return cast(BinaryIO, ranges.RemoteFile(self, ahead=ahead))
         with contextlib.ExitStack() as unless_sound:
             try:
                 file = unless_sound.enter_context(self._open(mode, options))
@@ -156,7 +205,7 @@ class Location:
         """What this folder holds, by name, less hidden files."""
         self.filesystem.invalidate_cache(self.path)
         paths = {path.rstrip("/") for path in self.filesystem.ls(self.path, detail=False)}
-        found = (Location(self.filesystem, path) for path in sorted(paths - {self.path}))
+        found = (Location(self._filesystem, path) for path in sorted(paths - {self.path}))
         return [child for child in found if not child.name.startswith(".")]
 
     def matches(self) -> list["Location"]:
@@ -169,7 +218,7 @@ class Location:
             known = known.parent
         rest = self.path[len(known.path) :]
         if glob.has_magic(rest) and (paths := self.filesystem.glob(glob.escape(known.path) + rest)):
-            found = [Location(self.filesystem, path) for path in sorted(paths)]
+            found = [Location(self._filesystem, path) for path in sorted(paths)]
             return [x for match in found if not match.name.startswith(".") for x in match.matches()]
         is_listed = known.exists() and known.is_folder()
         there = f" {known} holds: {listing(known.children())}." if is_listed else ""
@@ -191,6 +240,23 @@ class Location:
             if not self.is_http or cause is None or getattr(cause, "status", 0) in _NOT_THERE:
                 raise
             raise ConnectionError(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
+
+
+def pinned_if_there(files: Sequence[Location]) -> list[Location | None]:
+    """Each file pinned, or None if it is missing. Remote ones are asked for many at once."""
+
+    def pin(file: Location) -> Location | None:
+        try:
+            return file.pinned()
+        except FileNotFoundError:
+            return None
+
+    return mapped(pin, files, ranges.THREADS if len(files) > 1 and not files[0].is_local else 0)
+
+
+@functools.cache  # It also keeps the parent's alive, whose finalizer would close shared sockets.
+def _made_anew(filesystem: fsspec.AbstractFileSystem, process: int) -> fsspec.AbstractFileSystem:
+    return type(filesystem)(*filesystem.storage_args, **filesystem.storage_options)
 
 
 def _absolute(path: str) -> str:

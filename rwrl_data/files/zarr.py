@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,10 +17,13 @@ from rwrl_data.files.bad_content import read_object
 from rwrl_data.files.container import KeyedContainer
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Size, Track
-from rwrl_data.files.locations import ChangedError, Location, Stamp
+from rwrl_data.files.locations import ChangedError, Location, Stamp, pinned_if_there
+from rwrl_data.files.ranges import THREADS
+from rwrl_data.files.retries import retried
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, require
+from rwrl_data.support.threads import mapped, waiting
 
 _DESCRIPTIONS = (".zarray", "zarr.json")  # Of an array, in Zarr's versions 2 and 3.
 _CHUNK_NAME = re.compile(r"[c\d][\d./]*")
@@ -42,13 +45,12 @@ class ZarrStore(KeyedContainer):
         found = {
             x.removeprefix(root.path).lstrip("/"): Location(root.filesystem, x) for x in listed
         }
-        # By their paths in the store. A zip file's members can't change by themselves.
-        self._stored = {
-            name: dataclasses.replace(x, stamp=Stamp(listed[x.path]["size"], ""))
-            if is_zip
-            else x.pinned()
-            for name, x in found.items()
-        }
+        files = list(found.values())
+        if is_zip:  # Its members can't change by themselves.
+            files = [dataclasses.replace(x, stamp=Stamp(listed[x.path]["size"], "")) for x in files]
+        elif len(files := list(filter(None, pinned_if_there(files)))) < len(found):
+            raise ChangedError.of(location)
+        self._stored = dict(zip(found, files, strict=True))  # By their paths in the store.
         self.files = [location] if is_zip else list(self._stored.values())
         self._descriptions = {  # By the array's path in the store.
             posixpath.dirname(name): self._stored[name]
@@ -90,7 +92,9 @@ class _ZarrArray:
         self.rows_inflated_together = chunk[0] if chunk else 0
         is_camera = self.dtype == UINT8 and len(self.shape) >= 3
         is_by_frame = chunk == (1, *self.shape[1:]) and not getattr(self.opened, "shards", None)
-        self.has_frames = is_camera and is_by_frame and source.is_local and bool(self.chunks)
+        # A remote zip file gives its members one after the other.
+        is_at_hand = source.is_local or source.name in _DESCRIPTIONS
+        self.has_frames = is_camera and is_by_frame and is_at_hand and bool(self.chunks)
 
     def __getitem__(self, rows: slice | tuple[()]) -> Array:
         return np.asarray(self.opened[rows], self.dtype)
@@ -138,13 +142,30 @@ class ZarrFrames(Track):
         source = self.source
         assert isinstance(source, Location)
         array = _kept_open(source, self.path, source.stamp, os.getpid())
-        for row, *version in addresses:
-            pixels = array[row]
+
+        def read(address: Address) -> Array:
+            pixels = array[address[0]]
             if source.name in _DESCRIPTIONS:  # Zarr would give zeros for a chunk that is gone.
-                chunk = source.parent / self.chunk_name.format(row)
-                if _version(chunk.current_stamp() if chunk.exists() else None) != tuple(version):
+                chunk = source.parent / self.chunk_name.format(address[0])
+                chunk.filesystem.invalidate_cache(chunk.path)
+                [found] = pinned_if_there([chunk])
+                if _version(found.stamp if found else None) != address[1:]:
                     raise ChangedError.of(chunk)
-            yield pixels
+            return pixels
+
+        def fetch(address: Address) -> Array:
+            return retried(functools.partial(read, address), lambda: source.parent)
+
+        if source.is_local:
+            yield from map(read, addresses)
+            return
+        for start in range(0, len(addresses), 4 * THREADS):
+            with waiting():
+                fetched = mapped(fetch, addresses[start : start + 4 * THREADS], THREADS)
+            yield from fetched
+
+    def ranges_of(self, addresses: Sequence[Address]) -> Iterable[tuple[int, int]]:
+        return ()  # Each frame is a file of its own, which zarr fetches.
 
     def signature(self, addresses: Array) -> Array:
         return addresses["size"]

@@ -14,7 +14,7 @@ from rwrl_data.loading.loader import (
     read_batches,
     sample_bytes,
 )
-from rwrl_data.loading.order import DRAWS, Order
+from rwrl_data.loading.order import DRAWS, LazyPermutation, Order
 from rwrl_data.loading.prioritized import Prioritized
 from rwrl_data.loading.weights import Weights, checked_weights
 from rwrl_data.support.arguments import optional_whole_number, reader_share
@@ -39,6 +39,7 @@ _LARGE_CHUNK_BYTES = 2_600_000
 _IMAGE_BYTES, _IMAGE_CHUNK_BYTES = 2**14, 20_000_000
 _DECODED_CHUNK_SAMPLES = 64  # The first batch waits for its whole chunk.
 _AHEAD_BYTES = 2**30  # With more cores than this holds batches, several decode each batch.
+_LAZILY_SHUFFLED_SAMPLES = 2**21  # Fewer are sorted in a blink.
 
 
 def batches(
@@ -210,10 +211,10 @@ class Batches(ViewLoader[Sample]):
         most_ahead = max(_AHEAD_BYTES // chunk_bytes, 2) if view.is_fixed else 0
         self._threads = Threads.of(threads, view._decodes, most_ahead)
         ahead = self._threads.ahead
-        self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(ahead, depth=ahead + 1)
+        self._chunks: ReadAhead[Iterator[Sample]] = ReadAhead(ahead, ahead + 1, self._threads.spare)
         self._orders: ReadAhead[Array] = ReadAhead(int(ahead > 0 and not view._decodes), depth=1)
         self._ready: dict[int, Sample] = {}  # By position.
-        self._epoch: tuple[int, Array] | None = None
+        self._epoch: tuple[int, Array | LazyPermutation] | None = None
 
     def close(self) -> None:
         self._ready, self._epoch = {}, None
@@ -273,12 +274,15 @@ class Batches(ViewLoader[Sample]):
         reader, readers = self._order.shard
         return indices if readers == 1 else indices * readers + reader
 
-    def _epoch_order(self, epoch: int) -> Array:
+    def _epoch_order(self, epoch: int) -> Array | LazyPermutation:
         if self._epoch is None or self._epoch[0] != epoch:
             self._epoch = None  # Frees the old order before another is made.
-            order = self._orders.result(epoch, self._order_job)
-            assert order is not None
-            self._epoch = epoch, order
+            if self._decodes and self._order.shuffle and self._share >= _LAZILY_SHUFFLED_SAMPLES:
+                self._epoch = epoch, LazyPermutation(self._order, self._share, epoch)
+            else:
+                order = self._orders.result(epoch, self._order_job)
+                assert order is not None
+                self._epoch = epoch, order
         return self._epoch[1]
 
     def _order_job(self, epoch: int) -> Job[Array] | None:

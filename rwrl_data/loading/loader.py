@@ -24,6 +24,8 @@ from rwrl_data.views.view import Sample, View, checked_draw, example_batch
 if TYPE_CHECKING:
     import tensorflow as tf
 
+_LEAST_SPARE, _SPARE_A_THREAD = 8, 3
+
 _Self = TypeVar("_Self")
 _Positioned = TypeVar("_Positioned", bound="PositionedLoader[Any]")
 
@@ -283,10 +285,12 @@ class Threads(NamedTuple):
     Attributes:
         ahead: threads that each read whole batches, before they are asked for.
         decoding: on how many threads each of those decodes its batch. 0 leaves it to the cores.
+        spare: how many more batches may be under way, if their frames come over a network.
     """
 
     ahead: int
     decoding: int
+    spare: int = 0
 
     @classmethod
     def of(cls, threads: int | None, decodes: bool, most_ahead: int) -> "Threads":
@@ -295,7 +299,8 @@ class Threads(NamedTuple):
             return cls(0, 0)
         total = usable_cores() if threads is None else int(threads)
         ahead = min(total, most_ahead)
-        return cls(ahead, max(total // max(ahead, 1), 1))
+        spare = min(max(_SPARE_A_THREAD * ahead, _LEAST_SPARE), most_ahead - ahead)
+        return cls(ahead, max(total // max(ahead, 1), 1), spare if decodes else 0)
 
     def job(self, function: Callable[..., Sample], *arguments: Any) -> Job[Sample]:
         return functools.partial(

@@ -209,7 +209,8 @@ class Stream(PositionedLoader[Any]):
         # The blocks leave a fifth of the budget, of which the caller's chunk is one part.
         most_ahead = max(memory // 5 // (batches_per_chunk * self._batch_bytes) - 2, 1)
         self._threads = Threads.of(threads, self._example._decodes, most_ahead)
-        self._chunks: ReadAhead[Iterator[Any]] = ReadAhead(self._threads.ahead, self._threads.ahead)
+        ahead, _, spare = self._threads
+        self._chunks: ReadAhead[Iterator[Any]] = ReadAhead(ahead, ahead, spare)
         if self._dealer.rereads_files:
             warn(
                 f"{reader.request.name} can be read only from the start of each file, as gzip data "

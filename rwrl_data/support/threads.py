@@ -1,5 +1,6 @@
 """Work on other threads, and locks that survive a fork."""
 
+import concurrent.futures
 import contextlib
 import contextvars
 import functools
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from rwrl_data.support.interrupts import uninterrupted
@@ -28,6 +29,11 @@ _LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
 _REGISTRY = threading.RLock()
 _held_for_fork: list[Any] = []
 _DECODING_THREADS = contextvars.ContextVar[int | None]("decoding threads", default=None)
+_THREAD = threading.local()  # On a thread of `_Workers`, it has those `workers`, and `is_waiting`.
+
+
+class Cancelled(ConnectionAbortedError):
+    """Ends a job's wait for the network. As a `ConnectionError`, it is never taken for damage."""
 
 
 def usable_cores() -> int:
@@ -60,15 +66,24 @@ def decoding_on(threads: int | None, job: Job[Result]) -> Result:
 
 
 class _Workers:
-    """Daemon threads. Those of `concurrent.futures` finish their jobs before any exit hook."""
+    """Daemon threads. Those of `concurrent.futures` finish their jobs before any exit hook.
 
-    def __init__(self, count: int, cancelled: threading.Event) -> None:
-        self._cancelled, self._process = cancelled, os.getpid()
+    Only `count` jobs compute at once. Once one has been `waiting`, there are `spare` more threads.
+    """
+
+    def __init__(self, count: int, spare: int, cancelled: threading.Event) -> None:
+        self.cancelled, self._process = cancelled, os.getpid()
+        self._spare, self.has_waited = spare, False
+        self.turns = threading.Semaphore(count)
         self._jobs: queue.SimpleQueue[tuple[Job[Any], _Outcome] | None] = queue.SimpleQueue()
         self._count, self._threads = count, list[threading.Thread]()
 
+    @property
+    def added(self) -> int:
+        return self._spare if self.has_waited else 0
+
     def submit(self, job: Job[Any]) -> _Outcome:
-        if len(self._threads) < self._count:
+        if len(self._threads) < self._count + self.added:
             thread = threading.Thread(target=self._work, name="rwrl_data", daemon=True)
             thread.start()
             self._threads.append(thread)
@@ -79,7 +94,7 @@ class _Workers:
     def cancel(self) -> None:
         """Drops the jobs that haven't begun. Each thread ends after the job that it has."""
         if self._process == os.getpid():
-            self._cancelled.set()
+            self.cancelled.set()
             for _ in self._threads:
                 self._jobs.put(None)
 
@@ -94,9 +109,12 @@ class _Workers:
                 thread.join(patience and max(began + patience - time.monotonic(), 0))
 
     def _work(self) -> None:
-        while (task := self._jobs.get()) and not self._cancelled.is_set():
+        _THREAD.workers = self
+        while (task := self._jobs.get()) and not self.cancelled.is_set():
             try:
-                task[1].put((task[0](), None))
+                with self.turns:
+                    _raise_if_cancelled()
+                    task[1].put((task[0](), None))
             except BaseException as error:
                 task[1].put((None, error))
             del task  # So that an idle thread holds no result.
@@ -107,10 +125,12 @@ class ReadAhead(Generic[Result]):
 
     A result depends on its number alone, so threads can't change it. The threads end when this
     object is closed or dropped; jobs must not refer to it, or to its owner.
+
+    If jobs turn out to wait for a network, `spare` more are begun, so that `threads` stay busy.
     """
 
-    def __init__(self, threads: int, depth: int) -> None:
-        self._threads, self._depth = threads, depth
+    def __init__(self, threads: int, depth: int, spare: int = 0) -> None:
+        self._threads, self._depth, self._spare = threads, depth, spare
         self._pending: dict[int, _Outcome] = {}
         self._workers: _Workers | None = None
         self._process = os.getpid()
@@ -124,7 +144,8 @@ class ReadAhead(Generic[Result]):
         # A forked child has none of its parent's threads, and an exit hook may have ended them.
         if number not in self._pending or self._process != os.getpid() or self.cancelled.is_set():
             self.close()
-        for ahead in range(number + len(self._pending), number + 1 + self._depth):
+        depth = self._depth + (self._workers.added if self._workers else 0)
+        for ahead in range(number + len(self._pending), number + 1 + depth):
             if (job := job_for(ahead)) is None:
                 break
             with uninterrupted():
@@ -159,7 +180,7 @@ class ReadAhead(Generic[Result]):
 
     def _running_workers(self) -> _Workers:
         if self._workers is None:
-            self._workers = _Workers(self._threads, self.cancelled)
+            self._workers = _Workers(self._threads, self._spare, self.cancelled)
             # It also runs at exit, once the threads that are no daemons have ended.
             self._stop_when_dropped = weakref.finalize(self, self._workers.stop, _PATIENCE)
         return self._workers
@@ -170,6 +191,51 @@ def _awaited(outcome: _Outcome) -> tuple[Any, BaseException | None]:
     while True:
         with contextlib.suppress(queue.Empty):
             return outcome.get(timeout=0.1)
+        if getattr(_THREAD, "is_waiting", False):
+            _raise_if_cancelled()
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[None]:
+    """Marks a wait for the network. Within a job that is read ahead, another computes meanwhile."""
+    workers = _own_workers()
+    if workers is None or getattr(_THREAD, "is_waiting", False):
+        yield
+        return
+    workers.has_waited = _THREAD.is_waiting = True
+    workers.turns.release()
+    try:
+        yield
+    finally:
+        _THREAD.is_waiting = False
+        workers.turns.acquire()
+    _raise_if_cancelled()
+
+
+def awaited(future: "concurrent.futures.Future[Result]") -> Result:
+    """Its result. Ctrl-C cancels it, and so does closing the `ReadAhead` whose job this is."""
+    try:
+        while not concurrent.futures.wait([future], timeout=0.1).done:
+            _raise_if_cancelled()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def pause(seconds: float) -> None:
+    """Sleeps, but not past the closing of the `ReadAhead` whose job this is."""
+    workers = _own_workers()
+    (workers.cancelled.wait if workers else time.sleep)(seconds)
+    _raise_if_cancelled()
+
+
+def _own_workers() -> _Workers | None:
+    return getattr(_THREAD, "workers", None)
+
+
+def _raise_if_cancelled() -> None:
+    if (workers := _own_workers()) and workers.cancelled.is_set():
+        raise Cancelled
 
 
 def mapped(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:

@@ -1,10 +1,11 @@
 """`Frames`, an array of frames that are still encoded; and decoding any choice of them."""
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from rwrl_data.files.frames.raw import RAW, RawFrames
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Address, Track
 from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.ranges import Piece, fetch
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.limits import LimitError
@@ -121,9 +123,11 @@ class Frames:
             return [pictures.encode_png(frame) for piece in self.in_pieces() for frame in piece]
         assert isinstance(self.track, Pictures)
         contents: list[bytes] = []
+        addresses = self.addresses.tolist()
+        fetched = _fetched([[_Wanted(x, self, step, []) for step, x in enumerate(addresses)]])
         try:
-            with self.track.opened() as file:
-                for address in self.addresses.tolist():
+            with self.track.opened(fetched.get(self.track, ())) as file:
+                for address in addresses:
                     contents.append(self.track.content(file, address))
         except ValueError as error:
             raise _placed(error, self, min(len(contents), len(self) - 1)) from error
@@ -161,13 +165,31 @@ def decode(requests: Iterable[tuple[Frames, int, Array]]) -> None:
             of_track[address] = _Wanted(address, frames, step, [output])
             total_bytes += output.nbytes
     runs = [[own[address] for address in sorted(own)] for own in by_track.values()]
+    decode_run = functools.partial(_decode_run, _fetched(runs))
     threads = min(decoding_threads(), total_bytes // _LEAST_BYTES_A_THREAD)
     if threads > 1:
         size = math.ceil(sum(map(len, runs)) / (threads * _TASKS_A_THREAD))
-        mapped(_decode_run, [part for run in runs for part in _split(run, size)], threads)
+        mapped(decode_run, [part for run in runs for part in _split(run, size)], threads)
     else:
         for run in runs:
-            _decode_run(run)
+            decode_run(run)
+
+
+def _fetched(runs: Sequence[list[_Wanted]]) -> dict[Track, list[Piece]]:
+    """The bytes of all remote frames, which are asked for at once."""
+    ranges: dict[Track, list[tuple[int, int]]] = {}
+    remote = [run for run in runs if run and run[0].frames.track.is_remote]
+    for run in remote:
+        track = run[0].frames.track
+        ranges.setdefault(track, []).extend(track.ranges_of([x.address for x in run]))
+    wanted = [(cast(Location, track.source), own) for track, own in ranges.items()]
+    try:
+        return dict(zip(ranges, fetch(wanted), strict=True)) if wanted else {}
+    except ChangedError as error:
+        for first, *_ in remote:
+            if error.args == ChangedError.of(first.frames.track.source).args:
+                raise _placed(error, first.frames, first.step) from error
+        raise
 
 
 def _split(run: list[_Wanted], size: int) -> Iterator[list[_Wanted]]:
@@ -182,14 +204,14 @@ def _split(run: list[_Wanted], size: int) -> Iterator[list[_Wanted]]:
         yield part
 
 
-def _decode_run(run: list[_Wanted]) -> None:
+def _decode_run(fetched: Mapping[Track, list[Piece]], run: list[_Wanted]) -> None:
     """For frames of one track and one size, in ascending order."""
     wanted = run[0]
     track, resize = wanted.frames.track, wanted.frames.resize
     buffers = [None if resize else x.outputs[0] for x in run]
     size = resize.scaled_size(*track.shape[:2]) if resize else None
     try:
-        with track.opened() as file:
+        with track.opened(fetched.get(track, ())) as file:
             decoded = track.decode(file, [x.address for x in run], buffers, size)
             for wanted in run:
                 pixels, (first, *repeats) = next(decoded), wanted.outputs

@@ -5,12 +5,13 @@ import contextlib
 import dataclasses
 import io
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, TypeAlias, cast
 
 import numpy as np
 
 from rwrl_data.files.locations import Location
+from rwrl_data.files.ranges import Piece, RemoteFile
 from rwrl_data.support.arrays import Array
 
 # Where one frame is in its track. For a picture these are the offset, the length and the CRC-32C
@@ -51,6 +52,14 @@ class Track(abc.ABC):
         The addresses ascend. Whatever this raises is a fault of the frame that is due next.
         """
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.source, Location) and not self.source.is_local
+
+    def ranges_of(self, addresses: Sequence[Address]) -> Iterable[tuple[int, int]]:
+        """The offset and length of each part of the file that `decode` will read."""
+        return (address[:2] for address in addresses)
+
     def group_of(self, address: Address) -> int:
         """Frames that share their decoding have the same group."""
         return address[0]
@@ -64,19 +73,20 @@ class Track(abc.ABC):
         return self.stored_sizes(addresses).astype(np.int64) << 32 | addresses["checksum"]
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[BinaryIO]:
-        """Raises at the end of the block if the file isn't the one that was indexed."""
+    def opened(self, fetched: Sequence[Piece] = ()) -> Iterator[BinaryIO]:
+        """Raises by the end of the block if the file isn't the one that was indexed.
+
+        A remote file is read from the `fetched` pieces, as far as they go.
+        """
         source = self.source
         if isinstance(source, bytes):
             yield io.BytesIO(source)
             return
+        if not source.is_local:
+            yield cast(BinaryIO, RemoteFile(source, fetched))
+            return
         try:
-            # Scattered ranges gain nothing from reading ahead.
-            with (
-                io.FileIO(source.path)
-                if source.is_local
-                else source.open(cache_type="none") as file
-            ):
+            with io.FileIO(source.path) as file:
                 yield file
         except Exception:
             source.verify()  # A change is the better explanation.

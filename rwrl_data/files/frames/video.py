@@ -9,14 +9,16 @@ import contextlib
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
 from rwrl_data.files.bad_content import refuse_lfs_pointer
+from rwrl_data.files.frames.mp4_header import RemoteMp4
 from rwrl_data.files.frames.track import ADDRESS, UINT8, Address, Size, Track, read_exactly
 from rwrl_data.files.locations import Location
+from rwrl_data.files.ranges import RemoteFile, fetch
 from rwrl_data.support import limits
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import require
@@ -28,6 +30,7 @@ PACKET = np.dtype(
 )
 
 _IDR_UNIT = 5
+_PROBED_KEYS = 3
 # SWS_BILINEAR, with colours at full resolution going in and out. From RGB, that is within 50 dB of
 # Pillow. Scaling while converting would be quicker still, but can be as far off as 21 dB.
 _BILINEAR = 0x2 | 0x2000 | 0x4000
@@ -43,11 +46,13 @@ class Video(Track):
     Attributes:
         decoder: FFmpeg's name for it.
         parameters: what the file tells the decoder before the first packet, in hexadecimal.
+        has_unchecked_keys: H.264 that was indexed by its header, so not all key frames may be IDR.
     """
 
     decoder: str
     parameters: str
     packets: Array = dataclasses.field(repr=False)
+    has_unchecked_keys: bool = False
 
     def addresses(self, first: int, count: int) -> Array:
         addresses = np.zeros(count, ADDRESS)
@@ -56,6 +61,10 @@ class Video(Track):
 
     def group_of(self, address: Address) -> int:
         return int(self.packets["key"][address[0]])
+
+    def ranges_of(self, addresses: Sequence[Address]) -> Iterable[tuple[int, int]]:
+        for key, group in itertools.groupby(addresses, self.group_of):
+            yield from (row[:2] for row in self._fed(key, [number for number, _, _ in group]))
 
     def stored_sizes(self, addresses: Array) -> Array:
         return self.packets["size"][self.packets["packet"][addresses["start"]]]
@@ -74,7 +83,7 @@ class Video(Track):
     ) -> Iterator[Array]:
         for key, group in itertools.groupby(addresses, self.group_of):
             wanted = [number for number, _, _ in group]
-            fed = self.packets[key : self.packets["packet"][wanted].max() + 1].tolist()
+            fed = self._fed(self._idr_from(file, key) if self.has_unchecked_keys else key, wanted)
             with self._borrowed_decoder() as (decoder, converter, scaler):
                 frames = _checked_frames(decoder, file, fed)
                 for number in wanted:
@@ -93,6 +102,19 @@ class Video(Track):
                     if number != wanted[-1]:
                         yield pixels
             yield pixels  # After the block, since the caller doesn't resume past the last frame.
+
+    def _fed(self, key: int, numbers: list[int]) -> list[Any]:
+        """The rows of the packets that it takes to decode these frames."""
+        return self.packets[key : self.packets["packet"][numbers].max() + 1].tolist()
+
+    def _idr_from(self, file: BinaryIO, key: int) -> int:
+        """This key frame's packet, or the nearest one before it that stands alone."""
+        while key:
+            start, size, number, _, _ = self.packets.item(key)
+            if _is_idr(memoryview(read_exactly(file, start, size)), bytes.fromhex(self.parameters)):
+                break
+            key = int(self.packets["key"][number - 1]) if number > 0 else 0
+        return key
 
     @contextlib.contextmanager
     def _borrowed_decoder(self) -> Iterator[tuple[Any, Any, Any]]:
@@ -147,16 +169,30 @@ def _checked_frames(decoder: Any, file: BinaryIO, packets: list[Any]) -> Iterato
 
 def index_video(location: Location) -> tuple[Video, Array]:
     """The file's first video stream, and the time of each frame that the file holds whole."""
-    with location.open() as file:
+    if not location.is_local:
+        with contextlib.suppress(_HeaderFallsShort):
+            return _index(location, cast(BinaryIO, RemoteMp4(location)))
+    return _index(location, location.open())
+
+
+class _HeaderFallsShort(Exception):
+    """Only reading a video's packets tells its key frames, or their times."""
+
+
+def _index(location: Location, file: BinaryIO) -> tuple[Video, Array]:
+    is_by_header = isinstance(file, RemoteMp4)
+    # FFmpeg would otherwise read seconds of video on opening, and parse each packet.
+    sparing = {"probesize": "32", "fflags": "+noparse+nofillin"} if is_by_header else {}
+    with file:
         refuse_lfs_pointer("it", opening := file.read(64))
         if not opening:
             raise ValueError("it is empty.")
         # Opening is far quicker if it may decode nothing, but older codecs then lack their size.
         for options in ({"codec_whitelist": "none"}, {}):
-            with _video_stream(file, options) as stream:
+            with _video_stream(file, options and options | sparing) as stream:
                 context = stream.codec_context
                 if context.height:
-                    listed, time_base = _list_packets(stream), float(stream.time_base)
+                    listed, time_base = _list_packets(stream, file), float(stream.time_base)
                     shape = context.height, context.width, 3
                     codec = context.codec.canonical_name, shape, UINT8, context.name
                     parameters = (context.extradata or b"").hex()
@@ -165,7 +201,20 @@ def index_video(location: Location) -> tuple[Video, Array]:
             raise ValueError("the size of its frames is unknown, so it is damaged.")
     limits.RECORD_BYTES.check(shape[0] * shape[1] * 3, "a frame")
     packets, times = _packet_table(listed, location.size())
-    return Video(location, *codec, parameters, packets), times * time_base
+    video = Video(location, *codec, parameters, packets, is_by_header and codec[0] == "h264")
+    if video.has_unchecked_keys and not _has_idr_keys(location, video):
+        raise _HeaderFallsShort
+    return video, times * time_base
+
+
+def _has_idr_keys(location: Location, video: Video) -> bool:
+    """Going by a few. Reading at random would be slow if they mostly weren't."""
+    keys = np.unique(video.packets["key"])[1:]
+    probed = video.packets[keys[:: len(keys) // _PROBED_KEYS + 1]][["start", "size"]].tolist()
+    probed = [(start, size) for start, size in probed if start + size <= location.size()]
+    file = cast(BinaryIO, RemoteFile(location, *fetch([(location, probed)])))
+    parameters = bytes.fromhex(video.parameters)
+    return all(_is_idr(memoryview(read_exactly(file, *x)), parameters) for x in probed)
 
 
 @contextlib.contextmanager
@@ -181,7 +230,7 @@ def _video_stream(file: BinaryIO, options: dict[str, str]) -> Iterator[Any]:
         raise ValueError(f"it is cut short, or no MP4 file ({error.strerror}).") from None
 
 
-def _list_packets(stream: Any) -> Array:
+def _list_packets(stream: Any, file: BinaryIO) -> Array:
     """Each packet's offset, size and time, and whether it is a key frame or is never shown."""
     context, entries = stream.codec_context, stream.index_entries
     codec = context.codec.canonical_name
@@ -190,10 +239,14 @@ def _list_packets(stream: Any) -> Array:
     if codec == "av1" and len(entries) == stream.frames:
         facts = operator.attrgetter("pos", "size", "timestamp", "is_keyframe", "is_discard")
         return np.array(list(map(facts, entries)), np.int64).reshape(-1, 5)
+    if is_by_header := isinstance(file, RemoteMp4):
+        if len(entries) != stream.frames:  # It is in fragments, which have their own headers.
+            raise _HeaderFallsShort
+        cast(RemoteMp4, file).is_blank = True
     rows: list[tuple[int, ...]] = []
     for packet in stream.container.demux(stream):
         is_key = packet.is_keyframe
-        if is_key and rows and codec == "h264":
+        if is_key and rows and codec == "h264" and not is_by_header:
             is_key = _is_idr(memoryview(packet), context.extradata)
         if packet.size and not packet.is_corrupt:  # The last one is empty, or cut short.
             rows.append((packet.pos, packet.size, packet.pts, is_key, packet.is_discard))

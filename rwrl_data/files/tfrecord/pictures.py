@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rwrl_data.files import ranges
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.files.locations import Location, Stamp
@@ -38,6 +39,8 @@ def frames_in(
         start = start if record.startswith(content, start) else record.index(content)
         starts.append(offset + start)
         end = start + len(content)
+    if not file.is_local:
+        ranges.remember(file, ranges.Piece(offset, record))
     track = _track(kind, file, file.stamp, pictures.codec_of(contents[0]), shape, dtype)
     return Frames(track, pictures.addresses_of(contents, starts))
 

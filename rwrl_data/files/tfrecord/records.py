@@ -32,7 +32,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, file: Location, is_gzipped: bool, frame_start: int) -> "Origin | None":
-        return cls(file, frame_start + _HEADER.size) if file.is_local and not is_gzipped else None
+        return None if is_gzipped else cls(file, frame_start + _HEADER.size)
 
 
 def write_record(file: BinaryIO, record: bytes) -> bytes:

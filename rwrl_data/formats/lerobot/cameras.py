@@ -5,6 +5,7 @@ Where the metadata and the video leave a doubt about a row's frame, the episode 
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -18,8 +19,10 @@ from rwrl_data.formats.lerobot.description import Clip, Listed
 from rwrl_data.formats.request import Request
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, counted
+from rwrl_data.support.threads import Job
 
 _SLOW_PACKETS_PER_FRAME = 10
+_MOST_KEPT_FRAMES = 2**20  # Of remote videos, whose index a later pass then needn't fetch again.
 
 
 class Camera:
@@ -39,7 +42,7 @@ class Camera:
         request: Request,
     ) -> None:
         self._name, self._fps, self._present, self._request = name, fps, present, request
-        self._latest: tuple[str, Video, Array] | None = None
+        self._indexes: dict[str, tuple[Video, Array]] = {}  # By path, the oldest first.
         in_file = collections.defaultdict[str, list[Listed]](list)
         for episode in episodes:
             if name in episode.clips:
@@ -81,11 +84,27 @@ class Camera:
         self._warn_if_slow(video.packets_per_frame(addresses))
         return Frames(video, addresses)
 
+    def indexing_jobs(self, episodes: Sequence[Listed]) -> list[Job[object]]:
+        """Jobs that index the videos of these episodes, which are to be asked for next."""
+        paths = {x.clips[self._name].file.path for x in episodes if self._name in x.clips}
+        room = _MOST_KEPT_FRAMES
+        for path, (_, times) in reversed(self._indexes.copy().items()):
+            if (room := room - len(times)) < 0 and path not in paths:
+                self._indexes.pop(path, None)
+        files = (self._present[x] for x in paths if x in self._present and x not in self._indexes)
+        return [functools.partial(self._indexed, file) for file in files]
+
     def _indexed(self, file: Location) -> tuple[Video, Array]:
-        latest = self._latest  # Consecutive episodes share a file.
-        if latest is None or latest[0] != file.path:
-            latest = self._latest = file.path, *index_video(file)
-        return latest[1:]
+        if (found := self._indexes.get(file.path)) is None:
+            if file.is_local:  # Consecutive episodes share a file, so the latest is enough.
+                self._indexes = {}
+            elif file.stamp and not file.stamp.version:
+                self._request.warn(
+                    f"{self._request.name}: the server tells neither an ETag nor a date, so a "
+                    "video that is replaced by one of the same size would go unnoticed."
+                )
+            found = self._indexes[file.path] = index_video(file)
+        return found
 
     def _note_overlaps(self, sharing: Sequence[Listed]) -> None:
         reach, furthest = 0, sharing[0]

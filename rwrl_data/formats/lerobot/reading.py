@@ -15,7 +15,8 @@ from rwrl_data.core.episode import Episode, StoredEpisode
 from rwrl_data.files.bad_content import wrap_errors
 from rwrl_data.files.frames import pictures
 from rwrl_data.files.frames.frames import Frames
-from rwrl_data.files.locations import Location
+from rwrl_data.files.locations import Location, pinned_if_there
+from rwrl_data.files.ranges import THREADS
 from rwrl_data.formats.decoded import DecodedReader, Encoded
 from rwrl_data.formats.lerobot.cameras import Camera
 from rwrl_data.formats.lerobot.description import INFO, Description, Listed
@@ -29,9 +30,11 @@ from rwrl_data.support import nests
 from rwrl_data.support.arrays import TEXT, Array
 from rwrl_data.support.errors import DataError, counted, unknown_name
 from rwrl_data.support.nests import Path
+from rwrl_data.support.threads import Job, mapped, waiting
 
 _TASK: Path = ("extras", "task")
 _DEPTH_FLAGS = ("video.is_depth_map", "is_depth_map")
+_FILES_AHEAD = 64
 
 
 class LeRobot(DecodedReader):
@@ -89,7 +92,11 @@ class LeRobot(DecodedReader):
         self.layout = self.first_layout()
 
     def encoded(self, numbers: Array | None, on_fault: OnFault) -> Iterator[Encoded]:
-        for number in range(self.num_stored) if numbers is None else numbers.tolist():
+        wanted = range(self.num_stored) if numbers is None else numbers.tolist()
+        fetched = len(wanted) if self._described.files[0].is_local else 1  # Many want only one.
+        for position, number in enumerate(wanted):
+            if position == fetched:
+                fetched += self._fetch_ahead(wanted[position:])
             episode = self._episodes_read[number]
             yield Encoded(number, f"{self.request.name}, episode {episode.episode_index}", episode)
 
@@ -147,6 +154,26 @@ class LeRobot(DecodedReader):
             return self._size_of(placed.episode) / (placed.episode[1].length + 1)
         return self.layout.row_bytes
 
+    def _fetch_ahead(self, numbers: Sequence[int]) -> int:
+        """Reads the first few episodes' remote files at once. Returns for how many it did."""
+        episodes, paths = list[Listed](), set[str]()
+        for number in numbers:
+            episodes.append(episode := self._episodes_read[number])
+            paths |= {episode.file.path, *(x.file.path for x in episode.clips.values())}
+            if len(paths) >= _FILES_AHEAD:
+                break
+        jobs = self._rows.reading_jobs(episodes, self._skipped)
+        jobs += [x for camera in self._cameras.values() for x in camera.indexing_jobs(episodes)]
+
+        def run(job: Job[object]) -> None:
+            # A fault is met again when its episode is read, and reported there.
+            with contextlib.suppress(DataError), wrap_errors(self.request.name):
+                job()
+
+        with waiting():
+            mapped(run, jobs, THREADS)
+        return len(episodes)
+
     def _warn_of_incomplete_metadata(self) -> None:
         described, listed = self._described, len(self._described.episodes)
         if (stated := described.info.get("total_episodes", listed)) != listed:
@@ -179,11 +206,12 @@ class LeRobot(DecodedReader):
             )
 
     def _pin(self, files: Sequence[Location], absent: list[Location]) -> None:
-        for file in {x.path: x for x in files}.values():
-            try:
-                self._present[file.path] = file.pinned()
-            except FileNotFoundError:
+        distinct = list({x.path: x for x in files}.values())
+        for file, pinned in zip(distinct, pinned_if_there(distinct), strict=True):
+            if pinned is None:
                 absent.append(file)
+            else:
+                self._present[file.path] = pinned
 
     def _name_features(self) -> None:
         """Settles which features are read, and as which leaves."""

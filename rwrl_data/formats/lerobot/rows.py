@@ -1,5 +1,6 @@
 """Finding an episode's rows among the Parquet files. Their column `episode_index` decides."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,8 +14,10 @@ from rwrl_data.formats.request import Request
 from rwrl_data.support.arrays import Array
 from rwrl_data.support.errors import DataError, counted
 from rwrl_data.support.limits import LimitError
+from rwrl_data.support.threads import Job
 
 _MOST_TRIED = 20
+_SMALL_FILE_BYTES = 2**20  # Fetching one takes mostly latency, so many are fetched at once.
 
 
 # By their names. A column of images is still Arrow's.
@@ -36,6 +39,7 @@ class Rows:
         self._files = sorted(files, key=lambda file: file.path)
         self._positions = {file.path: position for position, file in enumerate(self._files)}
         self._latest: _File | None = None  # Consecutive episodes share a file.
+        self._ahead: dict[str, _File] = {}
 
     @staticmethod
     def files_of(described: Description, episodes: Sequence[Listed]) -> list[Location]:
@@ -104,11 +108,22 @@ class Rows:
         }
         return own, len(rows)
 
+    def reading_jobs(self, episodes: Sequence[Listed], skipped: Collection[str]) -> list[Job[Any]]:
+        """Jobs that read the small files of these episodes, which are to be asked for next."""
+        ahead = self._ahead = {}
+
+        def read(file: Location) -> None:
+            ahead[file.path] = _read_file(file, skipped)
+
+        paths = {x.file.path for x in episodes} - {self._latest and self._latest.path}
+        files = (self._files[self._positions[x]] for x in paths if x in self._positions)
+        return [functools.partial(read, x) for x in files if x.size() <= _SMALL_FILE_BYTES]
+
     def forget(self) -> None:
         """Frees the latest file. Arrow would otherwise keep that memory for later tables."""
         import pyarrow
 
-        self._latest = None
+        self._latest, self._ahead = None, {}
         pyarrow.default_memory_pool().release_unused()
 
     def _among_others(
@@ -137,25 +152,28 @@ class Rows:
 
     def _read(self, position: int, skipped: Collection[str]) -> _File:
         latest, file = self._latest, self._files[position]
-        if latest is not None and latest.path == file.path:
-            return latest
-        table, columns = read_table(file, lambda name: name not in skipped), {}
-        for field, column in zip(table.schema, table.columns, strict=True):
-            if (kind := _kind_of(field.type)) != "other" and len(table):
-                with wrap_errors(f"{file}, its column {field.name!r}"):
-                    is_array = kind == "array"
-                    columns[field.name] = (
-                        to_array(column.combine_chunks(), field.name) if is_array else column
-                    )
-        indices = np.ravel(columns.get("episode_index", []))
-        order = np.argsort(indices, kind="stable")
-        episodes, starts = np.unique(indices[order], return_index=True)
-        by_episode = dict(zip(episodes.tolist(), np.split(order, starts[1:]), strict=False))
-        latest = self._latest = _File(file.path, len(table), columns, by_episode)
+        if latest is None or latest.path != file.path:
+            latest = self._latest = self._ahead.pop(file.path, None) or _read_file(file, skipped)
         return latest
 
     def _warn(self, message: str) -> None:
         self._request.warn(f"{self._request.name}: {message}")
+
+
+def _read_file(file: Location, skipped: Collection[str]) -> _File:
+    table, columns = read_table(file, lambda name: name not in skipped), {}
+    for field, column in zip(table.schema, table.columns, strict=True):
+        if (kind := _kind_of(field.type)) != "other" and len(table):
+            with wrap_errors(f"{file}, its column {field.name!r}"):
+                is_array = kind == "array"
+                columns[field.name] = (
+                    to_array(column.combine_chunks(), field.name) if is_array else column
+                )
+    indices = np.ravel(columns.get("episode_index", []))
+    order = np.argsort(indices, kind="stable")
+    episodes, starts = np.unique(indices[order], return_index=True)
+    by_episode = dict(zip(episodes.tolist(), np.split(order, starts[1:]), strict=False))
+    return _File(file.path, len(table), columns, by_episode)
 
 
 def _taken(column: Any, rows: Array) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from rwrl_data.files.atomic import is_partial
-from rwrl_data.files.locations import ChangedError, Location
+from rwrl_data.files.locations import ChangedError, Location, pinned_if_there
 from rwrl_data.files.tfrecord.example import Feature, decode_example
 from rwrl_data.files.tfrecord.records import Origin, RecordFile
 from rwrl_data.files.tfrecord.shard_names import (
@@ -170,10 +170,8 @@ def shard_files(request: Request) -> list[Location]:
             with RecordFile(given, block_size=_PEEK_BYTES) as records:
                 if not records.begins_with_a_record():
                     return []
-        try:
-            pinned = [file.pinned() for file in files]
-        except FileNotFoundError:
-            raise ChangedError.of(request.name) from None
+        if len(pinned := list(filter(None, pinned_if_there(files)))) < len(files):
+            raise ChangedError.of(request.name)
         if not options.allow_missing and files != [given] and len(files) < count_in_sets(files):
             _verify_choice(request, files)
         return pinned

@@ -100,8 +100,10 @@ class RecordIndex:
         self, shard: Shard, first: int, records: Iterable[int]
     ) -> Iterator[tuple[Shard, int, bytes]]:
         # The checksums tie each record to the index, so a long run outlives a `touch` or a copy.
-        unpinned = dataclasses.replace(shard.location, stamp=None)
-        with RecordFile(unpinned, block_size=_BULK_READ) as file:
+        current = dataclasses.replace(shard.location, stamp=None)
+        if not current.is_local:  # Reading a pinned file outlasts failed requests.
+            current = current.pinned()
+        with RecordFile(current, block_size=_BULK_READ) as file:
             for record in records:
                 before = self._content_before[record] - self._content_before[first]
                 file.seek(record - first, int(before))
