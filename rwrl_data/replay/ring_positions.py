@@ -13,7 +13,7 @@ from rwrl_data.store.store import Positions
 from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.errors import warn
 
-# The columns of `RingIndex.episodes`. START and STOP count the lane's transitions, ORDINAL its episodes.
+# The columns of `episodes`. START and STOP count the lane's transitions, ORDINAL its episodes.
 START, STOP, FIRST_STEP, ENDING, ORDINAL = EPISODE_COLUMNS = range(5)
 _SUMS_KEPT = _MANY_LONE_STEPS = 16
 

@@ -45,7 +45,6 @@ def test_a_worker_is_killed_during_a_conversion_and_the_result_is_the_serial_one
     assert killed and killed[0] not in client.nthreads()
     rd.save(source, tmp_path / "serial/copy", **options)
     assert files_in(tmp_path / "dask") == files_in(tmp_path / "serial")
-    client.wait_for_workers(2)
 
 
 def test_the_other_jobs_give_what_one_process_does(client, tmp_path, capsys):
