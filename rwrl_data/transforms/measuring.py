@@ -69,7 +69,7 @@ class _Held(Measured):
 
 class _Stored(Measured):
     def __init__(self, source: Any, workers: Workers) -> None:
-        reader = reader_of(source, **{} if isinstance(source, Dataset) else {"images": "encoded"})
+        reader = reader_of(source, images=None if isinstance(source, Dataset) else "encoded")
         self.leaves = [leaf for field in FIELDS for leaf in reader.layout.under(field)]
         # The sums' last bits depend on the pieces, which so must not depend on what is read.
         row_bytes = reader.layout.decoded_row_bytes

@@ -77,7 +77,7 @@ def test_lerobot_has_the_same_bytes_for_any_workers_and_after_a_failure(
     assert sum(name.endswith(".mp4") for name in expected) == 3
     assert_same_but_for_the_codec(tmp_path / "alone", list(demonstrations()))
 
-    write_part, begun = writing._write_part, []
+    write_part, begun = writing.draft_part, []
 
     def failing_once(plan, content, number, files):
         begun.append(number)
@@ -86,7 +86,7 @@ def test_lerobot_has_the_same_bytes_for_any_workers_and_after_a_failure(
             raise OSError("gone")
         return result
 
-    monkeypatch.setattr(writing, "_write_part", failing_once)
+    monkeypatch.setattr(writing, "draft_part", failing_once)
     with pytest.raises(OSError, match="gone"):
         rd.save(source, tmp_path / "resumed", format="lerobot", fps=10)
     rd.save(source, tmp_path / "resumed", format="lerobot", fps=10)
