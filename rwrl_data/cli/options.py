@@ -13,6 +13,7 @@ from rwrl_data.datasets.opening import open_path
 from rwrl_data.datasets.registry import all_formats
 from rwrl_data.files.frames.resizing import FITS
 from rwrl_data.formats.request import IMAGES, LAST_STEPS, ReadOptions, Request
+from rwrl_data.support.workers import checked_workers
 
 
 class Command(NamedTuple):
@@ -87,7 +88,8 @@ def dataset(arguments: argparse.Namespace, path: str | None = None) -> Dataset:
     def listen(request: Request) -> None:
         request.on_warning = request.skipped.report = print_warning
 
-    return Dataset(open_path(path or arguments.path, read_options(arguments), listen))
+    options, workers = read_options(arguments), checked_workers(arguments.workers)
+    return Dataset(open_path(path or arguments.path, options, listen, workers=workers))
 
 
 def print_warning(message: str) -> None:

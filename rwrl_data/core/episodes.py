@@ -240,7 +240,7 @@ class Episodes(Source):
     @property
     def info(self) -> tuple[Mapping[str, Any], ...]:
         """Each episode's info."""
-        return self._store.catalog.info
+        return self._store.catalog.all_info
 
     @property
     def gamma(self) -> float | None:

@@ -1,12 +1,12 @@
 """A dataset's packed rows on disk, which any number of processes map.
 
-A cache folder has a subfolder for each dataset and set of options. That holds the slabs' files,
+A cache folder has a subfolder for each dataset and set of options. That holds the tables' files,
 and a header with all else. Nothing is promised about its format: what doesn't fit is rebuilt.
 """
 
 import contextlib
-import dataclasses
 import functools
+import itertools
 import json
 import os
 import platform
@@ -14,31 +14,39 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
+from rwrl_data.datasets.stamps import digest_of_stamps
 from rwrl_data.files import atomic
 from rwrl_data.files.locations import ChangedError, Location, Stamp
+from rwrl_data.files.logins import beside, without_login
+from rwrl_data.formats.passes.parts import PartSize, cut_by_size
+from rwrl_data.formats.passes.resuming import PartFiles, Written, written_parts
+from rwrl_data.formats.passes.running import Pass
 from rwrl_data.formats.plugin import code_of
 from rwrl_data.formats.reader import FACTS, Contents, Placed, Reader, Units
 from rwrl_data.formats.request import CACHE_ENTRY, Request
-from rwrl_data.store.mapped import MappedStore, SlabFiles, write_slab_files
+from rwrl_data.store.mapped import MappedStore, SlabFiles, joining_slabs, write_header, write_part
+from rwrl_data.store.tables import Piece
 from rwrl_data.support.arrays import Array
+from rwrl_data.support.errors import DataError
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.json_values import from_json, to_json
 from rwrl_data.support.version import VERSION
+from rwrl_data.support.workers import Workers, results_of
 
 # Raise the number when the files change, or when a reader gives other episodes than before.
-_VERSION = f"6 of rwrl_data {VERSION}"
+_VERSION = f"7 of rwrl_data {VERSION}"
 _ABANDONED_SECONDS = 24 * 3600
 
 
 def open_cached(
-    request: Request, open_source: Callable[[Request], Reader], from_files: bool
+    request: Request, open_source: Callable[[Request], Reader], from_files: bool, workers: Workers
 ) -> Reader:
     cache = request.options.cache
     if not isinstance(cache, str | os.PathLike) or "://" in os.fspath(cache):
@@ -54,15 +62,19 @@ def open_cached(
     with contextlib.suppress(_Unusable):
         return Cached(request, folder)
     root.mkdir(parents=True, exist_ok=True)
-    # The lock only saves work. Where it fails or holds for one node, each writer makes a whole
-    # entry under a name of its own, and the first to finish puts its entry in place.
+    # The lock only saves work. Where it fails or holds for one node, writers share their parts,
+    # and the first to finish puts its entry in place.
     with atomic.writers_lock(str(root), folder.name):
         with contextlib.suppress(_Unusable):  # Another process may have written it meanwhile.
             return Cached(request, folder)
         # A stale entry leaves in one step, so that no writer or reader meets half of it.
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder.rename(_partial_beside(folder)), ignore_errors=True)
-        _write(open_source(request), folder)
+        try:
+            _write(open_source(request), folder, workers)
+        except (OSError, DataError):
+            if not folder.exists():  # Otherwise another writer was first, and removed the parts.
+                raise
         try:
             return Cached(request, folder)
         except _Unusable as error:
@@ -81,13 +93,13 @@ class Cached(Reader):
     def __init__(self, request: Request, folder: Path) -> None:
         super().__init__(request)
         try:
-            self._files = SlabFiles(folder)
+            self._files = SlabFiles(folder, None if request.given.is_local else request.given)
             source = self._files.notes
-            self.files, self.sidecars = (
-                _located(request, source[x]) for x in ("files", "sidecars")
-            )
-            is_current = source["version"] == _VERSION and source["listing"] == _listing(request)
-            if not is_current or source["stamps"] != _stamps([*self.files, *self.sidecars]):
+            if source["version"] != _VERSION or source["listing"] != _listing(request):
+                raise _Unusable
+            self.files = _located(request, source["files"], (Stamp(*x) for x in source["pins"]))
+            self.sidecars = _located(request, source["sidecars"], itertools.repeat(None))
+            if source["stamps"] != digest_of_stamps([*self.files, *self.sidecars]):
                 raise _Unusable
             arrays = {
                 key: np.asarray(np.load(folder / f"array{number}.npy", mmap_mode="r"))
@@ -103,9 +115,6 @@ class Cached(Reader):
         ) as error:
             raise _Unusable from error  # Other errors, such as a ulimit, aren't its fault.
         vars(self).update({name: source[name] for name in FACTS})
-        stamps = (Stamp(*stamp[0]) for stamp in source["stamps"])
-        pairs = zip(self.files, stamps, strict=False)
-        self.files = [dataclasses.replace(file, stamp=stamp) for file, stamp in pairs]
         self.layout, self.metadata = self._files.layout, from_json(source["metadata"]) | arrays
         self._facts_of_location = source["facts_of_location"]
         request.skipped.records = source["skipped"]
@@ -163,43 +172,78 @@ def _entry_name(request: Request) -> str:
     return f"{readable[:40]}-{fingerprint([place, as_text], [])[:16]}"
 
 
-def _write(source: Reader, folder: Path) -> None:
-    request, watched = source.request, [*source.files, *source.sidecars]
-    stamps = _stamps(watched)
-
-    def notes() -> dict[str, Any]:
-        large = {key: x for key, x in source.metadata.items() if _is_large_array(x)}
-        small = {key: None if key in large else x for key, x in source.metadata.items()}
-        for number, array in enumerate(large.values()):
-            np.save(partial / f"array{number}.npy", array, allow_pickle=False)
-        return {
-            "version": _VERSION,
-            "listing": _listing(request),
-            "files": _relative(request, source.files),
-            "sidecars": _relative(request, source.sidecars),
-            "stamps": stamps,
-            "metadata": to_json(small, "metadata"),
-            "facts_of_location": {
-                key: x for key, x in source.metadata_for_copy().items() if key not in small
-            },
-            "arrays": list(large),
-            "warnings": request.warnings,
-            "skipped": request.skipped.records,
-            **{name: getattr(source, name) for name in FACTS},
-        }
-
+def _write(source: Reader, folder: Path, workers: Workers) -> None:
+    request = source.request
+    stamps = digest_of_stamps([*source.files, *source.sidecars])
     _remove_abandoned(folder)
-    partial = _partial_beside(folder)
-    try:
-        with atomic.naming_full_disk(folder):
-            write_slab_files(partial, source.layout, map(episode_store, source.pieces()), notes)
+    parts = cut_by_size(source, PartSize(decodes=request.options.images == "jpeg"))
+    job = Pass[Any](source, parts, workers, "Caching")
+    settings = [_VERSION, stamps, _listing(request)]
+    with written_parts(job, _write_part, Location.of(folder), settings) as written:
+        partial = _partial_beside(folder)
         try:
+            write_slab_files(partial, source, written, stamps, workers)
             partial.rename(folder)
-        except OSError:
-            if not folder.exists():  # Otherwise another writer was first.
-                raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_part(part: Reader, number: int, files: PartFiles) -> Any:
+    stores = map(episode_store, part.pieces())
+    return write_part(part.layout, stores, number, lambda name: files.new(name).path)
+
+
+def write_slab_files(
+    folder: Path, source: Reader, written: Sequence[Written], stamps: str, workers: Workers
+) -> None:
+    """Makes a whole entry of the parts. The files of their frames are linked, and not copied."""
+    work, entry = written[0].files.folder, Location.of(folder)
+    attempts = _agreed(Path(work.path), [(x.files.prefix, *x.result) for x in written])
+    pieces = [[Piece(prefix + name, x) for name, x in own] for prefix, own, _ in attempts]
+    extents, tasks = joining_slabs(Path(work.path), source.layout, pieces)
+    list(results_of(tasks, workers if len(tasks) > 2 else None))  # Workers take time to start.
+    for name in {extent.file for extent in extents.values()}:
+        PartFiles(work, "").place(name, entry / name)
+    sizes: dict[str, int] = {}
+    for prefix, _, own_sizes in attempts:
+        sizes |= own_sizes
+        for name in own_sizes:
+            PartFiles(work, prefix).place(name, entry / name)
+    write_header(folder, source.layout, extents, sizes, _notes(source, folder, stamps))
+
+
+def _agreed(work: Path, attempts: Any) -> Any:
+    """The attempts that the first to join chose. Others at the same parts may have other bytes."""
+    path = work / "joined.json"
+    with contextlib.suppress(FileExistsError), atomic.atomic_path(path, False) as partial:
+        partial.write_text(json.dumps(attempts))
+    return json.loads(path.read_text())
+
+
+def _notes(source: Reader, folder: Path, stamps: str) -> dict[str, Any]:
+    """What `Cached` needs beside the episodes. It saves the metadata's large arrays."""
+    request = source.request
+    large = {key: x for key, x in source.metadata.items() if _is_large_array(x)}
+    small = {key: None if key in large else x for key, x in source.metadata.items()}
+    for number, array in enumerate(large.values()):
+        np.save(path := folder / f"array{number}.npy", array, allow_pickle=False)
+        atomic.flush_to_disk(path)
+    return {
+        "version": _VERSION,
+        "listing": _listing(request),
+        "files": _relative(request, source.files),
+        "pins": [file.pinned().stamp for file in source.files],
+        "sidecars": _relative(request, source.sidecars),
+        "stamps": stamps,
+        "metadata": to_json(small, "metadata"),
+        "facts_of_location": {
+            key: x for key, x in source.metadata_for_copy().items() if key not in small
+        },
+        "arrays": list(large),
+        "warnings": list(map(without_login, request.warnings)),
+        "skipped": request.skipped.records,
+        **{name: getattr(source, name) for name in FACTS},
+    }
 
 
 def _partial_beside(folder: Path) -> Path:
@@ -240,26 +284,11 @@ def _listing(request: Request) -> list[str]:
 def _relative(request: Request, files: Any) -> list[str]:
     """Paths relative to the dataset, which may then be reached by any link. NUL marks others."""
     start = request.given.path
-    return [x.path[len(start) :] if x.path.startswith(start) else f"\0{x.path}" for x in files]
+    paths = (file.path for file in files)
+    return [x[len(start) :] if x.startswith(start) else f"\0{without_login(x)}" for x in paths]
 
 
-def _located(request: Request, names: list[str]) -> list[Location]:
-    paths = (name[1:] if name.startswith("\0") else request.given.path + name for name in names)
-    return [Location(request.given.filesystem, path) for path in paths]
-
-
-def _stamps(files: list[Location]) -> list[Any]:
-    return [_strict_stamp(file) for file in files]
-
-
-def _strict_stamp(file: Location) -> Any:
-    """A stamp, plus what reveals a change that kept the size and the modification time."""
-    try:
-        stamp = file.current_stamp()
-        if file.is_local:
-            return [list(stamp), os.stat(file.path).st_ctime_ns]
-        ends = (0, min(4096, stamp.size)), (max(stamp.size - 4096, 0), stamp.size)
-        content = b"".join(file.filesystem.cat_file(file.path, *end) for end in ends if stamp.size)
-        return [list(stamp), fingerprint("ends", [np.frombuffer(content, np.uint8)])]
-    except FileNotFoundError:
-        return None
+def _located(request: Request, names: list[str], stamps: Iterable[Stamp | None]) -> list[Location]:
+    given = request.given
+    paths = (beside(given, x[1:]).path if x.startswith("\0") else given.path + x for x in names)
+    return [Location(given.filesystem, *pair) for pair in zip(paths, stamps, strict=False)]

@@ -20,7 +20,8 @@ from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ImageSize, ReadOptions
 from rwrl_data.store.layout import Names, Spec
 from rwrl_data.support.arrays import Array
-from rwrl_data.support.errors import counted, printable
+from rwrl_data.support.errors import counted, printable, warn
+from rwrl_data.support.workers import Workers, checked_workers
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -136,7 +137,8 @@ def obeys_reading_options(function: _Function) -> _Function:
         written.pop("keys", None)  # For most of these functions, it is an option of the samples.
         if not arguments:
             del keywords[first]
-        return function(Dataset(reopened(source._reader, **written)), *arguments[1:], **keywords)
+        reader = reopened(source._reader, checked_workers(keywords.get("workers")), **written)
+        return function(Dataset(reader), *arguments[1:], **keywords)
 
     return cast(_Function, call)
 
@@ -159,6 +161,7 @@ def open_dataset(
     image_size: ImageSize | None = None,
     image_fit: str = "stretch",
     reward_weights: RewardWeights | None = None,
+    workers: Workers = None,
 ) -> Dataset:
     """Opens a dataset of any format. Without `cache`, it reads little more than the spec.
 
@@ -192,6 +195,8 @@ def open_dataset(
         reward_weights: a number for each objective. A vector reward needs it: the vector becomes
             the extra `objectives`, and the reward its weighted sum. A dataset that has that extra
             already gets its rewards from these weights.
+        workers: a number of processes or a `concurrent.futures.Executor`, to write the cache. The
+            result doesn't depend on it, and the `Dataset` doesn't keep it.
 
     Returns:
         The `Dataset`.
@@ -224,7 +229,10 @@ def open_dataset(
         image_fit=image_fit,
         reward_weights=reward_weights,
     )
-    return Dataset(reader_of(path, **vars(options)))
+    reader = reader_of(path, checked_workers(workers), **vars(options))
+    if workers is not None and reader.request.options.cache is None:
+        warn("workers= has no effect here, since it only writes a cache. Pass cache=FOLDER too.")
+    return Dataset(reader)
 
 
 def load(path: Readable, **options: Any) -> Episodes:
@@ -232,7 +240,7 @@ def load(path: Readable, **options: Any) -> Episodes:
 
     Args:
         path: a folder, a file, a glob or an fsspec URL; a dict of flat arrays; or a `Dataset`.
-        options: those of `open_dataset`, such as `cache`, `split` and `images`. With
+        options: those of `open_dataset`, such as `cache`, `workers`, `split` and `images`. With
             `skip_damaged`, the result's `metadata["skipped_records"]` counts what was left out.
 
     Returns:
@@ -257,12 +265,12 @@ def load(path: Readable, **options: Any) -> Episodes:
     return episodes
 
 
-def reader_of(source: Readable | Location, **options: Any) -> Reader:
+def reader_of(source: Readable | Location, workers: Workers = None, **options: Any) -> Reader:
     """Opens a path. A `Dataset` keeps its own options where `options` have the default."""
     asked = ReadOptions(**options)
     if isinstance(source, Dataset):
-        return reopened(source._reader, **asked.changed())
-    return open_path(source, asked)
+        return reopened(source._reader, workers, **asked.changed())
+    return open_path(source, asked, workers=workers)
 
 
 def reader_for_samples(
@@ -281,7 +289,7 @@ def reader_for_samples(
     return reader_of(source, **options)
 
 
-def reopened(reader: Reader, **changes: Any) -> Reader:
+def reopened(reader: Reader, workers: Workers = None, **changes: Any) -> Reader:
     """The same episodes with other options; `reader` itself if they change nothing."""
     before = reader.request.options
     options = dataclasses.replace(before, **changes)
@@ -296,7 +304,7 @@ def reopened(reader: Reader, **changes: Any) -> Reader:
             f"{min(names)}= may change which episodes there are. Give it to rd.open_dataset "
             "before selecting or splitting."
         )
-    other = open_path(reader.request.source, options)
+    other = open_path(reader.request.source, options, workers=workers)
     Reader.verify(reader)  # Checks the files, also where the rows are cached.
     return other if reader.selected is None else Selection(other, reader.selected)
 

@@ -12,6 +12,7 @@ from rwrl_data.files.locations import Location, PathLike
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.support.errors import DataError
+from rwrl_data.support.workers import Workers
 
 
 def open_path(
@@ -19,10 +20,12 @@ def open_path(
     options: ReadOptions,
     prepare: Callable[[Request], object] = id,
     from_files: bool = False,
+    workers: Workers = None,
 ) -> Reader:
     """`prepare` may redirect the request's faults and warnings before anything is read.
 
     With `from_files`, it gives the episodes that a cache would hold, without making one.
+    `workers` make the cache, if there is one to make.
     """
     if options.image_fit != "stretch" and options.image_size is None:
         raise ValueError("image_fit says how images get to image_size. Pass that too.")
@@ -41,7 +44,7 @@ def open_path(
         raise ValueError("A dict is in memory already, and can't be cached. Leave out cache=.")
     from rwrl_data.datasets.cache import open_cached
 
-    return open_cached(request, open_reader, from_files)
+    return open_cached(request, open_reader, from_files, workers)
 
 
 def has_files_by_leaf(path: PathLike | Location | Mapping[str, Any], options: ReadOptions) -> bool:

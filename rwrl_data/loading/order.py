@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,13 @@ from rwrl_data.support.arguments import (
     settle,
     whole_number,
 )
-from rwrl_data.support.arrays import Array
+from rwrl_data.support.arrays import Array, offsets
 from rwrl_data.support.ranks import part_of
 
 # Change this whenever a seed would give another order, so that older states are refused.
 ALGORITHM = "pcg64-sort-1"
 DRAWS = 2**32 - 1  # In a key of `entropy`, it sets the seeds of draws apart from those of epochs.
+_SECTION_BITS, _KEYS_AT_ONCE = 5, 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,13 +99,8 @@ class Order:
             return np.arange(size)
         # Sorting random keys beats a shuffle's scattered swaps, and rests only on PCG64's raw
         # stream, which NumPy keeps stable. The low bits carry the index, so no two keys tie.
-        index_bits = np.uint64((1 << size.bit_length()) - 1)
         keys: Array = np.random.PCG64(self.entropy(*key)).random_raw(size)
-        keys &= ~index_bits
-        keys |= np.arange(size, dtype=np.min_scalar_type(size))
-        keys.sort()
-        keys &= index_bits
-        return keys.view(np.int64)
+        return _sorted_by(keys, np.arange(size, dtype=np.min_scalar_type(size)), size)
 
     def fractions(self, start: int, count: int) -> Array:
         """This reader's uniform numbers in [0, 1), from number `start` on."""
@@ -116,3 +112,47 @@ class Order:
             reader, readers = self.shard
             who = f"Reader {reader} of {readers} has" if readers > 1 else "There are"
             raise ValueError(f"{who} no {noun}, so an endless run can't give a batch.")
+
+
+class LazyPermutation:
+    """A shuffling `order.permutation(size, *key)`, of which one section at a time is sorted.
+
+    A section has the keys with the same highest bits. Finding them takes a pass over all keys, so
+    this is for slow samples, whose epoch then begins sooner and holds far less memory.
+    """
+
+    def __init__(self, order: Order, size: int, *key: int) -> None:
+        self._entropy, self._size = order.entropy(*key), size
+        counts = (np.bincount(x, minlength=2**_SECTION_BITS) for _, _, x in self._blocks())
+        self._starts = offsets(np.sum(list(counts), 0))
+        self._held: tuple[int, Array] | None = None
+
+    def __getitem__(self, wanted: slice) -> Array:
+        """The slice, as far as the section goes in which it starts."""
+        section = int(self._starts.searchsorted(wanted.start, "right")) - 1
+        if self._held is None or self._held[0] != section:
+            keys, indices = [], []
+            for start, block, sections in self._blocks():
+                found = np.flatnonzero(sections == section)
+                keys.append(block[found])
+                indices.append((found + start).view(np.uint64))
+            self._held = section, _sorted_by(np.hstack(keys), np.hstack(indices), self._size)
+        first = self._starts[section]
+        return self._held[1][wanted.start - first : wanted.stop - first]
+
+    def _blocks(self) -> Iterator[tuple[int, Array, Array]]:
+        """Each block's first index, its keys, and their sections."""
+        bits = np.random.PCG64(self._entropy)
+        for start in range(0, self._size, _KEYS_AT_ONCE):
+            keys = bits.random_raw(min(_KEYS_AT_ONCE, self._size - start))
+            yield start, keys, (keys >> np.uint64(64 - _SECTION_BITS)).view(np.int64)
+
+
+def _sorted_by(keys: Array, indices: Array, size: int) -> Array:
+    """The indices, which are below `size`, in the order of their keys. It overwrites `keys`."""
+    index_bits = np.uint64((1 << size.bit_length()) - 1)
+    keys &= ~index_bits
+    keys |= indices
+    keys.sort()
+    keys &= index_bits
+    return keys.view(np.int64)

@@ -3,14 +3,16 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from rwrl_data.files.frames.frames import Frames
 from rwrl_data.support.arrays import Array, offsets, read_only
 from rwrl_data.support.nests import Path
+
+Item = TypeVar("Item")
 
 
 class Ending(str, enum.Enum):
@@ -52,6 +54,33 @@ class Entry(NamedTuple):
 RawEpisode: TypeAlias = tuple[Mapping[Path, Any], Entry]
 
 
+class LazyColumn(Sequence[Item]):
+    """`make(number)` for each of `numbers`, made when first used and then kept."""
+
+    def __init__(
+        self, make: Callable[[int], Item], numbers: Array, made: dict[int, Item] | None = None
+    ) -> None:
+        self._make, self._numbers, self._made = make, numbers, {} if made is None else made
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, key: Any) -> Any:
+        """A slice or an array of indices gives another column, which shares the items."""
+        if isinstance(key, slice | np.ndarray):
+            return LazyColumn(self._make, self._numbers[key], self._made)
+        if (number := self._numbers.item(key)) in self._made:
+            return self._made[number]
+        return self._made.setdefault(number, self._make(number))  # Threads get the same one.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (list(self),)
+
+
+def _taken(column: Sequence[Item], indices: Array) -> Sequence[Item]:
+    return column[indices] if isinstance(column, LazyColumn) else tuple(column[x] for x in indices)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Catalog:
     """Entries as columns. `endings` index ENDINGS. `frames` has a column for each encoded leaf."""
@@ -60,7 +89,7 @@ class Catalog:
     endings: Array
     first_steps: Array
     has_final_observation: Array
-    info: tuple[Mapping[str, Any], ...]
+    info: Sequence[Mapping[str, Any]]
     frames: Mapping[Path, Sequence[Frames]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -105,13 +134,17 @@ class Catalog:
             self.endings[indices],
             self.first_steps[indices],
             self.has_final_observation[indices],
-            tuple(self.info[index] for index in indices),
-            {path: [column[x] for x in indices] for path, column in self.frames.items()},
+            _taken(self.info, indices),
+            {path: _taken(column, indices) for path, column in self.frames.items()},
         )
 
     def row_counts(self, per_observation: bool) -> Array:
         """How many values each episode has of such a leaf."""
         return self.lengths + (self.has_final_observation & per_observation)
+
+    @functools.cached_property
+    def all_info(self) -> tuple[Mapping[str, Any], ...]:
+        return tuple(self.info)
 
     @functools.cached_property
     def row_offsets(self) -> Array:

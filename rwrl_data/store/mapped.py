@@ -1,117 +1,110 @@
-"""Packed rows in files, which are mapped into memory, so that processes share their pages."""
+"""Packed rows in files, which are mapped into memory, so that processes share their pages.
+
+Each part of a dataset is written by itself, with `write_part`. The parts' tables are then joined.
+"""
 
 import dataclasses
+import functools
 import hashlib
 import json
-import os
-import shutil
-import threading
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, cast
 
 import numpy as np
 
 from rwrl_data.files import atomic
+from rwrl_data.files.locations import Location
 from rwrl_data.store import kernel
-from rwrl_data.store.allocation import map_file
-from rwrl_data.store.catalog import Catalog, RawEpisode
+from rwrl_data.store.catalog import Catalog, LazyColumn, RawEpisode
 from rwrl_data.store.fixed import EpisodeStore, digest_of, episode_in
-from rwrl_data.store.frame_files import FrameWriter, read_frames
+from rwrl_data.store.frame_files import FrameWriter, frame_schema, read_frames
 from rwrl_data.store.layout import Layout, Leaf
-from rwrl_data.support.arrays import ALIGNMENT, TEXT, Array
+from rwrl_data.store.tables import Extent, Piece, Schema, Tables, TableWriter, joining
+from rwrl_data.store.text_tables import TEXT_NUMBER, TEXT_SCHEMA, TEXTS, TextRows, Texts, TextWriter
+from rwrl_data.support.arrays import TEXT, Array, read_only
 from rwrl_data.support.errors import DataError
 from rwrl_data.support.fingerprint import Pieces, fingerprint
 from rwrl_data.support.json_values import from_json, to_json
 
-_HEADER = "header.json"
+_HEADER, _ENTRIES = "header.json", "entries"
 _COLUMNS = {"lengths": "i8", "endings": "i1", "first_steps": "i8", "has_final_observation": "?"}
+_ENTRY = np.dtype([*_COLUMNS.items(), (TEXTS, "<i8")])  # The text is the info, as JSON.
 _DIGESTED_BYTES = 2**22
 # Later slabs share the last file, since a process may have only so many files open.
 _MOST_FILES = 16
-# A text slab holds, for each value, where it starts in the file of texts, and its length.
-_TEXTS, _TEXT_SPAN = "texts", np.dtype([("start", "<i8"), ("size", "<i8")])
-_REMEMBERED_BYTES = 2**24  # Of recent texts, whose repeats are stored only once.
 
 
-def write_slab_files(
-    folder: Path, layout: Layout, pieces: Iterable[EpisodeStore], notes: Callable[[], Any]
-) -> None:
-    """Writes one piece at a time. `notes` is called after the last, for the caller's own JSON."""
-    folder.mkdir()
-    catalogs, paths = [], [folder / f"slab{number}" for number in range(len(layout.widths))]
-    for path in paths:
-        path.touch()
-    with open(folder / _TEXTS, "wb") as text_file, FrameWriter(folder, layout.encoded) as frames:
-        texts = _TextWriter(text_file)
-        for piece in pieces:
-            frames.add(piece.catalog.frames)
-            catalogs.append(dataclasses.replace(piece.catalog, frames={}))
-            for path, slab in zip(paths, piece.compact_slabs(), strict=True):
+def write_part(
+    layout: Layout, stores: Iterable[EpisodeStore], part: int, new_file: Callable[[str], str]
+) -> tuple[list[Piece], dict[str, int]]:
+    """Writes one store at a time. Returns its tables' pieces, and the other files' sizes."""
+    tables = TableWriter(_schema(layout), new_file)
+    texts = TextWriter(tables)
+    with FrameWriter(tables, texts, layout.encoded, part, new_file) as frames:
+        for store in stores:
+            frames.add(store.catalog.frames)
+            entries = np.zeros(len(store.catalog), _ENTRY)
+            for name in _COLUMNS:
+                entries[name] = getattr(store.catalog, name)
+            infos = (to_json(info, "An episode's info") for info in store.catalog.info)
+            entries[TEXTS] = list(map(texts.number_of_json, infos))
+            tables.append(_ENTRIES, entries)
+            for number, slab in enumerate(store.compact_slabs()):
                 if slab.dtype == TEXT:
-                    slab = np.fromiter(map(texts.span_of, slab.flat), _TEXT_SPAN, slab.size)
-                with open(path, "ab") as file:
-                    file.write(slab.reshape(-1).view(np.uint8).data)
-    starts = [0] * min(len(paths), _MOST_FILES)
-    starts += [_append(path, paths[_MOST_FILES - 1]) for path in paths[_MOST_FILES:]]
-    infos = [info for catalog in catalogs for info in catalog.info]
+                    slab = np.fromiter(map(texts.number_of, slab.flat), "<i8", slab.size)
+                tables.append(_slab_name(number), slab)
+            tables.flush()
+        frames.finish()
+    tables.flush(is_last=True)
+    return tables.pieces, frames.sizes
+
+
+def joining_slabs(
+    folder: Path, layout: Layout, parts: Sequence[Sequence[Piece]]
+) -> tuple[dict[str, Extent], list[Callable[[], None]]]:
+    """`tables.joining`, for what `write_part` wrote. All but the slabs share one file."""
+    schema, last = _schema(layout), min(len(layout.widths), _MOST_FILES - 1)
+    return joining(folder, schema, [_slab_name(min(n, last)) for n in range(len(schema))], parts)
+
+
+def write_header(
+    folder: Path,
+    layout: Layout,
+    extents: Mapping[str, Extent],
+    sizes: Mapping[str, int],
+    notes: Any,
+) -> None:
+    """Completes a folder with the joined tables and the other files. `notes` are the caller's."""
     header = {
         "leaves": [{**dataclasses.asdict(x), "dtype": x.dtype.str} for x in layout.leaves],
-        **{name: [x for c in catalogs for x in getattr(c, name).tolist()] for name in _COLUMNS},
-        "infos": [to_json(x, f"Episode {n}'s info") for n, x in enumerate(infos)],
         "encoded": [[path, codec] for path, codec in layout.encoded.items()],
-        "frames": frames.description,
-        "starts": starts,
-        "sizes": {name: os.path.getsize(folder / name) for name in os.listdir(folder)},
-        "notes": notes(),
+        "extents": extents,
+        "sizes": sizes,
+        "notes": notes,
         "fingerprint": "",
     }
-    header["fingerprint"] = SlabFiles(folder, header).digest()
+    header["fingerprint"] = SlabFiles(folder, None, header).digest()
     content = json.dumps(header).encode()
     (folder / _HEADER).write_bytes(hashlib.sha256(content).digest().hex().encode() + content)
-    for file_name in os.listdir(folder):
-        atomic.flush_to_disk(folder / file_name)
-
-
-class _TextWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size, self._remembered_bytes = file, 0, 0
-        self._spans: dict[str, tuple[int, int]] = {}
-
-    def span_of(self, text: str) -> tuple[int, int]:
-        if (span := self._spans.get(text)) is None:
-            if self._remembered_bytes > _REMEMBERED_BYTES:
-                self._spans, self._remembered_bytes = {}, 0
-            size = self._file.write(text.encode("utf-8", "surrogatepass"))
-            span = self._spans[text] = self._size, size
-            self._size += size
-            self._remembered_bytes += size + 200  # With Python's own objects.
-        return span
-
-
-def _append(path: Path, target: Path) -> int:
-    """Moves a file's content to the end of `target`, and returns the offset where it starts."""
-    with open(path, "rb") as source, open(target, "ab") as file:
-        file.write(bytes(-file.tell() % ALIGNMENT))
-        start = file.tell()
-        shutil.copyfileobj(source, file)
-    path.unlink()
-    return start
+    atomic.flush_to_disk(folder / _HEADER)
 
 
 class SlabFiles:
-    """What `write_slab_files` wrote. It stays readable if the folder is removed or replaced.
+    """A folder that has its header. The rows stay readable if it is removed or replaced.
+
+    Args:
+        url: the dataset's, for frames that stay there.
 
     Raises:
         OSError, ValueError: the folder is missing, or not whole.
     """
 
-    def __init__(self, folder: Path, header: Any = None) -> None:
+    def __init__(self, folder: Path, url: Location | None, header: Any = None) -> None:
         identity = folder.stat().st_ino
         self.folder, header = folder, header or _read_header(folder)
         self.notes, self.fingerprint = header["notes"], str(header["fingerprint"])
-        self.layout = Layout(
+        self.layout = layout = Layout(
             (
                 Leaf(
                     tuple(x["path"]), tuple(x["shape"]), np.dtype(x["dtype"]), x["per_observation"]
@@ -120,37 +113,33 @@ class SlabFiles:
             ),
             {tuple(path): codec for path, codec in header["encoded"]},
         )
-        columns = {name: np.array(header[name], dtype) for name, dtype in _COLUMNS.items()}
-        infos: tuple[Any, ...] = tuple(from_json(info) if info else {} for info in header["infos"])
-        frames = read_frames(folder, header["frames"], self.layout.encoded)
-        self.catalog = Catalog(**columns, info=infos, frames=frames)
-        self._rows, self._starts = int(self.catalog.row_offsets[-1]), header["starts"]
-        self._dtypes = [_TEXT_SPAN if dtype == TEXT else dtype for dtype in self.layout.dtypes]
-        self._descriptors: dict[str, int] = {}  # By the file's name.
-        self._seeking = threading.Lock()
-        weakref.finalize(self, _close, self._descriptors)
-        for name, size in header["sizes"].items():
-            flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-            self._descriptors[name] = os.open(folder / name, flags)
-            if os.fstat(self._descriptors[name]).st_size != size:
-                raise ValueError(f"{folder} is cut short.")
+        self.url = url if layout.encoded else None
+        extents = {name: Extent(*extent) for name, extent in header["extents"].items()}
+        self._tables = tables = Tables(folder, _schema(layout), extents)
+        self._texts = texts = Texts(tables)
+        entries = tables.read(_ENTRIES, 0, tables.rows_of(_ENTRIES))
+        infos = entries[TEXTS].copy()
+        self.catalog = Catalog(
+            **{name: entries[name].copy() for name in _COLUMNS},
+            info=LazyColumn(lambda n: from_json(texts.json_at(infos[n])), np.arange(len(infos))),
+            frames=read_frames(folder, tables, texts, layout.encoded, header["sizes"], url),
+        )
+        self._rows = int(self.catalog.row_offsets[-1])
         if folder.stat().st_ino != identity:
             raise ValueError(f"{folder} was replaced while it was opened.")
 
     def mapped(self) -> list[Array]:
-        """The slabs. Only those of text take memory of the process's own."""
-        maps = {name: map_file(file) for name, file in self._descriptors.items() if "slab" in name}
-        slabs = []
-        for slab, (width, dtype) in enumerate(zip(self.layout.widths, self._dtypes, strict=True)):
-            size = self._rows * width * dtype.itemsize
-            own = maps[_file_of(slab)][self._starts[slab] :][:size]
-            slabs.append(self._decoded(own.view(dtype).reshape(self._rows, width)))
+        """The slabs, which take no memory of the process's own. Those of text are `TextRows`."""
+        slabs: list[Any] = []
+        for slab, width in enumerate(self.layout.widths):
+            rows = self._tables.mapped(_slab_name(slab)).reshape(self._rows, width)
+            slabs.append(TextRows(rows[TEXTS], self._texts) if rows.dtype == TEXT_NUMBER else rows)
         return slabs
 
     def read(self, number: int) -> RawEpisode:
         """A copy of one episode. Unlike a map, it leaves no pages in the process."""
         start, stop = self.catalog.row_offsets[number : number + 2].tolist()
-        slabs = [self._read_rows(slab, start, stop) for slab in range(len(self._dtypes))]
+        slabs = [self._read_rows(slab, start, stop) for slab in range(len(self.layout.widths))]
         leaves = {leaf: self.layout.view(slabs, leaf) for leaf in self.layout.packed}
         return episode_in(leaves, 0, self.catalog, number)
 
@@ -170,36 +159,10 @@ class SlabFiles:
         return digest_of(self.layout, self.catalog, in_pieces)
 
     def _read_rows(self, slab: int, start: int, stop: int) -> Array:
-        width, dtype = self.layout.widths[slab], self._dtypes[slab]
-        rows = np.empty((stop - start, width), dtype)
-        position = self._starts[slab] + start * width * dtype.itemsize
-        self._read_into(rows.reshape(-1).view(np.uint8).data, _file_of(slab), position)
-        return self._decoded(rows)
-
-    def _read_into(self, left: memoryview, name: str, position: int) -> None:
-        file = self._descriptors[name]
-        while len(left):
-            if hasattr(os, "preadv"):  # A forked child would share the position of a seek.
-                count = os.preadv(file, [left], position)
-            else:
-                with self._seeking, open(file, "rb", buffering=0, closefd=False) as stream:
-                    stream.seek(position)
-                    count = stream.readinto(left)
-            if not count:
-                raise DataError(f"{self.folder} was cut short while in use. Open it again.")
-            left, position = left[count:], position + count
-
-    def _decoded(self, rows: Array) -> Array:
-        """Strings for a text slab's spans. Other rows stay as they are."""
-        if rows.dtype != _TEXT_SPAN:
-            return rows
-        # An empty text starts where the next one does, so the key also tells which it is.
-        _, firsts, inverse = np.unique(rows["start"] * 2 + (rows["size"] > 0), True, True)
-        texts = np.empty(len(firsts), TEXT)
-        for number, (start, size) in enumerate(rows.reshape(-1)[firsts].tolist()):
-            self._read_into(memoryview(content := bytearray(size)), _TEXTS, start)
-            texts[number] = content.decode("utf-8", "surrogatepass")
-        return texts.take(inverse).reshape(rows.shape)
+        width, count = self.layout.widths[slab], stop - start
+        rows = self._tables.read(_slab_name(slab), start * width, count * width)
+        rows = self._texts.read(rows[TEXTS]) if rows.dtype == TEXT_NUMBER else rows
+        return rows.reshape(count, width)
 
 
 class MappedStore(EpisodeStore):
@@ -219,7 +182,8 @@ class MappedStore(EpisodeStore):
             self._fingerprint = files.fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped_again, (str(self._files.folder), self._files.fingerprint, self._chosen)
+        files = self._files
+        return _mapped_again, (str(files.folder), files.fingerprint, self._chosen, files.url)
 
     def select(self, episodes: Array) -> "MappedStore":
         chosen = episodes.copy() if self._chosen is None else self._chosen[episodes]
@@ -229,10 +193,23 @@ class MappedStore(EpisodeStore):
         whole = self._files.fingerprint
         return whole if self._chosen is None else fingerprint(whole, [self._chosen.astype("i8")])
 
+    @functools.cached_property
+    def _leaves(self) -> dict[Leaf, Array]:
+        def rows_of(leaf: Leaf) -> Array:
+            slab: Any = self.slabs[number := self.layout.columns[leaf.path].slab]
+            if not isinstance(slab, TextRows):
+                return read_only(self.layout.view(self.slabs, leaf))
+            numbers = self.layout.view([slab.numbers] * (number + 1), leaf)
+            return cast(Array, TextRows(numbers, slab.texts))
 
-def _mapped_again(folder: str, digest: str, chosen: Array | None) -> MappedStore:
+        return {leaf: rows_of(leaf) for leaf in self.layout.packed}
+
+
+def _mapped_again(
+    folder: str, digest: str, chosen: Array | None, url: Location | None = None
+) -> MappedStore:
     try:
-        if (files := SlabFiles(Path(folder))).fingerprint == digest:
+        if (files := SlabFiles(Path(folder), url)).fingerprint == digest:
             return MappedStore(files, chosen)
         cause = "holds other episodes now"
     except (OSError, ValueError, KeyError) as error:
@@ -243,17 +220,17 @@ def _mapped_again(folder: str, digest: str, chosen: Array | None) -> MappedStore
     )
 
 
+def _schema(layout: Layout) -> Schema:
+    slabs = {_slab_name(n): TEXT_NUMBER if x == TEXT else x for n, x in enumerate(layout.dtypes)}
+    return {**slabs, _ENTRIES: _ENTRY, **TEXT_SCHEMA, **frame_schema(layout.encoded)}
+
+
+def _slab_name(slab: int) -> str:
+    return f"slab{slab}"
+
+
 def _read_header(folder: Path) -> Any:
     stored = (folder / _HEADER).read_bytes()
     if hashlib.sha256(stored[64:]).hexdigest().encode() != stored[:64]:
         raise ValueError(f"{folder / _HEADER} is damaged.")
     return json.loads(stored[64:])
-
-
-def _file_of(slab: int) -> str:
-    return f"slab{min(slab, _MOST_FILES - 1)}"
-
-
-def _close(descriptors: dict[str, int]) -> None:
-    for descriptor in descriptors.values():
-        os.close(descriptor)

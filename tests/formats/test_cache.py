@@ -263,7 +263,7 @@ def test_distinct_texts_are_neither_held_while_writing_nor_on_opening(tmp_path, 
 
     rd.save(map(episode, range(200)), tmp_path / "texts")
     monkeypatch.setattr("rwrl_data.formats.reader.PIECE_BYTES", 2**16)
-    monkeypatch.setattr("rwrl_data.store.mapped._REMEMBERED_BYTES", 2**16)
+    monkeypatch.setattr("rwrl_data.store.text_tables._REMEMBERED_BYTES", 2**16)
     monkeypatch.setattr("rwrl_data.store.mapped._DIGESTED_BYTES", 2**16)
     tracemalloc.start()
     dataset = rd.open_dataset(tmp_path / "texts", cache=cache)
