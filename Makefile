@@ -7,16 +7,24 @@ PYTHON_LEROBOT ?= $(shell .ci/find-python 3.12)
 PYTHON_NEWEST ?= $(shell .ci/find-python 3.13)
 # pip knows the user's own indexes and certificates. UV=PATH installs with uv, which is faster.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
-PYTEST = -m pytest -n 2 $(ARGS)
-NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py
-# On the older stacks: what depends on TensorFlow's version, and on the oldest a sample of each layer.
-TENSORFLOW_TESTS = tests/stacks/reverb tests/test_rwrl.py \
-	$(addprefix tests/pipelines/test_,drop_in.py one_oracle.py sequences.py tf_dataset.py) \
-	tests/loading/test_decoding_loaders.py
-LAYER_TESTS = tests/core tests/views tests/replay tests/cli tests/test_docstrings.py \
-	tests/test_examples.py tests/formats/test_contract.py tests/formats/test_stored.py \
-	tests/formats/test_images.py tests/store/test_frames.py \
-	tests/environments/test_gymnasium_tasks.py tests/workflows/test_studies.py
+PYTEST = -m pytest --dist worksteal -n $(WORKERS) $(ARGS)
+# The processes of each target but `test`. With `make --jobs`, one spares a second round of imports.
+WORKERS ?= 2
+# The tests of bounds call the kernel directly, so they can't differ without it.
+NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py \
+	--ignore tests/store/test_kernel_bounds.py
+# Reverb's TensorFlow lies between the oldest and the current one, so only its internals are in doubt.
+REVERB_TESTS = tests/stacks/reverb tests/pipelines/test_drop_in.py
+# On the oldest stack: what depends on TensorFlow's version, and a sample of each layer.
+TENSORFLOW_TESTS = tests/test_rwrl.py tests/test_examples.py tests/loading/test_decoding_loaders.py \
+	$(addprefix tests/pipelines/test_,one_oracle.py sequences.py tf_dataset.py)
+LAYER_TESTS = tests/core tests/views tests/cli tests/test_docstrings.py \
+	$(addprefix tests/store/test_,frames.py kernel.py) \
+	$(addprefix tests/formats/test_,contract.py images.py stored.py) \
+	$(addprefix tests/replay/test_,buffer.py collector.py ring_table.py rollouts.py vector_conventions.py) \
+	tests/environments/test_gymnasium_tasks.py \
+	tests/workflows/test_studies.py::test_the_result_depends_neither_on_workers_nor_on_batches \
+	tests/workflows/test_studies.py::test_videos_run_in_real_time_and_change_no_score
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -26,6 +34,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/ready
 	.venv/bin/rwrl-data demo $(ARGS)
 
+test: override WORKERS = 2
 test: .venv/ready
 	.venv/bin/python $(PYTEST)
 
@@ -33,15 +42,16 @@ test-twins: .venv/ready
 	RWRL_DATA_KERNEL=0 .venv/bin/python $(PYTEST) $(NUMPY_TESTS)
 
 test-sanitized: .venv/ready
-	.ci/test-sanitized $(ARGS)
+	.ci/test-sanitized -n $(WORKERS) $(ARGS)
 
 test-reverb: .venv-reverb/ready
-	.venv-reverb/bin/python $(PYTEST) --stack reverb $(TENSORFLOW_TESTS)
+	.venv-reverb/bin/python $(PYTEST) --stack reverb $(REVERB_TESTS)
 
 test-acme: .venv-acme/ready
-	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme tests/stacks/acme $(TENSORFLOW_TESTS) $(LAYER_TESTS)
+	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme tests/stacks/acme \
+		$(REVERB_TESTS) $(TENSORFLOW_TESTS) $(LAYER_TESTS)
 
-test-interop: .venv-interop/ready
+test-interop: .venv-interop/ready .venv-s3/ready
 	.venv-interop/bin/python $(PYTEST) --stack interop tests/stacks/interop
 
 test-lerobot: .venv/ready .venv-lerobot/ready
@@ -89,6 +99,12 @@ BUILT_FROM = pyproject.toml build_kernel.py rwrl_data/store/_kernel.c
 
 .venv-interop/ready: constraints/current.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON),test$(comma)interop$(comma)minari$(comma)rlds$(comma)notebooks)
+
+# A real S3 server.
+.venv-s3/ready:
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge seaweedfs=4.18
+	touch $@
 
 .venv-bench/ready: .venv-bench.txt $(BUILT_FROM)
 	$(call environment,$(PYTHON),bench)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import http.server
 import io
+import os
 import struct
 import subprocess
 import sys
@@ -276,9 +277,15 @@ def files_in(folder):
     return {x.relative_to(folder): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
+def without_keras(environment=os.environ):
+    """Keras takes half of TensorFlow's import. This sends it to `tf_keras`, which is absent."""
+    return {**environment, "TF_USE_LEGACY_KERAS": "1"}
+
+
 def run_python(code, *arguments, **options):
     """The output of a fresh interpreter."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
+    options["env"] = without_keras(options.get("env", os.environ))
     result = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout.strip()

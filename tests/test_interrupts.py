@@ -34,13 +34,14 @@ def steps_of(source):
 def test_an_overwrite_leaves_the_old_or_the_new_dataset(tmp_path, name):
     WRITERS[name](OLD, tmp_path / "old" / name)
     path, found = tmp_path / "work" / name, set()
+    allowed = [steps_of(OLD), steps_of(NEW)]
 
     def prepare():
         shutil.rmtree(path.parent, ignore_errors=True)
         shutil.copytree(tmp_path / "old", path.parent)
 
     def check(*_):
-        found.add([steps_of(OLD), steps_of(NEW)].index(steps_of(rd.load(path))))
+        found.add(allowed.index(steps_of(rd.load(path))))
         assert list(path.parent.rglob(".*")) == []
 
     interrupt_each_line(prepare, lambda _: WRITERS[name](NEW, path), check, repeats=1)
@@ -77,11 +78,12 @@ def filled(kind):
 
 
 def future_of(store):
-    """All that it holds after each of some more steps, of which many are whole episodes."""
+    """All that it holds during some more steps, of which many are whole episodes."""
     seen = []
     for value in range(5, 25):
-        episodes = store.episodes() if isinstance(store, rd.ReplayBuffer) else store.take()
-        seen.append((steps_of(episodes), episodes.endings.tolist(), episodes.info))
+        if value < 8 or value % 3 == 0:  # A lane keeps each row for three steps at least.
+            episodes = store.episodes() if isinstance(store, rd.ReplayBuffer) else store.take()
+            seen.append((steps_of(episodes), episodes.endings.tolist(), episodes.info))
         step(store, value, truncated=value > 6)
     return seen
 

@@ -35,8 +35,10 @@ def tree_of(folder):
     return {str(x.relative_to(folder)): x.read_text() for x in folder.rglob("*") if x.is_file()}
 
 
+# Each save slows with the files that came during the last one, so a folder gets only two.
+@pytest.mark.parametrize("attempt", range(5))
 @pytest.mark.parametrize("place", ["{folder}", "{folder}/plots", "."])
-def test_files_that_another_process_creates_during_overwrites_stay(tmp_path, place):
+def test_files_that_another_process_creates_during_overwrites_stay(tmp_path, place, attempt):
     folder = tmp_path / "data"
     rd.save(counters(2, 3), folder, num_shards=2)
     (folder / "plots").mkdir()
@@ -44,7 +46,7 @@ def test_files_that_another_process_creates_during_overwrites_stay(tmp_path, pla
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=folder, **pipes) as neighbour:
         neighbour.stdout.readline()
-        for steps in range(1, 11):
+        for steps in (9, 10):
             rd.save(counters(steps, 3), folder, num_shards=2, overwrite=True)
         count = int(neighbour.communicate()[0])
     notes = {file.name: file.read_text() for file in folder.rglob("note*")}

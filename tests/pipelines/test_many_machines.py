@@ -13,7 +13,7 @@ import pytest
 import tensorflow as tf
 
 import rwrl_data as rd
-from tests.support import counter_values, counters, run_python
+from tests.support import counter_values, counters, run_python, without_keras
 
 LENGTHS = [3 + n % 5 for n in range(140)]
 WORKER = """
@@ -46,8 +46,8 @@ def test_the_data_service(folder):
         return dataset.apply(service.distribute(service.ShardingPolicy.DYNAMIC, dispatcher.target))
 
     with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        workers = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(2)]
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": without_keras()}
+        workers = [stack.enter_context(subprocess.Popen(command, **options)) for _ in range(2)]
         for worker in workers:
             stack.callback(worker.kill)
         assert [worker.stdout.readline() for worker in workers] == [b"ready\n"] * 2

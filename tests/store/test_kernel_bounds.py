@@ -1,6 +1,7 @@
 """No argument can crash the kernel. `make test-sanitized` runs these under AddressSanitizer."""
 
 import contextlib
+import copy
 import threading
 
 import numpy as np
@@ -71,15 +72,24 @@ def spoilt(value, rng):
     return choices[rng.integers(len(choices))]
 
 
+def holds_huge(value):
+    if isinstance(value, tuple):
+        return any(map(holds_huge, value))
+    is_whole = (
+        isinstance(value, int | np.integer | np.ndarray) and np.asarray(value).dtype.kind in "iu"
+    )
+    return is_whole and bool(np.any(value == np.int64(2**31)))
+
+
 @pytest.mark.parametrize("name", sound_calls())
 def test_no_argument_crashes_the_kernel(name):
-    rng, refused = np.random.default_rng(0), 0
+    rng, refused, sound = np.random.default_rng(0), 0, tuple(sound_calls()[name])
     getattr(compiled, name)(*sound_calls()[name])
     for _ in range(4000):
-        arguments = tuple(sound_calls()[name])
+        arguments = copy.deepcopy(sound)
         for _ in range(rng.integers(1, 3)):
             arguments = spoilt(arguments, rng) if isinstance(arguments, tuple) else ()
-        if not isinstance(arguments, tuple) or "2147483648" in repr(arguments[2:3]):
+        if not isinstance(arguments, tuple) or holds_huge(arguments[2:3]):
             continue  # That would be a sound call for 16 GB of results.
         try:
             getattr(compiled, name)(*arguments)
