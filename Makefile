@@ -7,9 +7,9 @@ PYTHON_LEROBOT ?= $(shell .ci/find-python 3.12)
 PYTHON_NEWEST ?= $(shell .ci/find-python 3.13)
 # pip knows the user's own indexes and certificates. UV=PATH installs with uv, which is faster.
 INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/python -m pip install)
-PYTEST = -m pytest --dist worksteal -n $(WORKERS) $(ARGS)
 # The processes of each target but `test`. With `make --jobs`, one spares a second round of imports.
-WORKERS ?= 2
+WORKERS = 2
+PYTEST = -m pytest --dist worksteal -n $(WORKERS) $(ARGS)
 # The tests of bounds call the kernel directly, so they can't differ without it.
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py \
 	--ignore tests/store/test_kernel_bounds.py
@@ -22,9 +22,7 @@ LAYER_TESTS = tests/core tests/views tests/cli tests/test_docstrings.py \
 	$(addprefix tests/store/test_,frames.py kernel.py) \
 	$(addprefix tests/formats/test_,contract.py images.py stored.py) \
 	$(addprefix tests/replay/test_,buffer.py collector.py ring_table.py rollouts.py vector_conventions.py) \
-	tests/environments/test_gymnasium_tasks.py \
-	tests/workflows/test_studies.py::test_the_result_depends_neither_on_workers_nor_on_batches \
-	tests/workflows/test_studies.py::test_videos_run_in_real_time_and_change_no_score
+	tests/environments/test_gymnasium_tasks.py tests/workflows/test_studies.py
 # Packages are installed uncompiled. Unless Python may cache what it uses, each start takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 
