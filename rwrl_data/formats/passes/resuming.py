@@ -94,6 +94,7 @@ def written_parts(
             results = job.resumed(lambda n: functools.partial(_attempt, write, folder, n), finished)
             with contextlib.closing(results):
                 written = [Written(x, PartFiles(folder, *files)) for x, *files in results]
+            folder.filesystem.invalidate_cache()  # Its listing lacks what the workers wrote.
             yield written
         except BaseException as error:
             is_input_bad = isinstance(error, ValueError | TypeError | FileExistsError)
