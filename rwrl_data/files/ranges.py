@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from rwrl_data.files.retries import NoRangesError, is_final, retried
-from rwrl_data.support.threads import awaited, mapped, waiting
+from rwrl_data.files.retries import READING_PAUSES, NoRangesError, is_final, retried
+from rwrl_data.support.threads import awaited, mapped, pause, waiting
 
 CONNECTIONS = 100  # For each file system, as aiohttp has by default.
 THREADS = 32  # Where a request takes one. They only hide the network's latency.
@@ -88,6 +88,8 @@ def fetch(wanted: Sequence[tuple[Pinned, Iterable[tuple[int, int]]]]) -> list[li
                 if is_final(error) or len(errors) == len(outcomes):
                     failed.append(requests[number].file)
                     raise error
+            if errors:  # The server may be asking for fewer requests.
+                pause(READING_PAUSES[0])
 
     with waiting():
         retried(attempt, lambda: failed[-1])
@@ -162,7 +164,8 @@ def _joined(file: Pinned, ranges: Iterable[tuple[int, int]]) -> Iterator[_Reques
 
 
 def _remembered(request: _Request) -> _Reply | None:
-    (file, start, stop), (known, piece) = request, getattr(_THREAD, "latest", (None, None))
+    file, start, stop = request
+    known, piece = getattr(_THREAD, "latest", (None, Piece(0, b"")))
     if known == (file, file.stamp) and piece.start <= start < stop <= piece.stop:
         return _Reply(piece.content[start - piece.start : stop - piece.start], True)
     return None

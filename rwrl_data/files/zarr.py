@@ -153,8 +153,14 @@ class ZarrFrames(Track):
                     raise ChangedError.of(chunk)
             return pixels
 
-        def fetch(address: Address) -> Array:
-            return retried(functools.partial(read, address), lambda: source.parent)
+        def attempt(address: Address) -> Array | Exception:
+            try:
+                return read(address)
+            except (ValueError, RuntimeError, zlib.error) as fault:  # Of the frame; no outage.
+                return fault
+
+        def fetch(address: Address) -> Array | Exception:
+            return retried(functools.partial(attempt, address), lambda: source.parent)
 
         if source.is_local:
             yield from map(read, addresses)
@@ -162,7 +168,10 @@ class ZarrFrames(Track):
         for start in range(0, len(addresses), 4 * THREADS):
             with waiting():
                 fetched = mapped(fetch, addresses[start : start + 4 * THREADS], THREADS)
-            yield from fetched
+            for pixels in fetched:
+                if isinstance(pixels, Exception):
+                    raise pixels
+                yield pixels
 
     def ranges_of(self, addresses: Sequence[Address]) -> Iterable[tuple[int, int]]:
         return ()  # Each frame is a file of its own, which zarr fetches.

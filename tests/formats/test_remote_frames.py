@@ -298,6 +298,17 @@ def test_what_no_second_try_would_mend(fault, kind, message, server, folder):
     assert len(asked) == 1
 
 
+def test_a_cache_holds_the_index_and_leaves_the_frames_remote(server, folder, tmp_path):
+    rd.load(server.dataset, cache=tmp_path / "cache")
+    view = chunks(rd.load(server.dataset, cache=tmp_path / "cache"))
+    server.requests.clear()
+    assert_same(pixels(view[[5, 40]]), true_frames(folder)[[5, 40]])
+    assert len(server.requests) == len(fetched(server, ".mp4")) == 2
+    replace_by_one_of_the_same_size(videos_in(folder)[1])
+    with pytest.raises(ChangedError, match=r"001\.mp4 has changed"):
+        view[40]
+
+
 def test_after_a_fork_and_a_pickle(server, folder):
     view = chunks(rd.load(server.dataset))
     assert_same(pickle.loads(pickle.dumps(view))[:], view[:])
@@ -319,12 +330,13 @@ if not child:
 
 @pytest.mark.parametrize("name", ["batches", "no threads", "stream"])
 def test_ctrl_c_while_the_server_is_silent(name, server, folder):
-    over, first = threading.Event(), itertools.count()
+    over, first, gave_up = threading.Event(), itertools.count(), []
 
     def silence(_):
         if not next(first):
             os.kill(os.getpid(), signal.SIGINT)
-        over.wait(60)
+        if not over.wait(60):
+            gave_up.append(True)
 
     before = set(threading.enumerate())
     with LOADERS[name](server.dataset) as remote, LOADERS[name](folder) as local:
@@ -333,6 +345,8 @@ def test_ctrl_c_while_the_server_is_silent(name, server, folder):
             stack.callback(over.set)
             with pytest.raises(KeyboardInterrupt):
                 next(remote)
+            remote.close()
+            assert not gave_up
             for thread in set(threading.enumerate()) - before:
                 if thread.name == "rwrl_data":
                     thread.join(10)
@@ -364,10 +378,10 @@ def test_pictures_in_records(format, entry, server, tmp_path):
 
     server.requests.clear()
     rd.load(url, images="decoded")
-    for_records = sum(fetched(server))
+    for_records = set(fetched(server))
     server.requests.clear()
     assert len(rd.load(url, images="decoded", image_size=(8, 8))) == 4
-    assert sum(fetched(server)) <= for_records  # The frames in a record aren't fetched again.
+    assert set(fetched(server)) <= for_records  # The frames in a record aren't fetched again.
     rd.save(remote, tmp_path / "copy")
     assert_same([x.observation["image"] for x in rd.load(tmp_path / "copy")], list(made))
 

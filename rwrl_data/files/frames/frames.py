@@ -1,10 +1,9 @@
 """`Frames`, an array of frames that are still encoded; and decoding any choice of them."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -152,6 +151,13 @@ class _Wanted(NamedTuple):
     outputs: list[Array]
 
 
+class _Run(NamedTuple):
+    """Frames of one track and one size, in ascending order; and their bytes, if they are remote."""
+
+    wanted: list[_Wanted]
+    fetched: Sequence[Piece]
+
+
 def decode(requests: Iterable[tuple[Frames, int, Array]]) -> None:
     """Writes `frames[step]` into `output`, for each such triple. No frame is decoded twice."""
     by_track: dict[object, dict[Address, _Wanted]] = {}
@@ -165,14 +171,17 @@ def decode(requests: Iterable[tuple[Frames, int, Array]]) -> None:
             of_track[address] = _Wanted(address, frames, step, [output])
             total_bytes += output.nbytes
     runs = [[own[address] for address in sorted(own)] for own in by_track.values()]
-    decode_run = functools.partial(_decode_run, _fetched(runs))
+    fetched = _fetched(runs)
     threads = min(decoding_threads(), total_bytes // _LEAST_BYTES_A_THREAD)
     if threads > 1:
         size = math.ceil(sum(map(len, runs)) / (threads * _TASKS_A_THREAD))
-        mapped(decode_run, [part for run in runs for part in _split(run, size)], threads)
+        runs = [part for run in runs for part in _split(run, size)]
+    tasks = [_Run(run, fetched.get(run[0].frames.track, ())) for run in runs]
+    if threads > 1:
+        mapped(_decode_run, tasks, threads)
     else:
-        for run in runs:
-            decode_run(run)
+        for task in tasks:
+            _decode_run(task)
 
 
 def _fetched(runs: Sequence[list[_Wanted]]) -> dict[Track, list[Piece]]:
@@ -204,14 +213,14 @@ def _split(run: list[_Wanted], size: int) -> Iterator[list[_Wanted]]:
         yield part
 
 
-def _decode_run(fetched: Mapping[Track, list[Piece]], run: list[_Wanted]) -> None:
-    """For frames of one track and one size, in ascending order."""
+def _decode_run(task: _Run) -> None:
+    run, fetched = task
     wanted = run[0]
     track, resize = wanted.frames.track, wanted.frames.resize
     buffers = [None if resize else x.outputs[0] for x in run]
     size = resize.scaled_size(*track.shape[:2]) if resize else None
     try:
-        with track.opened(fetched.get(track, ())) as file:
+        with track.opened(fetched) as file:
             decoded = track.decode(file, [x.address for x in run], buffers, size)
             for wanted in run:
                 pixels, (first, *repeats) = next(decoded), wanted.outputs

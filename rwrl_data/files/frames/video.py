@@ -212,7 +212,7 @@ def _has_idr_keys(location: Location, video: Video) -> bool:
     keys = np.unique(video.packets["key"])[1:]
     probed = video.packets[keys[:: len(keys) // _PROBED_KEYS + 1]][["start", "size"]].tolist()
     probed = [(start, size) for start, size in probed if start + size <= location.size()]
-    file = cast(BinaryIO, RemoteFile(location, *fetch([(location, probed)])))
+    file = cast(BinaryIO, RemoteFile(location, fetch([(location, probed)])[0]))
     parameters = bytes.fromhex(video.parameters)
     return all(_is_idr(memoryview(read_exactly(file, *x)), parameters) for x in probed)
 
