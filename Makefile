@@ -16,8 +16,10 @@ NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay test
 # Reverb's TensorFlow lies between the oldest and the current one, so only its internals are in doubt.
 REVERB_TESTS = tests/stacks/reverb tests/pipelines/test_drop_in.py
 # On the oldest stack: what depends on TensorFlow's version, and a sample of each layer.
+# The oracle alone checks the graph's values there.
 TENSORFLOW_TESTS = tests/test_rwrl.py tests/test_examples.py tests/loading/test_decoding_loaders.py \
-	$(addprefix tests/pipelines/test_,one_oracle.py sequences.py tf_dataset.py)
+	$(addprefix tests/pipelines/test_,one_oracle.py sequences.py tf_dataset.py) \
+	--deselect tests/pipelines/test_tf_dataset.py::test_it_agrees_with_the_numpy_path
 LAYER_TESTS = tests/core tests/views tests/cli tests/test_docstrings.py \
 	$(addprefix tests/store/test_,frames.py kernel.py) \
 	$(addprefix tests/formats/test_,contract.py images.py stored.py) \

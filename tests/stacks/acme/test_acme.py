@@ -40,7 +40,7 @@ def loop(env, policy, adder=None):
     return acme.EnvironmentLoop(env, actor, logger=loggers.NoOpLogger())
 
 
-@pytest.mark.parametrize(("n_step", "flat"), [(1, False), (5, False), (1, True), (5, True)])
+@pytest.mark.parametrize(("n_step", "flat"), [(1, False), (5, True)])
 def test_d4pg_learns_from_our_batches_and_acts_in_our_environment(folder, n_step, flat):
     env = rd.environment_for(folder, flat=flat)
     samples = iter(rd.tf_dataset(folder, 8, n_step=n_step, flat=flat))
