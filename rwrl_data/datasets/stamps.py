@@ -1,7 +1,6 @@
 """Telling whether the files that a cache was made of are still the same."""
 
 import collections
-import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -37,17 +36,27 @@ def _remote_stamps(files: Sequence[Location]) -> list[Any]:
         return []
     filesystem = files[0].filesystem
     threads = _REQUESTS_AT_ONCE if filesystem.async_impl else 0  # Others may share a connection.
-    if not files[0].is_http:
-        # An object store's client remembers a listing, which then answers for all its files.
-        filesystem.invalidate_cache()
-        counts = collections.Counter(file.parent for file in files)
-        mapped(_list, [x for x, count in counts.items() if count >= _LEAST_LISTED], threads)
-    return mapped(_remote_stamp, [Location(filesystem, file.path) for file in files], threads)
+    counts = collections.Counter(file.parent for file in files if not file.is_http)
+    folders = [folder for folder, count in counts.items() if count >= _LEAST_LISTED]
+    filesystem.invalidate_cache()  # A listing that it remembers would hide a change.
+    stamps = {path: x for found in mapped(_listed, folders, threads) for path, x in found.items()}
+    filesystem.invalidate_cache()  # It would search a whole listing for each other file.
+    others = [Location(filesystem, file.path) for file in files if file.path not in stamps]
+    stamps |= zip([x.path for x in others], mapped(_remote_stamp, others, threads), strict=True)
+    return [stamps[file.path] for file in files]
 
 
-def _list(folder: Location) -> None:
-    with contextlib.suppress(OSError):
-        folder.filesystem.ls(folder.path)
+def _listed(folder: Location) -> dict[str, Any]:
+    """By their paths, the stamps that an object store gives for a whole folder in one reply."""
+    try:
+        infos = folder.filesystem.ls(folder.path, detail=True)
+    except OSError:
+        return {}
+    return {
+        info["name"]: (info["size"], info.get("generation"), info.get("ETag"))
+        for info in infos
+        if "generation" in info or _DIGEST.search(str(info.get("ETag")))
+    }
 
 
 def _remote_stamp(file: Location) -> Any:

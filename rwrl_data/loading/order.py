@@ -123,22 +123,29 @@ class LazyPermutation:
 
     def __init__(self, order: Order, size: int, *key: int) -> None:
         self._entropy, self._size = order.entropy(*key), size
-        counts = (np.bincount(x, minlength=2**_SECTION_BITS) for _, _, x in self._blocks())
-        self._starts = offsets(np.sum(list(counts), 0))
-        self._held: tuple[int, Array] | None = None
+        # The section in hand, its first position, and its indices.
+        self._held: tuple[int, int, Array] = -1, 0, np.empty(0, np.int64)
 
     def __getitem__(self, wanted: slice) -> Array:
-        """The slice, as far as the section goes in which it starts."""
-        section = int(self._starts.searchsorted(wanted.start, "right")) - 1
-        if self._held is None or self._held[0] != section:
-            keys, indices = [], []
-            for start, block, sections in self._blocks():
-                found = np.flatnonzero(sections == section)
-                keys.append(block[found])
-                indices.append((found + start).view(np.uint64))
-            self._held = section, _sorted_by(np.hstack(keys), np.hstack(indices), self._size)
-        first = self._starts[section]
-        return self._held[1][wanted.start - first : wanted.stop - first]
+        """The slice, which starts below `size`, as far as the section goes in which it starts."""
+        section, first, indices = self._held
+        if not first <= wanted.start <= first + len(indices):  # As on resuming.
+            counts = [np.bincount(x, minlength=2**_SECTION_BITS) for _, _, x in self._blocks()]
+            starts = offsets(np.sum(counts, 0))
+            section = int(starts.searchsorted(wanted.start, "right")) - 1
+            first, indices = int(starts[section]), self._sorted(section)
+        while wanted.start == first + len(indices):
+            section, first, indices = section + 1, wanted.start, self._sorted(section + 1)
+        self._held = section, first, indices
+        return indices[wanted.start - first : wanted.stop - first]
+
+    def _sorted(self, section: int) -> Array:
+        keys, indices = [], []
+        for start, block, sections in self._blocks():
+            found = np.flatnonzero(sections == section)
+            keys.append(block[found])
+            indices.append((found + start).astype(np.uint64))
+        return _sorted_by(np.hstack(keys), np.hstack(indices), self._size)
 
     def _blocks(self) -> Iterator[tuple[int, Array, Array]]:
         """Each block's first index, its keys, and their sections."""

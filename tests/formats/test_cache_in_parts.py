@@ -110,6 +110,21 @@ def test_a_file_of_frames_that_is_cut_short_is_rebuilt(data, tmp_path):
     assert files_in(tmp_path / "a") == before
 
 
+def test_its_texts_serve_wherever_those_in_memory_do(data, tmp_path):
+    def uses(episodes):
+        buffer = rd.ReplayBuffer(episodes, 100)
+        buffer.extend(episodes)
+        yield from (episodes + episodes, buffer.episodes())
+        yield episodes.relabel(reward=lambda x: x.extras["task"] == "task 1")
+        yield episodes.replace(observation=lambda x: x["words"][:, 0])
+
+    mapped, held = (rd.load(data, cache=x)[[5, 1, 1]] for x in (tmp_path / "a", None))
+    assert mapped.fingerprint == held.fingerprint
+    assert_same(mapped.to_arrays(), held.to_arrays())
+    for found, wanted in zip(uses(mapped), uses(held), strict=True):
+        assert_same_episodes(found, wanted)
+
+
 def test_workers_need_a_cache_and_commands_have_them(data, tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="workers= has no effect.*cache="):
         rd.load(data, workers=2)
@@ -142,7 +157,7 @@ def test_remote_frames_stay_at_the_url_and_its_login_is_not_stored(robot, tmp_pa
 
 def test_a_first_batch_touches_only_its_own_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr(cache_module, "PartSize", PartSize)
-    rd.save((episode(n, 2) for n in range(200)), tmp_path / "data")
+    rd.save((episode(n, 2) for n in range(60)), tmp_path / "data")
     rd.load(tmp_path / "data", cache=tmp_path / "a", images="jpeg")
 
     def count_frames():
@@ -153,7 +168,7 @@ def test_a_first_batch_touches_only_its_own_episodes(tmp_path, monkeypatch):
     monkeypatch.setattr(Texts, "_text_at", lambda self, n: read.append(n) or text_at(self, n))
     episodes = rd.load(tmp_path / "data", cache=tmp_path / "a", images="jpeg")
     view = rd.chunks(episodes.split(0.5)[0][10:], 2, extras=["task"])
-    assert len(view[[0, 50]].extras["task"]) == 2
+    assert len(view[[0, 30]].extras["task"]) == 2
     assert len(read) < 20 and count_frames() - before < 5
 
 
@@ -164,6 +179,8 @@ def test_a_lazy_permutation_is_the_whole_one(size):
     while len(found) < size:
         found += lazy[len(found) : len(found) + 1000].tolist()
     assert found == order.permutation(size, 7).tolist()
+    for start in (size // 2, 0, size - 1):
+        assert lazy[start : start + 1].tolist() == [found[start]]
 
 
 def test_batches_do_not_depend_on_whether_their_order_is_lazy(robot, monkeypatch):
