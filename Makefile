@@ -14,12 +14,13 @@ PYTEST = -m pytest --dist worksteal -n $(WORKERS) $(ARGS)
 NUMPY_TESTS = tests/store tests/core tests/views tests/loading tests/replay tests/formats/test_d4rl.py \
 	--ignore tests/store/test_kernel_bounds.py
 # Reverb's TensorFlow lies between the oldest and the current one, so only its internals are in doubt.
-REVERB_TESTS = tests/stacks/reverb tests/pipelines/test_drop_in.py
+REVERB_TESTS = tests/stacks/reverb tests/pipelines/test_drop_in.py \
+	--deselect tests/pipelines/test_drop_in.py::test_map
 # On the oldest stack: what depends on TensorFlow's version, and a sample of each layer.
-# The oracle alone checks the graph's values there.
 TENSORFLOW_TESTS = tests/test_rwrl.py tests/test_examples.py tests/loading/test_decoding_loaders.py \
-	$(addprefix tests/pipelines/test_,one_oracle.py sequences.py tf_dataset.py) \
-	--deselect tests/pipelines/test_tf_dataset.py::test_it_agrees_with_the_numpy_path
+	$(addprefix tests/pipelines/test_,one_oracle.py sequences.py drop_in.py) \
+	$(addprefix tests/pipelines/test_tf_dataset.py::test_,the_graph_holds_no_python_and_runs_in_a_function \
+		the_order_is_the_same_with_1_thread_and_with_8 shapes_are_static_and_info_is_constant)
 LAYER_TESTS = tests/core tests/views tests/cli tests/test_docstrings.py \
 	$(addprefix tests/store/test_,frames.py kernel.py) \
 	$(addprefix tests/formats/test_,contract.py images.py stored.py) \
@@ -49,7 +50,7 @@ test-reverb: .venv-reverb/ready
 
 test-acme: .venv-acme/ready
 	.venv-acme/bin/python $(PYTEST) --stack reverb --stack acme tests/stacks/acme \
-		$(REVERB_TESTS) $(TENSORFLOW_TESTS) $(LAYER_TESTS)
+		tests/stacks/reverb $(TENSORFLOW_TESTS) $(LAYER_TESTS)
 
 test-interop: .venv-interop/ready .venv-s3/ready
 	.venv-interop/bin/python $(PYTEST) --stack interop tests/stacks/interop

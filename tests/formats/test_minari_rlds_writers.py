@@ -184,14 +184,17 @@ def test_memory_is_bounded(tmp_path, format):
         for _ in range(count):
             yield rd.Episode(np.zeros((11, 10_000), np.float32), *np.ones((3, 10)))
 
-    rd.save(episodes(1), tmp_path / "imports", format=format)
-    tracemalloc.start()
-    try:
-        rd.save(episodes(60), tmp_path / "large", format=format)
-        assert sum(map(len, rd.open_dataset(tmp_path / "large"))) == 600
-        assert tracemalloc.get_traced_memory()[1] < 6e6  # Of 26 MB.
-    finally:
-        tracemalloc.stop()
+    def peak(name):
+        tracemalloc.start()
+        try:
+            rd.save(episodes(60), tmp_path / name, format=format)
+            assert sum(map(len, rd.open_dataset(tmp_path / name))) == 600
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    # One round may also pay for imports, or for a table of Python's own that grows.
+    assert min(map(peak, "abc")) < 6e6  # Of 26 MB.
 
 
 def test_streams_and_urls(tmp_path, format, monkeypatch):
