@@ -112,7 +112,7 @@ def test_over_http_and_then_from_the_cache(version, tmp_path):
         url = f"{server.url}/set/meta/info.json"
         assert_same(frames(rd.load(url)), true_frames(folder))
         cached = rd.load(url, cache=tmp_path / "cache")
-    assert_same(frames(cached), true_frames(folder))
+        assert_same(frames(cached), true_frames(folder))
 
 
 def test_names(tmp_path):

@@ -54,7 +54,7 @@ def test_the_episodes_that_stand_out(tmp_path, monkeypatch):
     listed[5]["action"][33, 1] += 4
     decode, decoded = frames_module._decode_run, []
     monkeypatch.setattr(
-        frames_module, "_decode_run", lambda run: decoded.extend(run) or decode(run)
+        frames_module, "_decode_run", lambda run, *rest: decoded.extend(run) or decode(run, *rest)
     )
     page, rows = report_of(listed, tmp_path)
     wanted = [

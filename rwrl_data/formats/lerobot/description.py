@@ -49,6 +49,7 @@ class Description:
 
     def __init__(self, folder: Location) -> None:
         self._folder, self.files = folder, [(folder / INFO).pinned()]
+        self._filled: dict[tuple[str, str, int, int], Location] = {}
         self.info = read_object(self.files[0])
         self.version = str(self.info.get("codebase_version"))
         if self.version not in _VERSIONS:
@@ -121,7 +122,10 @@ class Description:
             numbers = index // int(self.info.get("chunks_size") or 1000), index
             if self.has_shared_files:
                 numbers = int(row[f"{prefix}/chunk_index"]), int(row[f"{prefix}/file_index"])
-            return self._path(self.info[template], camera, index, *numbers)
+            key = template, camera, *numbers
+            if key not in self._filled or "episode" in self.info[template]:
+                self._filled[key] = self._path(self.info[template], camera, index, *numbers)
+            return self._filled[key]
 
         def clip(camera: str) -> Clip:
             prefix = f"videos/{camera}"

@@ -269,9 +269,10 @@ class LeRobot(DecodedReader):
 
     def _tasks(self, indices: Array) -> Array:
         distinct, inverse = np.unique(indices, return_inverse=True)
-        for index in set(distinct.tolist()) - self._described.tasks.keys():
-            raise DataError(f"its task_index {index} is not among the tasks in meta/.")
-        return np.array([self._described.tasks[x] for x in distinct.tolist()], TEXT)[inverse]
+        try:
+            return np.array([self._described.tasks[x] for x in distinct.tolist()], TEXT)[inverse]
+        except KeyError as index:
+            raise DataError(f"its task_index {index} is not among the tasks in meta/.") from None
 
     def _warn(self, message: str) -> None:
         self.request.warn(f"{self.request.name}: {message}")
