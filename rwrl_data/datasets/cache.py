@@ -21,10 +21,9 @@ from typing import Any
 import numpy as np
 
 from rwrl_data.core.episodes import Episodes, episode_store
-from rwrl_data.datasets.stamps import digest_of_stamps
 from rwrl_data.files import atomic
-from rwrl_data.files.locations import ChangedError, Location, Stamp
-from rwrl_data.files.logins import beside, without_login
+from rwrl_data.files.locations import ChangedError, Location, Stamp, beside, without_login
+from rwrl_data.files.stamps import digest_of_stamps
 from rwrl_data.formats.passes.parts import PartSize, cut_by_size
 from rwrl_data.formats.passes.resuming import PartFiles, Written, written_parts
 from rwrl_data.formats.passes.running import Pass
@@ -178,7 +177,7 @@ def _write(source: Reader, folder: Path, workers: Workers) -> None:
     _remove_abandoned(folder)
     parts = cut_by_size(source, PartSize(decodes=request.options.images == "jpeg"))
     job = Pass[Any](source, parts, workers, "Caching")
-    settings = [_VERSION, stamps, _listing(request)]
+    settings = [_VERSION, _listing(request)]
     with written_parts(job, _write_part, Location.of(folder), settings) as written:
         partial = _partial_beside(folder)
         try:

@@ -20,7 +20,7 @@ class Selection(Reader):
 
     def __init__(self, reader: Reader, positions: Array) -> None:
         super().__init__(reader.request)
-        self._whole: Reader = reader._whole if isinstance(reader, Selection) else reader
+        self._whole = reader.whole
         self.selected = positions.copy() if reader.selected is None else reader.selected[positions]
         for name in (*FACTS, "files", "sidecars", "layout", "metadata", "is_cached"):
             setattr(self, name, getattr(reader, name))
@@ -28,6 +28,10 @@ class Selection(Reader):
     @classmethod
     def claims(cls, request: Request) -> bool:
         return False
+
+    @property
+    def whole(self) -> Reader:
+        return self._whole
 
     @property
     def numbers(self) -> Array:

@@ -6,6 +6,7 @@ import functools
 import glob
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeAlias, cast
@@ -23,6 +24,7 @@ PUBLIC_BUCKET = "gs://rl_unplugged"
 _NOT_THERE = (403, 404, 410)  # Stores that allow no listing answer 403 for a missing file.
 # What file systems call the things that change with a file's content.
 _VERSION_KEYS = ("ETag", "etag", "generation", "Last-Modified", "mtime", "LastModified", "created")
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _BLOCK_BYTES = 5 * 2**20  # How far a remote file is read ahead, as in fsspec.
 
 
@@ -49,7 +51,7 @@ class Stamp(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """A file or folder of some file system. It prints as a user would write it.
+    """A file or folder of some file system. It prints as a user would write it, less any login.
 
     Once it is `pinned`, it opens only the content that it had then.
     """
@@ -80,7 +82,10 @@ class Location:
         return cls(filesystem, inner.rstrip("/") or inner)
 
     def __str__(self) -> str:
-        return self.path if self.is_local else str(self._filesystem.unstrip_protocol(self.path))
+        if self.is_local:
+            return self.path
+        url = str(self._filesystem.unstrip_protocol(self.path))
+        return without_login(url) if self.is_http else url
 
     def __truediv__(self, name: str) -> "Location":
         return Location(self._filesystem, posixpath.join(self.path, name))
@@ -201,12 +206,12 @@ class Location:
             self.filesystem.cp_file(self.path, target.path)
             self.filesystem.rm_file(self.path)
 
-    def children(self) -> list["Location"]:
-        """What this folder holds, by name, less hidden files."""
+    def children(self, hidden: bool = False) -> list["Location"]:
+        """What this folder holds, by name."""
         self.filesystem.invalidate_cache(self.path)
         paths = {path.rstrip("/") for path in self.filesystem.ls(self.path, detail=False)}
         found = (Location(self._filesystem, path) for path in sorted(paths - {self.path}))
-        return [child for child in found if not child.name.startswith(".")]
+        return [child for child in found if hidden or not child.name.startswith(".")]
 
     def matches(self) -> list["Location"]:
         """This file, this folder's content, or what this pattern matches."""
@@ -240,6 +245,17 @@ class Location:
             if not self.is_http or cause is None or getattr(cause, "status", 0) in _NOT_THERE:
                 raise
             raise ConnectionError(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
+
+
+def without_login(text: str) -> str:
+    """A URL's `user:password@` is neither shown nor stored."""
+    return _LOGIN.sub("", text)
+
+
+def beside(url: Location, path: str) -> Location:
+    """A path from `without_login`, with the file system and the login of `url`."""
+    login = _LOGIN.search(url.path)
+    return Location(url.filesystem, path.replace("://", f"://{login[0]}", 1) if login else path)
 
 
 def pinned_if_there(files: Sequence[Location]) -> list[Location | None]:

@@ -184,8 +184,13 @@ class Reader(abc.ABC):
         """About how much the episodes take with their frames still encoded."""
         return sum(file.size() for file in self.files) or int(self.contents.sizes.sum())
 
+    @property
+    def whole(self) -> "Reader":
+        """The dataset as it was opened, of which this may be a selection."""
+        return self
+
     def stored_numbers(self, positions: Array) -> Array:
-        """The numbers of the episodes at these positions, in the dataset as it was opened."""
+        """The numbers of the episodes at these positions, in the `whole`."""
         return self.numbers[positions]
 
     def tolerated_faults(self) -> Iterator[str]:

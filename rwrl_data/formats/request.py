@@ -89,14 +89,15 @@ class Skipped:
 
     def __init__(self) -> None:
         self.report: Callable[[str], object] = str
-        self.faults: dict[str, None] = {}  # By message, since a job may read a dataset twice.
+        # Each one's `records_lost`; by its message, since a job may read a dataset twice.
+        self.faults: dict[str, int | None] = {}
         self.records = 0
         self._is_exact = True
 
     def __call__(self, error: DataError) -> None:
         if str(error) in self.faults:
             return
-        self.faults[str(error)] = None
+        self.faults[str(error)] = error.records_lost
         self.records += 1 if error.records_lost is None else error.records_lost
         self._is_exact &= error.records_lost is not None
         self.report(f"{error} Skipped so far: {self}.")

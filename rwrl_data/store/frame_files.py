@@ -17,8 +17,7 @@ from rwrl_data.files.frames.raw import Hdf5Frames, Hdf5Pictures, PaddedPictures,
 from rwrl_data.files.frames.resizing import Resize
 from rwrl_data.files.frames.track import ADDRESS, Track
 from rwrl_data.files.frames.video import PACKET, Video
-from rwrl_data.files.locations import Location, Stamp
-from rwrl_data.files.logins import beside, without_login
+from rwrl_data.files.locations import Location, Stamp, beside, without_login
 from rwrl_data.files.zarr import ZarrFrames
 from rwrl_data.store.catalog import LazyColumn
 from rwrl_data.store.tables import Schema, Tables, TableWriter

@@ -24,6 +24,7 @@ class DataError(ValueError):
     """
 
     records_lost: int | None = 1  # If reading goes on; None where that is unknown.
+    _is_of_system = False  # The disk or the network failed, and the content may be sound.
 
     def __str__(self) -> str:
         return printable(super().__str__())

@@ -15,7 +15,7 @@ from rwrl_data.core.episodes import episode_store
 from rwrl_data.core.statistics import CHUNK_VALUES, RunningStatistics
 from rwrl_data.formats import reader as readers
 from rwrl_data.formats.passes.parts import Part, PartSize, cut_by_size
-from rwrl_data.formats.passes.running import Outcome, PartJob, Pass, Remark
+from rwrl_data.formats.passes.running import Outcome, PartJob, Pass, Remarks
 from rwrl_data.formats.reader import Reader
 from rwrl_data.store.fixed import EpisodeStore
 from rwrl_data.store.layout import Leaf
@@ -124,7 +124,7 @@ def _measure_run(
     bounds: Sequence[int],
     rows: int,
     part: Reader,
-    remarks: list[Remark],
+    remarks: Remarks,
 ) -> Outcome:
     """The figures of each piece, which lie between these episodes of the part."""
     episodes, pieces = itertools.islice(part.raw_episodes(), bounds[0], None), []
@@ -134,4 +134,4 @@ def _measure_run(
             packer.append(leaves, entry)
         pieces.append({leaf: make() for leaf, make in empty.items()})
         add_piece(packer.finish(), pieces[-1])
-    return Outcome(pieces, remarks)
+    return Outcome(pieces, remarks())

@@ -1,8 +1,10 @@
 """Saving by parts: any workers give the same files, and a job goes on after a kill."""
 
 import concurrent.futures
+import errno
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +14,8 @@ import pytest
 
 import rwrl_data as rd
 from rwrl_data.datasets.dataset import reader_of
-from rwrl_data.formats.passes.parts import PartSize, cut_by_size
+from rwrl_data.formats.passes import resuming
+from rwrl_data.formats.passes.parts import PartReader, PartSize, cut_by_size
 from rwrl_data.formats.passes.running import Pass
 from rwrl_data.formats.rlds import writing as rlds_writing
 from rwrl_data.formats.rwrl import writing
@@ -76,6 +79,15 @@ def test_the_files_do_not_depend_on_the_workers(source, tmp_path, options, held)
     assert_same_episodes(rd.load(tmp_path / "0/copy"), source)
 
 
+def test_one_file_of_frames_is_cut_where_they_are_decoded(tmp_path):
+    listed = [rd.Episode(np.full((3, 8, 8, 3), n, "u1"), [0, 0], [n, n], [1, 1]) for n in range(4)]
+    rd.save(listed, tmp_path / "arm", format="rlds")
+    reader = reader_of(rd.open_dataset(tmp_path / "arm", images="encoded"))
+    assert len(cut_by_size(reader, PartSize(least=1, decodes=False))) == 1
+    job = Pass(reader, cut_by_size(reader, PartSize(least=1)), Inline(), "")
+    assert list(job.results(first_rewards)) == [[0], [1], [2], [3]]
+
+
 def test_a_worker_opens_only_the_shards_of_its_part(source, monkeypatch):
     from rwrl_data.files.tfrecord.records import RecordFile
 
@@ -107,6 +119,80 @@ def test_parts_of_other_data_or_options_are_never_used(source, tmp_path):
     rd.save(rd.open_dataset(tmp_path / "source"), tmp_path / "b/copy")
     assert_same_episodes(rd.load(tmp_path / "b/copy"), negated)
     assert os.listdir(tmp_path / "b") == ["copy"]
+
+
+def test_parts_of_another_selection_are_never_used(source, tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:  # Its one part stays, as after a kill in the merge.
+        killed.setattr(resuming, "_remove", lambda folder: None)
+        rd.save(source[:1], tmp_path / "copy", workers=Inline())
+    shutil.rmtree(tmp_path / "copy")
+    rd.save(source[1:2], tmp_path / "copy", workers=Inline())
+    assert rd.load(tmp_path / "copy").info[0]["n"] == 1
+
+
+def test_finished_parts_outlast_a_failing_disk(source, tmp_path, monkeypatch):
+    stored = PartReader.stored
+
+    def failing(part, numbers):
+        if part._part.units.start:
+            raise rd.DataError("Unreadable.") from OSError(errno.ESTALE, "Stale file handle")
+        return stored(part, numbers)
+
+    rd.save(source, tmp_path / "a/copy", workers=(whole := Inline()))
+    with monkeypatch.context() as broken, pytest.raises(rd.DataError, match="Unreadable"):
+        broken.setattr(PartReader, "stored", failing)
+        rd.save(source, tmp_path / "b/copy")
+    rd.save(source, tmp_path / "b/copy", workers=(rest := Inline()))
+    assert rest.tasks == whole.tasks - 1
+    assert files_in(tmp_path / "b") == files_in(tmp_path / "a")
+
+
+def test_a_part_that_lost_its_file_does_not_block_the_job(source, tmp_path):
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        rd.save(source, tmp_path / "copy", workers=Inline(most=2))
+    next(tmp_path.glob(".copy.*.partial/0-*")).unlink()
+    with pytest.raises(FileNotFoundError):
+        rd.save(source, tmp_path / "copy")
+    rd.save(source, tmp_path / "copy")
+    assert_same_episodes(rd.load(tmp_path / "copy"), source)
+
+
+def test_parts_of_another_job_at_a_url_are_named(source, tmp_path):
+    url = f"memory://{tmp_path.name}/copy"
+    with pytest.raises(concurrent.futures.BrokenExecutor):
+        rd.save(source, url, workers=Inline(most=2))
+    with pytest.warns(UserWarning, match=r"partial holds parts of another job"):
+        rd.save(source, url, compress=True)
+
+
+def test_a_long_name(source, tmp_path):
+    rd.save(source, tmp_path / ("x" * 200), workers=Inline())
+    assert_same_episodes(rd.load(tmp_path / ("x" * 200)), source)
+
+
+def test_without_workers_the_open_dataset_is_saved(source, tmp_path):
+    cached, wanted = rd.open_dataset(tmp_path / "source", cache=tmp_path / "cache"), list(source)
+    shutil.rmtree(tmp_path / "source")
+    rd.save(cached, tmp_path / "copy", num_shards=3)
+    assert_same_episodes(rd.load(tmp_path / "copy"), wanted)
+
+
+def test_a_resumed_job_still_counts_what_was_skipped(source, tmp_path, monkeypatch):
+    shard = tmp_path / "source/episodes.tfrecord-00000-of-00006"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    stored = PartReader.stored
+
+    def interrupted(part, numbers):
+        if part._part.units.start:
+            raise KeyboardInterrupt
+        return stored(part, numbers)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(PartReader, "stored", interrupted)
+        rd.save(rd.open_dataset(tmp_path / "source", skip_damaged=True), tmp_path / "copy")
+    assert list(tmp_path.glob(".copy.*.partial/0.json"))
+    with pytest.warns(rd.DataWarning, match="Skipped 1 damaged record"):
+        rd.save(rd.open_dataset(tmp_path / "source", skip_damaged=True), tmp_path / "copy")
 
 
 def test_damage_arrives_as_itself_or_is_skipped_as_without_workers(source, tmp_path):

@@ -14,6 +14,7 @@ from rwrl_data.formats.request import ReadOptions, Request
 from rwrl_data.support.arrays import Array, offsets
 
 _WANTED_PARTS = 128  # Enough to keep a few dozen workers busy to the end.
+_FEW_FILES = 64
 
 
 class Part(NamedTuple):
@@ -36,7 +37,9 @@ class PartSize(NamedTuple):
 
 
 def cut_by_size(reader: Reader, size: PartSize) -> list[Part]:
-    units = reader.units()
+    units, by_number = reader.units(), reader.selected is not None
+    if size.decodes and _has_few_files_of_frames(reader, units):
+        units, by_number = Units.of(reader.contents.sizes), True
     if len(units.sizes) < 2:
         return [Part()]
     total = _bytes_of(reader, size.decodes)
@@ -48,9 +51,22 @@ def cut_by_size(reader: Reader, size: PartSize) -> list[Part]:
     if len(starts) < 2:
         return [Part()]
     runs = itertools.starmap(range, itertools.pairwise([*starts, len(before)]))
-    if reader.selected is None:
+    if not by_number:
         return [Part(units=run) for run in runs]
     return [Part(numbers=reader.stored_numbers(np.array(run))) for run in runs]
+
+
+def _has_few_files_of_frames(reader: Reader, units: Units) -> bool:
+    """Whether to cut within files. Finding their episodes then costs little beside decoding."""
+    files = reader.files
+    return (
+        bool(reader.layout.encoded)
+        and reader.selected is None
+        and len(units.sizes) == len(files) < _FEW_FILES
+        and all(file.is_local for file in files)
+        and reader.reads_in_any_order()
+        and len(reader.numbers) > len(files)
+    )
 
 
 def cut_by_counts(reader: Reader, counts: Sequence[int]) -> list[Part] | None:
@@ -73,6 +89,8 @@ class PartReader(ConvertingReader):
 
     def __init__(self, whole: Reader, part: Part) -> None:
         super().__init__(whole)
+        if part.is_whole:
+            part = Part(units=range(len(whole.units().sizes)))
         self.layout, self._part = whole.layout, part
 
     def stored(self, numbers: Array | None) -> Iterator[Placed]:

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 from rwrl_data.files import atomic
 from rwrl_data.files.locations import Location
+from rwrl_data.files.stamps import digest_of_stamps
 from rwrl_data.formats.passes.parts import HeldReader
-from rwrl_data.formats.passes.running import Outcome, Pass, Remark
+from rwrl_data.formats.passes.running import Outcome, Pass, Remarks
 from rwrl_data.formats.reader import Reader
+from rwrl_data.support.errors import DataError, warn
 from rwrl_data.support.fingerprint import fingerprint
 from rwrl_data.support.interrupts import uninterrupted
 from rwrl_data.support.workers import code_version, unseen
@@ -97,23 +99,26 @@ def written_parts(
             folder.filesystem.invalidate_cache()  # Its listing lacks what the workers wrote.
             yield written
         except BaseException as error:
-            is_input_bad = isinstance(error, ValueError | TypeError | FileExistsError)
-            if is_input_bad or not can_resume or len(job.parts) < 2 or not _has_note(folder):
+            is_useful = can_resume and len(job.parts) > 1 and _may_pass(error, folder)
+            if not (is_useful and _has_note(folder)):
                 _remove(folder)
             raise
         _remove(folder)
 
 
 def _attempt(
-    write: PartWriter, folder: Location, number: int, part: Reader, remarks: list[Remark]
+    write: PartWriter, folder: Location, number: int, part: Reader, remarks: Remarks
 ) -> Outcome:
     folder.filesystem.invalidate_cache()
     if not (folder / _JOB).exists():
         raise unseen(folder.parent)
     files = PartFiles(folder, f"{number}-{secrets.token_hex(4)}-")
-    content = json.dumps(
-        [[write(part, number, files), files.prefix, files.names], remarks]
-    ).encode()
+    try:
+        result = write(part, number, files)
+    except DataError as error:
+        error._is_of_system = _is_of_system(error)  # Its causes don't travel to the caller.
+        raise
+    content = json.dumps([[result, files.prefix, files.names], remarks()]).encode()
     note = folder / f"{number}.json"
     if folder.is_local:
         for name in files.names:
@@ -127,15 +132,32 @@ def _attempt(
     return Outcome(*json.loads(content))  # As a later run would read it.
 
 
+def _is_of_system(error: BaseException | None) -> bool:
+    """Libraries raise an `OSError` for bad content too, but without a number."""
+    while error and not (isinstance(error, TimeoutError) or getattr(error, "errno", None)):
+        error = error.__cause__ or error.__context__
+    return isinstance(error, OSError)
+
+
+def _may_pass(error: BaseException, folder: Location) -> bool:
+    """Whether the same job could succeed on the same parts."""
+    if isinstance(error, FileNotFoundError):
+        return folder.name not in str(error)  # Or else a finished part has lost a file.
+    if isinstance(error, DataError):
+        return error._is_of_system
+    return not isinstance(error, ValueError | TypeError | FileExistsError)
+
+
 def _digest_of(job: Pass[Any], settings: Any) -> str:
     reader, options = job.reader, job.reader.request.options.changed()
     for name in ("storage_options", "format"):
         options.pop(name, None)
-    sidecars = [x.exists() and x.current_stamp().portable for x in reader.sidecars]
+    stamps = digest_of_stamps([*reader.files, *reader.sidecars])
     code = code_version(), reader.name, reader.code
-    facts = code, reader.request.name, options, reader.version(), sidecars, settings
+    facts = code, reader.request.name, options, reader.version(), stamps, settings
     parts = [(x.units, None if x.numbers is None else x.numbers.tolist()) for x in job.parts]
-    return fingerprint(repr((facts, parts)), [])[:_JOB_DIGITS].zfill(_JOB_DIGITS)
+    selected = [] if reader.selected is None else [reader.selected]
+    return fingerprint(repr((facts, parts)), selected)[:_JOB_DIGITS].zfill(_JOB_DIGITS)
 
 
 @contextlib.contextmanager
@@ -144,24 +166,29 @@ def _claimed(folder: Location) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if folder.is_local:
             os.makedirs(folder.parent.path, exist_ok=True)
-            stack.enter_context(atomic.writers_lock(folder.parent.path, folder.name[1:]))
-            _remove_abandoned(folder)
+            stack.enter_context(_lock(folder))
+            for other in _of_other_jobs(folder):
+                with contextlib.suppress(OSError), _lock(other, waits=False):
+                    _remove(other)  # Its job was killed.
             os.makedirs(folder.path, exist_ok=True)
+        else:
+            for other in _of_other_jobs(folder):
+                warn(f"{other} holds parts of another job. Unless that is running, delete it.")
         folder.filesystem.pipe_file((folder / _JOB).path, b"")
         yield
 
 
-def _remove_abandoned(own: Location) -> None:
-    """Of killed jobs for the same target, with other data or options."""
+def _lock(folder: Location, waits: bool = True) -> contextlib.AbstractContextManager[None]:
+    """Named by a digest, since a long name is cut, and would then be the target's own lock."""
+    return atomic.writers_lock(folder.parent.path, fingerprint(folder.name, []), waits)
+
+
+def _of_other_jobs(own: Location) -> list[Location]:
+    """The work folders for the same target, with other data or options."""
     start = own.name.rsplit(".", 2)[0]
     pattern = re.compile(rf"{re.escape(start)}\.[0-9a-f]{{{_JOB_DIGITS}}}\.partial")
-    for name in filter(pattern.fullmatch, os.listdir(own.parent.path)):
-        if name != own.name:
-            with (
-                contextlib.suppress(OSError),
-                atomic.writers_lock(own.parent.path, name[1:], False),
-            ):
-                _remove(own.parent / name)
+    found = own.parent.children(hidden=True) if own.parent.exists() else []
+    return [x for x in found if pattern.fullmatch(x.name) and x.name != own.name]
 
 
 def _has_note(folder: Location) -> bool:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from rwrl_data.files.locations import ChangedError
+from rwrl_data.files.locations import ChangedError, pinned_if_there
 from rwrl_data.formats.passes.parts import HeldReader, Part, PartReader
 from rwrl_data.formats.reader import Reader
 from rwrl_data.formats.request import Request
@@ -58,14 +58,14 @@ class Pass(Generic[Result]):
         reader, request = self.reader, self.reader.request
         # A dict of arrays would be sent whole with every part.
         workers = self.workers if request.arrays is None else None
-        source = _Source(reader, is_here(workers))
+        source = _Open(reader.whole) if is_here(workers) else _Reopened(reader)
 
         def task(number: int, part: Part) -> Callable[[], Outcome]:
             if isinstance(reader, HeldReader):
-                return functools.partial(job_for(number), reader.of_part(part), [])
+                return functools.partial(job_for(number), reader.of_part(part), list)
             if part.is_whole and reader.selected is not None:  # Workers open the whole dataset.
                 part = Part(numbers=reader.stored_numbers(reader.numbers))
-            return functools.partial(_run, source, part, job_for(number))
+            return functools.partial(source.run, part, job_for(number))
 
         tasks = [task(n, part) for n, part in enumerate(self.parts) if n not in finished]
         with (
@@ -84,14 +84,14 @@ class Pass(Generic[Result]):
         reader.finish_pass()
 
 
-# Given a part, and the list to which reading it adds remarks.
-PartJob = Callable[[Reader, list[Remark]], Outcome]
+Remarks = Callable[[], list[Remark]]  # Gives those of a part, once that is read.
+PartJob = Callable[[Reader, Remarks], Outcome]
 
 
 def _with_remarks(
-    function: Callable[[Reader, int], Any], number: int, part: Reader, remarks: list[Remark]
+    function: Callable[[Reader, int], Any], number: int, part: Reader, remarks: Remarks
 ) -> Outcome:
-    return Outcome(function(part, number), remarks)
+    return Outcome(function(part, number), remarks())
 
 
 def _fault(text: str, records_lost: int | None) -> DataError:
@@ -100,32 +100,46 @@ def _fault(text: str, records_lost: int | None) -> DataError:
     return error
 
 
-class _Source:
-    """How to open the dataset again, with ears of its own for what reading says."""
+class _Open:
+    """The caller's own reader. It hears remarks at once, and passes over their repetition."""
 
-    def __init__(self, reader: Reader, is_kept: bool) -> None:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def run(self, part: Part, job: PartJob) -> Outcome:
+        warnings, faults = self._reader.request.warnings, self._reader.request.skipped.faults
+        warned, skipped = len(warnings), len(faults)
+
+        def remarks() -> list[Remark]:
+            return [*((text,) for text in warnings[warned:]), *list(faults.items())[skipped:]]
+
+        return job(PartReader(self._reader, part), remarks)
+
+
+class _Reopened:
+    """How a worker opens the dataset again, with ears of its own for what reading says."""
+
+    def __init__(self, reader: Reader) -> None:
         request = reader.request
         self._reopen, self._from_files = request.reopen, not reader.is_cached
-        self._job, self._name, self._version = secrets.token_hex(8), request.name, reader.version()
+        self._job, self._name, self._state = secrets.token_hex(8), request.name, _state_of(reader)
         self._goes_on, self._is_validating = request.on_fault is not None, request.is_validating
         self._given = request.files[0] if request.is_pattern else request.given
-        # Within the caller's process, the open files must not outlive the job.
-        self._own = threading.local() if is_kept else None
 
-    def opened(self, remarks: list[Remark]) -> Reader:
-        kept = self._own or _latest
-        if getattr(kept, "job", None) != self._job:
-            kept.job = kept.reader = None
-            kept.reader, kept.job = self._open(), self._job
-        self._listen(kept.reader.request, remarks)
-        return kept.reader
+    def run(self, part: Part, job: PartJob) -> Outcome:
+        if getattr(_latest, "job", None) != self._job:
+            _latest.job = _latest.reader = None
+            _latest.reader, _latest.job = self._open(), self._job
+        remarks: list[Remark] = []
+        self._listen(_latest.reader.request, remarks)
+        return job(PartReader(_latest.reader, part), remarks.copy)
 
     def _open(self) -> Reader:
-        if self._own is None and not self._given.exists():
+        if not self._given.exists():
             raise unseen(self._name)
         # The caller has heard all that opening has to say.
         reader: Reader = self._reopen(lambda x: self._listen(x, []), from_files=self._from_files)
-        if reader.version() != self._version:
+        if _state_of(reader) != self._state:
             raise ChangedError.of(self._name)
         return reader
 
@@ -137,9 +151,7 @@ class _Source:
             request.on_fault = lambda error: remarks.append((str(error), error.records_lost))
 
 
-def _run(source: _Source, part: Part, job: PartJob) -> Outcome:
-    remarks: list[Remark] = []
-    whole = source.opened(remarks)
-    if part.is_whole:
-        part = Part(units=range(len(whole.units().sizes)))
-    return job(PartReader(whole, part), remarks)
+def _state_of(reader: Reader) -> Any:
+    """Of its files and its sidecars; the same on every machine."""
+    sidecars = pinned_if_there(reader.sidecars)
+    return reader.version(), [x and x.stamp and x.stamp.portable for x in sidecars]

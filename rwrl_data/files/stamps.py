@@ -1,4 +1,4 @@
-"""Telling whether the files that a cache was made of are still the same."""
+"""Telling whether the files that a cache or a job's parts were made of are still the same."""
 
 import collections
 import os
