@@ -227,6 +227,8 @@ class Location:
             return [x for match in found if not match.name.startswith(".") for x in match.matches()]
         is_listed = known.exists() and known.is_folder()
         there = f" {known} holds: {listing(known.children())}." if is_listed else ""
+        if self.is_http and not is_listed:
+            there = " If the server lists no folders, name a file, such as meta/info.json."
         raise FileNotFoundError(f"{self}: nothing is there.{there}")
 
     def _open(self, mode: str, options: dict[str, Any]) -> BinaryIO:
@@ -244,7 +246,8 @@ class Location:
             cause = error.__cause__
             if not self.is_http or cause is None or getattr(cause, "status", 0) in _NOT_THERE:
                 raise
-            raise ConnectionError(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
+            kind = PermissionError if getattr(cause, "status", 0) == 401 else ConnectionError
+            raise kind(f"{self} can't be read: {str(cause) or repr(cause)}") from cause
 
 
 def without_login(text: str) -> str:

@@ -129,7 +129,8 @@ def _submitted(
             futures.append(executor.submit(call, _pickled(task)))
         futures.reverse()
         while futures:
-            futures[-1].exception()  # It stays listed until it has ended.
+            if error := futures[-1].exception():  # It stays listed until it has ended.
+                raise error
             yield futures.pop().result()
     except concurrent.futures.CancelledError:
         raise ConnectionError(
