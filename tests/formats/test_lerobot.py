@@ -16,7 +16,14 @@ import rwrl_data as rd
 from rwrl_data.cli.main import main
 from tests import lerobot_files as files
 from tests.lerobot_files import TOP, decoded_from_the_start, videos_in
-from tests.support import assert_same, assert_same_episodes, http_server, join, run_python
+from tests.support import (
+    RangeHandler,
+    assert_same,
+    assert_same_episodes,
+    http_server,
+    join,
+    run_python,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::rwrl_data.DataWarning")
 VERSIONS = ["v2.0", "v2.1", "v3.0"]
@@ -113,6 +120,22 @@ def test_over_http_and_then_from_the_cache(version, tmp_path):
         assert_same(frames(rd.load(url)), true_frames(folder))
         cached = rd.load(url, cache=tmp_path / "cache")
         assert_same(frames(cached), true_frames(folder))
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "cause"),
+    [(401, PermissionError, "401"), (403, FileNotFoundError, "lists no folders")],
+)
+def test_a_refusal_is_named_and_the_password_is_not(tmp_path, status, error, cause):
+    class Refusing(RangeHandler):
+        def do_GET(self):
+            self.send_error(status)
+
+        do_HEAD = do_GET
+
+    with http_server(tmp_path, Refusing) as server, pytest.raises(error, match=cause) as caught:
+        rd.load(f"{server.url}/set".replace("://", "://bob:secret@"))
+    assert "secret" not in str(caught.value)
 
 
 def test_names(tmp_path):
