@@ -142,7 +142,7 @@ def path(request, tmp_path):
 def decoded_frames(monkeypatch):
     """Grows by an item for each frame that is decoded."""
     decode, steps = frames_module._decode_run, []
-    monkeypatch.setattr(frames_module, "_decode_run", lambda run: steps.extend(run) or decode(run))
+    monkeypatch.setattr(frames_module, "_decode_run", lambda x: steps.extend(x[0]) or decode(x))
     return steps
 
 

@@ -265,7 +265,7 @@ def test_an_outage_is_not_taken_for_a_missing_file(folder):
 def test_a_server_without_the_dataset_says_so(tmp_path):
     with http_server(tmp_path / "absent") as server, pytest.raises(FileNotFoundError) as error:
         rd.stream(f"{server.url}/a/b", 8)
-    assert str(error.value) == f"{server.url}/a/b: nothing is there."
+    assert str(error.value).startswith(f"{server.url}/a/b: nothing is there. If the server lists")
 
 
 def test_ctrl_c_gets_through_while_a_read_has_stalled(folder):

@@ -53,9 +53,7 @@ def test_the_episodes_that_stand_out(tmp_path, monkeypatch):
     listed[4]["action"][-15:] = listed[4]["action"][-15]
     listed[5]["action"][33, 1] += 4
     decode, decoded = frames_module._decode_run, []
-    monkeypatch.setattr(
-        frames_module, "_decode_run", lambda run, *rest: decoded.extend(run) or decode(run, *rest)
-    )
+    monkeypatch.setattr(frames_module, "_decode_run", lambda x: decoded.extend(x[0]) or decode(x))
     page, rows = report_of(listed, tmp_path)
     wanted = [
         "top is black",
