@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import math
 import os
@@ -30,11 +31,33 @@ _MOST_LISTED_CHUNKS = 100_000  # Each opening of the file lists them again.
 @contextlib.contextmanager
 def open_hdf5(location: Location) -> Iterator[Container]:
     with contextlib.ExitStack() as stack:
-        source = location.path if location.is_local else stack.enter_context(location.open())
+        source: Any = location.path
+        if not location.is_local:
+            source = _Remote(stack.enter_context(location.open()))
         file = stack.enter_context(h5py.File(source, "r"))
         if location.is_local:
             location.verify()
         yield _Hdf5(file, location)
+
+
+class _Remote:
+    """A file whose reads hold off the garbage collector.
+
+    h5py keeps its global lock while a read waits for the network's thread. A collection there could
+    free an object of h5py's, which needs that lock, and both would wait for ever.
+    """
+
+    def __init__(self, file: Any) -> None:
+        self._file, self.seek, self.tell, self.read = file, file.seek, file.tell, file.read
+
+    def readinto(self, buffer: Any) -> Any:
+        was_enabled = gc.isenabled()
+        try:
+            gc.disable()
+            return self._file.readinto(buffer)
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 class _Hdf5(Container):

@@ -343,6 +343,8 @@ def test_ctrl_c_while_the_server_is_silent(name, server, folder):
         server.fault = silence
         with contextlib.ExitStack() as stack:
             stack.callback(over.set)
+            handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # `&` ignores it.
+            stack.callback(signal.signal, signal.SIGINT, handler)
             with pytest.raises(KeyboardInterrupt):
                 next(remote)
             remote.close()
