@@ -18,7 +18,7 @@ import rwrl_data as rd
 from benchmarks.camera_data import FPS, lerobot_folder
 from benchmarks.measure import in_fresh_process, report
 
-EPISODES, STEPS, TASKS = 75_000, 360, 5_000
+EPISODES, STEPS, TASKS = 75_000, 360, 50_000
 CAMERAS = [f"observation.images.{name}" for name in ("exterior_1", "exterior_2", "wrist")]
 _VIDEOS_A_TABLE = 12
 
