@@ -33,9 +33,11 @@ def run(root: Path) -> None:
             report(f"{name}, two workers", rate["two"], "one", rate["one"], "/min", at_least=1.7)
             report(f"{name}, two of Dask's", rate["Dask"], "one", rate["one"], "/min", at_least=1.5)
     for name, job in jobs(root, tenth=False).items():
+        what = f"{name}, ten times the data"
+        one, two = (60 / seconds(job, workers) for workers in (1, 2))
+        report(f"{what}: two workers", two, "one", one, "/min", at_least=1.7)
         serial, whole = serial_and_whole_seconds(job)
-        what = f"{name}, ten times the data: the serial work"
-        report(what, serial, "all work", whole, "s", at_most=0.02)
+        report(f"{what}: the serial work", serial, "all work", whole, "s", at_most=0.02)
 
 
 def jobs(root: Path, tenth: bool) -> dict[str, Job]:
