@@ -13,7 +13,7 @@ from rwrl_data.core.episodes import Episodes
 from rwrl_data.core.objectives import RewardWeights, checked_reward_weights, weighted_reward
 from rwrl_data.core.samples import Transition
 from rwrl_data.replay import rollouts, vector_rewards
-from rwrl_data.replay.step_fields import Values, leaves_of, next_path, scalars
+from rwrl_data.replay.step_fields import Values, leaves_of, next_path
 from rwrl_data.replay.step_infos import POLICY_STATE, Info, InfoKeys
 from rwrl_data.replay.step_parser import ENVIRONMENT, StepOptions, StepParser
 from rwrl_data.replay.tracker import EpisodeTracker, Steps
@@ -84,8 +84,6 @@ class Collector:
             if self._weights:
                 example = vector_rewards.with_vector_reward(example, self._weights)
                 weighted_reward(as_array(example.reward, "reward"), self._weights)
-            elif np.shape(example.reward) not in ((), (1,)):
-                scalars(example.reward, "reward", 1)  # Its error names reward_weights.
             extras = dict(example.extras)
             state = extras.pop(POLICY_STATE, None)
             extras.pop(f"next_{POLICY_STATE}", None)

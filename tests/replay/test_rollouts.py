@@ -218,9 +218,11 @@ def test_a_vector_needs_weights_and_weights_need_a_vector():
         lambda **x: rd.Collector(example=example, **x),
     ):
         make(reward_weights=[1, 1])
-        for weights in (None, [1, 1, 1], [0, 0]):
+        for weights in ([1, 1, 1], [0, 0]):
             with pytest.raises(ValueError, match="reward_weights"):
                 make(reward_weights=weights)
+    with pytest.raises(ValueError, match="reward_weights"):
+        rd.ReplayBuffer(example, 9)
     for store in stores(num_envs=2):
         with pytest.raises(ValueError, match=r"reward_weights=\[1, 1\]"):
             add_step(store)(*step[:2], np.ones((2, 2)), step[3])
@@ -229,6 +231,12 @@ def test_a_vector_needs_weights_and_weights_need_a_vector():
             add_step(store)(*step)  # As many rewards as objectives, but one for each environment.
     with pytest.raises(ValueError, match="Leave that key out"):
         rd.Collector(reward_weights=[1]).add(0.0, 0, [1], 1.0, info={"objectives": 3})
+
+
+def test_a_collector_without_weights_ignores_its_examples_reward():
+    collector = rd.Collector(example=EXAMPLE._replace(reward=np.ones(2)))
+    collector.add(EXAMPLE.observation, 0, 1.5, EXAMPLE.observation + 1)
+    assert rd.transitions(collector.take())[:].reward.tolist() == [1.5]
 
 
 def test_an_info_without_its_axis_of_environments_is_refused():
